@@ -1,0 +1,1 @@
+"""Default settings of each recipe, and presets."""

@@ -1,0 +1,40 @@
+# Settings that every recipe has. Steps are environment steps, over all environments and processes.
+preset: null
+env:
+  id: Pendulum-v1       # a Gymnasium id, or module:Name-v0
+  kwargs: {}            # for gymnasium.make
+  num_envs: 1           # in each process
+  subprocesses: false   # one process for each environment
+seed: 0
+total_steps: 100000     # warm-up included
+max_seconds: null       # also stop after this much wall time
+warmup_steps: 1000      # random actions and no updates
+round_steps: 10         # steps that a process collects between bursts of updates
+updates_per_step: 1.0
+batch_size: 256
+hidden: [256, 256]
+lr: 0.001               # for each optimiser that has no rate of its own
+gamma: 0.99
+replay:
+  capacity: 1000000     # in each process
+  device: null          # null: the learner's
+  memmap: false         # keep it in memory-mapped files in the run folder
+device: auto            # auto, cpu, cuda or cuda:N
+act_device: null        # null: the learner's
+threads: null           # null: torch's choice
+compile: auto           # true, false, or auto: when the run is long enough to repay it
+cuda_graphs: false
+rank_timeout: 600       # seconds that a process under torchrun waits for the others
+run_dir: null           # null: a new folder under runs/
+resume: false           # continue the run in run_dir, if there is one
+eval:
+  every: 5000           # 0: only at the end
+  episodes: 10
+  max_steps: 30000      # an episode is cut here
+checkpoint:
+  every: 25000          # 0: only at the end, and on a signal
+  keep: 2
+log:
+  every: 1000
+  logger: null          # tensorboard, wandb or mlflow
+  project: trl-components

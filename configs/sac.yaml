@@ -1,0 +1,12 @@
+defaults: [actor_critic, _self_]
+
+target_delay: 1
+subset_size: null       # the target's minimum is over this many random critics; null: all
+alpha:
+  init: 1.0
+  fixed: false
+  target_entropy: auto  # auto: -entropy_multiplier x the action's size
+  entropy_multiplier: 1.0
+  loss: log             # log or linear: the factor in the temperature's loss
+optim:
+  alpha: {name: Adam, lr: null, clip: null, kwargs: {}}

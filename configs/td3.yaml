@@ -1,0 +1,8 @@
+defaults: [actor_critic, _self_]
+
+policy_delay: 2
+# Noise is in shares of half the action range.
+exploration_noise: 0.1
+policy_noise: 0.2
+noise_clip: 0.5
+actor_value: first      # the actor climbs the first critic, or the min or mean of all

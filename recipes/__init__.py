@@ -1,0 +1,1 @@
+"""Training scripts, one page each, to run or to copy."""

@@ -1,0 +1,134 @@
+"""The types and ranges of the settings that every recipe has. Defaults are in configs/."""
+
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal
+
+import gymnasium as gym
+from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic.dataclasses import dataclass
+
+from trl_components.envs import make_env
+from trl_components.errors import InputError
+
+RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("it should be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_not_boolean)
+Count = Annotated[int, Field(ge=1, lt=2**62), _NUMBER]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**62), _NUMBER]
+Number = Annotated[float, _NUMBER]
+Positive = Annotated[float, Field(gt=0), _NUMBER]
+NonNegative = Annotated[float, Field(ge=0), _NUMBER]
+Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
+PositiveShare = Annotated[float, Field(gt=0, le=1), _NUMBER]
+
+
+@dataclass(config=RULES)
+class EnvSettings:
+    id: str
+    kwargs: dict[str, Any]
+    num_envs: Count
+    subprocesses: bool
+
+
+@dataclass(config=RULES)
+class EvalSettings:
+    every: CountOrZero
+    episodes: Count
+    max_steps: Count
+
+
+@dataclass(config=RULES)
+class CheckpointSettings:
+    every: CountOrZero
+    keep: Count
+
+
+@dataclass(config=RULES)
+class LogSettings:
+    every: CountOrZero
+    logger: Literal["tensorboard", "wandb", "mlflow"] | None
+    project: str
+
+
+@dataclass(config=RULES)
+class ReplaySettings:
+    capacity: Count
+    device: str | None
+    memmap: bool
+
+
+@dataclass(config=RULES)
+class OptimizerSettings:
+    name: str
+    lr: Positive | None
+    clip: Positive | None
+    kwargs: dict[str, Any]
+
+
+@dataclass(config=RULES)
+class Settings:
+    recipe: ClassVar[str]
+    """The name of the recipe's YAML file in configs/."""
+
+    preset: str | None
+    env: EnvSettings
+    seed: Annotated[int, Field(ge=0, lt=2**32), _NUMBER]
+    total_steps: Count
+    max_seconds: Positive | None
+    warmup_steps: CountOrZero
+    round_steps: Count
+    updates_per_step: Annotated[float, Field(ge=1e-4), _NUMBER]
+    batch_size: Count
+    hidden: list[Count]
+    lr: Positive
+    gamma: Share
+    replay: ReplaySettings
+    device: str
+    act_device: str | None
+    threads: Count | None
+    compile: bool | Literal["auto"]
+    cuda_graphs: bool
+    rank_timeout: Positive
+    run_dir: str | None
+    resume: bool
+    eval: EvalSettings
+    checkpoint: CheckpointSettings
+    log: LogSettings
+
+    script: ClassVar[str | None] = None
+    """The file name of the user's own recipe, when one is running."""
+
+    def env_factory(self, task: int | None = None) -> Callable[..., gym.Env]:
+        """Makes the environment. Override it to wrap the environment everywhere it is used."""
+        return functools.partial(make_env, self.env.id, **self.env.kwargs)
+
+    def check(self) -> None:
+        """Refuse settings that are wrong together."""
+        if self.resume and self.run_dir is None:
+            raise InputError("resume=true needs the folder: add run_dir=PATH.")
+
+
+FREE_ON_RESUME = (
+    "total_steps",
+    "max_seconds",
+    "device",
+    "act_device",
+    "replay.device",
+    "replay.memmap",
+    "env.subprocesses",
+    "threads",
+    "compile",
+    "cuda_graphs",
+    "rank_timeout",
+    "eval",
+    "checkpoint",
+    "log",
+)

@@ -1,0 +1,7 @@
+"""Playing environments: for training data, and for scores."""
+
+from trl_components.collectors.episodes import Episode
+from trl_components.collectors.evaluation import Evaluation, evaluate
+from trl_components.collectors.gym_collector import GymCollector
+
+__all__ = ["Episode", "Evaluation", "GymCollector", "evaluate"]

@@ -1,0 +1,175 @@
+"""From observations to actions that an environment accepts."""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from trl_components.errors import InputError, NonFiniteError
+from trl_components.modules.actors import Actor
+from trl_components.spaces import Entry, Key, action_bounds
+from trl_components.text import Vocabulary
+
+
+def stack_observations(
+    entries: list[Entry], observations: list[list[Any]], vocabulary: Vocabulary
+) -> dict[Key, np.ndarray]:
+    stacked = {}
+    for position, entry in enumerate(entries):
+        column = [observation[position] for observation in observations]
+        stacked[entry.key] = np.array(
+            [vocabulary.encode(text) for text in column] if entry.kind == "text" else column
+        )
+    return stacked
+
+
+def text_settings(policy: Any, text_key: str | None, vocabulary: Vocabulary | None) -> tuple:
+    """What was given, or else what the policy's encoder was built with."""
+    for module in policy.modules() if isinstance(policy, nn.Module) else ():
+        text_key = text_key or getattr(module, "text_key", None)
+        vocabulary = vocabulary or getattr(module, "vocabulary", None)
+    return text_key, vocabulary or Vocabulary()
+
+
+class ActionSource:
+    """Random or policy actions, within the action space and of its dtype."""
+
+    def __init__(
+        self,
+        policy: Any,
+        action_space: Any,
+        *,
+        explore: bool,
+        noise: float = 0.0,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not isinstance(action_space, spaces.Box | spaces.Discrete):
+            raise InputError(f"Actions must be a Box or Discrete space, not {action_space}.")
+        if policy is not None and not hasattr(policy, "in_keys"):
+            raise InputError(
+                "The policy must be a TensorDictModule. Wrap a plain network: "
+                "TensorDictModule(net, ['observation'], ['action'])."
+            )
+        if noise < 0:
+            raise InputError(f"exploration_noise cannot be negative, but it is {noise}.")
+        self._space: Any = action_space
+        self._discrete = isinstance(action_space, spaces.Discrete)
+        self._explore, self._noise = explore, 0.0
+        if noise:
+            low, high = action_bounds(action_space)
+            self._noise = noise * (high - low).numpy() / 2
+        self._noisy = bool(noise)
+        self.generator = np.random.default_rng()
+        self._source = self._policy = policy
+        if policy is not None:
+            moved = (
+                device is not None and _device_of(policy) != torch.empty(0, device=device).device
+            )
+            self._policy = copy.deepcopy(policy).to(device) if moved else policy
+            self._call = _direct_call(self._policy, explore)
+
+    def sync(self) -> None:
+        """Bring the copy of a policy that acts on another device up to date."""
+        if self._policy is not self._source:
+            self._policy.load_state_dict(self._source.state_dict())
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[None]:
+        """Acting happens inside: no gradients, and no change to running statistics."""
+        self.sync()
+        self._device = _device_of(self._policy)
+        layers = self._policy.modules() if self._policy is not None else ()
+        held = [x for x in layers if x.training and (isinstance(x, _NormBase) or not self._explore)]
+        mode = ExplorationType.RANDOM if self._explore else ExplorationType.DETERMINISTIC
+        try:
+            for layer in held:
+                layer.training = False
+            with torch.no_grad(), set_exploration_type(mode):
+                yield
+        finally:
+            for layer in held:
+                layer.training = True
+
+    def check_random(self) -> None:
+        if not self._discrete and not self._space.is_bounded():
+            raise InputError(f"Random actions need finite bounds, and {self._space} has none.")
+
+    def random(self, count: int) -> np.ndarray:
+        space, shape = self._space, (count, *self._space.shape)
+        if self._discrete:
+            return self.generator.integers(space.start, space.start + space.n, count)
+        if space.dtype.kind != "f":
+            return self.generator.integers(space.low, space.high, shape, space.dtype, endpoint=True)
+        return self._fit(self.generator.uniform(space.low, space.high, shape))
+
+    def from_policy(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray:
+        inputs = {key: torch.from_numpy(value) for key, value in observations.items()}
+        if self._device.type != "cpu":
+            inputs = {key: value.to(self._device) for key, value in inputs.items()}
+        try:
+            actions = self._call(inputs, count).cpu().numpy()
+        except KeyError as error:
+            raise InputError(
+                f"The policy reads {self._policy.in_keys} and writes {self._policy.out_keys}. "
+                f"The observation has {list(inputs)}, and the policy must write 'action'."
+            ) from error
+        shape = (count, *self._space.shape)
+        if actions.shape != shape:
+            if actions.size != np.prod(shape):
+                raise InputError(f"The policy gave actions of shape {actions.shape}, not {shape}.")
+            actions = actions.reshape(shape)
+        if not np.isfinite(actions).all():
+            bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
+            culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"
+            raise NonFiniteError(f"{culprit} is not finite")
+        if self._discrete:
+            return self._checked_choices(actions)
+        if self._noisy:
+            actions = actions + self._noise * self.generator.standard_normal(shape)
+        return self._fit(actions)
+
+    def _checked_choices(self, actions: np.ndarray) -> np.ndarray:
+        first, last = self._space.start, self._space.start + self._space.n - 1
+        choices = actions.astype(self._space.dtype)
+        if ((choices < first) | (choices > last) | (choices != actions)).any():
+            raise InputError(
+                f"The policy chose {actions.tolist()}, but actions are the whole numbers "
+                f"from {first} to {last}."
+            )
+        return choices
+
+    def _fit(self, actions: np.ndarray) -> np.ndarray:
+        # Cast first: rounding could carry a clipped value past a bound.
+        space = self._space
+        return np.minimum(np.maximum(actions.astype(space.dtype), space.low), space.high)
+
+
+def _device_of(policy: nn.Module | None) -> torch.device:
+    tensors = itertools.chain(policy.parameters(), policy.buffers()) if policy is not None else ()
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
+def _direct_call(policy: Any, explore: bool) -> Callable[[dict[Key, Tensor], int], Tensor]:
+    """The cheapest call that gives what `policy(tensordict)["action"]` would."""
+    plain = not (policy._forward_hooks or policy._forward_pre_hooks)
+    if plain and isinstance(policy, Actor) and type(policy).forward is Actor.forward:
+        return lambda inputs, count: policy.choose(inputs, explore)
+
+    def through_tensordict(inputs: dict[Key, Tensor], count: int) -> Tensor:
+        return policy(TensorDict(inputs, [count]))["action"]
+
+    if plain and type(policy) is TensorDictModule and isinstance(policy.module, nn.Sequential):
+        positional = policy._kwargs is None and policy.method is None and not policy.method_kwargs
+        if positional and policy.out_keys_source == ["action"] and len(policy.in_keys) == 1:
+            return lambda inputs, count: policy.module(inputs[policy.in_keys[0]])
+    return through_tensordict

@@ -1,0 +1,137 @@
+"""Scoring a policy."""
+
+import math
+import random
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from trl_components.collectors.acting import ActionSource, stack_observations, text_settings
+from trl_components.collectors.episodes import Episode, success_of, success_rate
+from trl_components.collectors.runners import Runner
+from trl_components.collectors.sources import EnvSource, open_runner
+from trl_components.errors import InputError, NonFiniteError
+from trl_components.seeding import derive_seed, preserved_random_state
+from trl_components.text import Vocabulary
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    episodes: list[Episode]
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean([episode.total_reward for episode in self.episodes]))
+
+    @property
+    def std_return(self) -> float:
+        return float(np.std([episode.total_reward for episode in self.episodes]))
+
+    @property
+    def success_rate(self) -> float | None:
+        """None if the environment does not report success."""
+        return success_rate(self.episodes)
+
+    @property
+    def steps(self) -> int:
+        return sum(episode.length for episode in self.episodes)
+
+
+def evaluate(
+    env: EnvSource,
+    policy: Any,
+    *,
+    episodes: int = 10,
+    num_envs: int = 1,
+    seed: int = 0,
+    max_steps: int = 30_000,
+    epsilon: float = 0.0,
+) -> Evaluation:
+    """Play whole episodes with the deterministic policy, or at random if `policy` is None.
+
+    Each environment plays a fixed share of them, since keeping the first to finish would favour
+    short ones. The global random state is left as it was.
+
+    Args:
+        env: as for `GymCollector`. An environment that is passed in is left open.
+        max_steps: an episode is cut here, with a warning, and its return so far counts.
+        epsilon: the chance of a random action at each step.
+    """
+    if episodes < 1 or max_steps < 1:
+        raise InputError("episodes and max_steps must be at least 1.")
+    text_key, vocabulary = text_settings(policy, None, None)
+    with preserved_random_state():
+        # Environments that draw from the global generators repeat too.
+        random.seed(seed)
+        np.random.seed(derive_seed(seed))
+        torch.manual_seed(seed)
+        runner = open_runner(env, num_envs, False, text_key)
+        try:
+            runner.reset(seed)
+            actions = ActionSource(policy, runner.action_space, explore=False)
+            actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
+            with actions.acting():
+                chance = 1.0 if policy is None else epsilon
+                return Evaluation(_play(runner, actions, vocabulary, chance, episodes, max_steps))
+        except NonFiniteError as error:
+            raise NonFiniteError(f"{error} in evaluation.") from None
+        finally:
+            if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+                runner.close()
+
+
+def _play(
+    runner: Runner,
+    actions: ActionSource,
+    vocabulary: Vocabulary,
+    epsilon: float,
+    episodes: int,
+    max_steps: int,
+) -> list[Episode]:
+    count = runner.count
+    playing = list(range(count))  # The number of each environment's current episode.
+    returns, lengths = [0.0] * count, [0] * count
+    results: dict[int, Episode] = {}
+    capped = 0
+    while len(results) < episodes:
+        cut = [False] * count
+        for index, step in enumerate(runner.step(_choose(runner, actions, vocabulary, epsilon))):
+            if step is None or playing[index] >= episodes:
+                continue
+            returns[index] += np.asarray(step.reward).item()
+            lengths[index] += 1
+            if not math.isfinite(returns[index]):
+                raise NonFiniteError("The reward is not finite")
+            done = step.terminated or step.truncated
+            cut[index] = not done and lengths[index] >= max_steps
+            if done or cut[index]:
+                episode = Episode(returns[index], lengths[index], success_of(step.info))
+                results[playing[index]] = episode
+                playing[index], returns[index], lengths[index] = playing[index] + count, 0.0, 0
+        if any(cut):
+            capped += sum(cut)
+            runner.restart(cut)
+    if capped:
+        warnings.warn(
+            f"{capped} of {episodes} evaluation episodes were cut at the cap of {max_steps:,} "
+            "steps. Raise max_steps, or give the environment a time limit.",
+            stacklevel=3,
+        )
+    return [results[number] for number in range(episodes)]
+
+
+def _choose(
+    runner: Runner, actions: ActionSource, vocabulary: Vocabulary, epsilon: float
+) -> np.ndarray:
+    if epsilon >= 1:
+        return actions.random(runner.count)
+    observations = stack_observations(runner.entries, runner.observations, vocabulary)
+    chosen = actions.from_policy(observations, runner.count)
+    if epsilon:
+        rows = actions.generator.random(runner.count) < epsilon
+        chosen[rows] = actions.random(runner.count)[rows]
+    return chosen

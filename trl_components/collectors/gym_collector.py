@@ -1,0 +1,220 @@
+"""Collecting transitions from Gymnasium environments."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch.utils._pytree import tree_map_only
+from torchrl.collectors import BaseCollector
+
+from trl_components.collectors.acting import ActionSource, stack_observations, text_settings
+from trl_components.collectors.episodes import Episode, success_of
+from trl_components.collectors.runners import Step
+from trl_components.collectors.sources import EnvSource, open_runner
+from trl_components.collectors.workspace import REQUIRED, build_workspace, chosen_info
+from trl_components.errors import InputError, NonFiniteError, RunError
+from trl_components.seeding import derive_seed
+from trl_components.text import Vocabulary
+
+_MAX_BACKLOG = 100_000
+
+
+class GymCollector(BaseCollector):
+    """Yields workspaces of shape [envs, time], in TorchRL's layout.
+
+    The policy explores, and acts with its live weights. Only its `action` is stored.
+
+    Args:
+        env: an id, a factory, an environment, or a vector environment in any autoreset mode.
+        policy: a TensorDictModule that writes `action`, or None for random actions.
+        frames_per_batch: steps in a workspace, over all environments.
+        total_frames: where iteration stops. -1 is never.
+        num_envs: copies to make of an id or a factory.
+        seed: seeds the environments, warm-up and noise. A policy samples from torch's generator.
+        init_random_frames: steps of uniformly random actions at the start.
+        exploration_noise: the standard deviation of Gaussian noise on the policy's actions, as a
+            share of half the action range.
+        subprocesses: give each environment a process.
+        policy_device: act there, with a copy that is refreshed before each workspace.
+        info_keys: entries of info to store under ("next", "info"). A mapping gives each a value
+            for the steps that lack it.
+        text_key, vocabulary: as for `ObservationEncoder`, and by default the policy's.
+    """
+
+    def __init__(
+        self,
+        env: EnvSource,
+        policy: Any = None,
+        *,
+        frames_per_batch: int,
+        total_frames: int = -1,
+        num_envs: int = 1,
+        seed: int | None = None,
+        init_random_frames: int = 0,
+        exploration_noise: float = 0.0,
+        subprocesses: bool = False,
+        policy_device: torch.device | str | None = None,
+        info_keys: Sequence[str] | Mapping[str, Any] = (),
+        text_key: str | None = None,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
+        super().__init__()
+        text_key, self.vocabulary = text_settings(policy, text_key, vocabulary)
+        self._runner = runner = open_runner(env, num_envs, subprocesses, text_key)
+        self.observation_space, self.action_space = runner.observation_space, runner.action_space
+        self.policy, self.num_envs = policy, runner.count
+        self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
+        self.total_frames, self.init_random_frames = total_frames, init_random_frames
+        self._steps_in(frames_per_batch)
+        self._actions = ActionSource(
+            policy, self.action_space, explore=True, noise=exploration_noise, device=policy_device
+        )
+        if policy is None or init_random_frames:
+            self._actions.check_random()
+        info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
+        self._info = (
+            info_keys if isinstance(info_keys, Mapping) else dict.fromkeys(info_keys, REQUIRED)
+        )
+        self.frames = self._next_id = 0
+        self._finished: collections.deque[Episode] = collections.deque(maxlen=10_000)
+        self.set_seed(int(np.random.default_rng().integers(2**31)) if seed is None else seed)
+
+    def set_seed(self, seed: int, static_seed: bool = False) -> int:
+        """Start new episodes from `seed`."""
+        self._seed = seed
+        self._actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
+        self._runner.reset(seed)
+        self._pending: list[list[tuple[Step, int]]] = [[] for _ in range(self.num_envs)]
+        self._ids = [self._new_id() for _ in range(self.num_envs)]
+        self._returns, self._lengths = [0.0] * self.num_envs, [0] * self.num_envs
+        return seed
+
+    def iterator(self) -> Iterator[TensorDict]:
+        while self.total_frames < 0 or self.frames < self.total_frames:
+            left = (
+                self.frames_per_batch if self.total_frames < 0 else self.total_frames - self.frames
+            )
+            yield self.collect(min(self.frames_per_batch, left + -left % self.num_envs))
+
+    def collect(self, frames: int | None = None) -> TensorDict:
+        """One workspace of `frames` steps, by default `frames_per_batch`."""
+        length = self._steps_in(self.frames_per_batch if frames is None else frames)
+        if self.pre_collect_hook is not None:
+            self.pre_collect_hook()
+        with self._actions.acting():
+            while (ready := min(map(len, self._pending))) < length:
+                self._step(self.frames + ready * self.num_envs)
+        rows = [queue[:length] for queue in self._pending]
+        self._pending = [queue[length:] for queue in self._pending]
+        if max(map(len, self._pending)) > _MAX_BACKLOG:
+            raise RunError(
+                "These environments spend steps on resets at such different rates that some are "
+                f"{_MAX_BACKLOG:,} steps ahead. Use the SAME_STEP autoreset mode, or a factory."
+            )
+        workspace = build_workspace(rows, self._runner.entries, self.vocabulary, self.frames)
+        self.frames += length * self.num_envs
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(workspace)
+        return workspace
+
+    def _step(self, frames: int) -> None:
+        runner = self._runner
+        if self.policy is None or frames < self.init_random_frames:
+            actions = self._actions.random(self.num_envs)
+        else:
+            observations = stack_observations(runner.entries, runner.observations, self.vocabulary)
+            try:
+                actions = self._actions.from_policy(observations, self.num_envs)
+            except NonFiniteError as error:
+                raise NonFiniteError(f"{error} at step {frames:,}.") from None
+        for index, step in enumerate(runner.step(actions)):
+            if step is not None:
+                self._record(index, step)
+
+    def _record(self, index: int, step: Step) -> None:
+        info, traj_id = step.info, self._ids[index]
+        self._returns[index] += step.reward
+        self._lengths[index] += 1
+        if step.terminated or step.truncated:
+            total = np.asarray(self._returns[index]).item()
+            self._finished.append(Episode(total, self._lengths[index], success_of(info)))
+            self._start_episode(index)
+        if info or self._info:
+            step = Step(*step[:-1], chosen_info(info, self._info))
+        self._pending[index].append((step, traj_id))
+
+    def _start_episode(self, index: int) -> None:
+        self._ids[index], self._returns[index], self._lengths[index] = self._new_id(), 0.0, 0
+
+    def _new_id(self) -> int:
+        self._next_id += 1
+        return self._next_id - 1
+
+    def _steps_in(self, frames: int) -> int:
+        if frames < 1 or frames % self.num_envs:
+            raise InputError(
+                f"frames_per_batch must be a positive multiple of the {self.num_envs} "
+                f"environments, not {frames}."
+            )
+        return frames // self.num_envs
+
+    def pop_episodes(self) -> list[Episode]:
+        """The episodes finished since the last call: at most the latest 10,000."""
+        episodes = list(self._finished)
+        self._finished.clear()
+        return episodes
+
+    def update_policy_weights_(self, policy_or_weights: Any = None, **options: Any) -> None:
+        """Load the given weights into the policy. Its own live weights need no call."""
+        weights = next((x for x in (policy_or_weights, *options.values()) if x is not None), None)
+        if isinstance(weights, TensorDictBase):
+            TensorDict.from_module(self.policy).data.update_(weights.data)
+        elif weights is not None and weights is not self.policy:
+            self.policy.load_state_dict(
+                weights if isinstance(weights, dict) else weights.state_dict()
+            )
+        self._actions.sync()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Counters, random state, and what it takes to play the open episodes again."""
+        return {
+            "frames": self.frames,
+            "seed": self._seed,
+            "generator": self._actions.generator.bit_generator.state,
+            "vocabulary": self.vocabulary.state_dict(),
+            "next_id": self._next_id,
+            "ids": list(self._ids),
+            "returns": [np.asarray(total).item() for total in self._returns],
+            "lengths": list(self._lengths),
+            "finished": [dataclasses.astuple(episode) for episode in self._finished],
+            # As tensors, because torch.load refuses arrays by default.
+            "episodes": tree_map_only(np.ndarray, torch.tensor, self._runner.open_episodes()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continue the stored episodes. One that does not replay is restarted, with a warning."""
+        if len(state["ids"]) != self.num_envs:
+            raise InputError(
+                f"The state is of {len(state['ids'])} environments, not {self.num_envs}."
+            )
+        self.frames, self._seed, self._next_id = state["frames"], state["seed"], state["next_id"]
+        self._actions.generator.bit_generator.state = state["generator"]
+        self.vocabulary.load_state_dict(state["vocabulary"])
+        self._ids, self._returns = list(state["ids"]), list(state["returns"])
+        self._lengths = list(state["lengths"])
+        self._finished.clear()
+        self._finished.extend(Episode(*fields) for fields in state["finished"])
+        self._pending = [[] for _ in range(self.num_envs)]
+        episodes = tree_map_only(torch.Tensor, lambda x: x.cpu().numpy(), state["episodes"])
+        for index in self._runner.restore(episodes, derive_seed(self._seed, "resume", self.frames)):
+            self._start_episode(index)
+
+    def shutdown(
+        self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
+    ) -> None:
+        if close_env:
+            self._runner.close()

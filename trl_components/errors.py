@@ -1,0 +1,47 @@
+"""Errors whose message is the whole story: the command prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+__all__ = ["InputError", "NonFiniteError", "RunError"]
+
+
+class InputError(ValueError):
+    """A setting, space or file cannot be used as given."""
+
+
+class RunError(RuntimeError):
+    """Training cannot go on."""
+
+
+class NonFiniteError(RunError):
+    """An observation, action, reward, loss or gradient is NaN or infinite."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or nothing."""
+    by_lower_case = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def missing_extra(purpose: str, extra: str) -> InputError:
+    return InputError(
+        f"{purpose} needs the {extra!r} extra. In a clone of trl-components, run:\n"
+        f'  pip install ".[{extra}]"'
+    )
+
+
+def import_extra(module: str, purpose: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise missing_extra(purpose, extra) from error
+
+
+def check_choice(name: str, value: object, choices: Iterable[object]) -> None:
+    choices = list(choices)
+    if value not in choices:
+        raise InputError(f"{name} must be one of {choices}, not {value!r}.")

@@ -1,0 +1,165 @@
+"""Soft actor-critic."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.envs import ExplorationType, set_exploration_type
+
+from trl_components.errors import InputError, check_choice
+from trl_components.modules import SquashedGaussianActor
+from trl_components.objectives import weights
+from trl_components.objectives.actor_critic import ActorCriticLoss, LossFunction
+from trl_components.objectives.base import Reduction
+
+
+class SACLoss(ActorCriticLoss):
+    """Soft actor-critic (Haarnoja et al. 2018, arXiv:1812.05905).
+
+    With d = gamma^n (1 - terminated), target critics Q' and a' sampled at s':
+
+        y           = reward_scale r + d (min_k Q'_k(s', a') - alpha log pi(a'|s'))
+        loss_qvalue = sum_k (Q_k(s, a) - y)^2
+        loss_actor  = alpha log pi(a~|s) - min_k Q_k(s, a~)
+        loss_alpha  = -log(alpha) (log pi(a~|s) + target_entropy)
+
+    log pi is the density of the action scaled to [-1, 1], whatever its units.
+
+    Reads the networks' keys at the root and under `next`; `action` [..., A]; `reward` and
+    `terminated` [..., 1] under `next`; and, if present, `steps_to_next_obs` and
+    `priority_weight` [...]. Writes `td_error` [...], the largest absolute error of a critic.
+
+    Args:
+        actor_network: a `SquashedGaussianActor`, or a TorchRL `ProbabilisticActor`.
+        qvalue_network: a `CriticEnsemble`, a list of critics, or one critic, which is trained
+            beside freshly initialised copies.
+        action_spec: the bounds of one action, if the actor does not state them.
+        num_qvalue_nets: how many critics a single one becomes. The default is 2.
+        subset_size: take the target's minimum over this many random critics, and train the
+            actor on the mean of all (REDQ, Chen et al. 2021).
+        target_entropy: "auto" is -`entropy_multiplier` x the action's size.
+        alpha_loss: "linear" has alpha in the place of log(alpha).
+        delay_actor, delay_qvalue: taken at their usual values, for scripts written for TorchRL.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> from trl_components.collectors import GymCollector
+        >>> from trl_components.modules import CriticEnsemble
+        >>> env = gym.make("Pendulum-v1")
+        >>> spaces = env.observation_space, env.action_space
+        >>> loss = SACLoss(SquashedGaussianActor(*spaces), CriticEnsemble(*spaces))
+        >>> out = loss(GymCollector(env, None, frames_per_batch=8).collect())
+        >>> (out["loss_actor"] + out["loss_qvalue"] + out["loss_alpha"]).backward()
+    """
+
+    _schedulable_buffers = frozenset({"target_entropy"})
+    target_entropy: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_spec: Any = None,
+        gamma: float = 0.99,
+        num_qvalue_nets: int | None = None,
+        subset_size: int | None = None,
+        alpha_init: float = 1.0,
+        fixed_alpha: bool = False,
+        target_entropy: float | Literal["auto"] = "auto",
+        entropy_multiplier: float = 1.0,
+        alpha_loss: Literal["log", "linear"] = "log",
+        reward_scale: float = 1.0,
+        loss_function: LossFunction = "l2",
+        reduction: Reduction = "mean",
+        delay_actor: Literal[False] = False,
+        delay_qvalue: Literal[True] = True,
+    ) -> None:
+        check_choice("alpha_loss", alpha_loss, ("log", "linear"))
+        check_choice("delay_actor", delay_actor, [False])
+        check_choice("delay_qvalue", delay_qvalue, [True])
+        if not (
+            hasattr(actor_network, "get_dist") or isinstance(actor_network, SquashedGaussianActor)
+        ):
+            raise InputError("SAC needs a SquashedGaussianActor or a ProbabilisticActor.")
+        if alpha_init <= 0:
+            raise InputError(f"alpha_init must be positive, not {alpha_init}.")
+        super().__init__(
+            actor_network,
+            qvalue_network,
+            action_spec=action_spec,
+            gamma=gamma,
+            num_qvalue_nets=num_qvalue_nets,
+            reward_scale=reward_scale,
+            loss_function=loss_function,
+            reduction=reduction,
+        )
+        if subset_size is not None and not 1 <= subset_size <= self.num_qvalue_nets:
+            raise InputError(
+                f"subset_size must lie between 1 and the {self.num_qvalue_nets} critics, "
+                f"not {subset_size}."
+            )
+        self.subset_size, self._log_alpha_loss = subset_size, alpha_loss == "log"
+        if target_entropy == "auto":
+            target_entropy = -entropy_multiplier * self.scale.size
+        self._add_coefficients(self.gamma.device, target_entropy=target_entropy)
+        log_alpha = torch.tensor(math.log(alpha_init), device=self.gamma.device)
+        self.log_alpha = nn.Parameter(log_alpha, requires_grad=not fixed_alpha)
+        self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha"]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        loss_qvalue, details = self.qvalue_loss(tensordict)
+        self._write_priority(tensordict, details)
+        loss_actor, sampled = self.actor_loss(tensordict)
+        loss_alpha = self._reduce(self.alpha_loss(sampled["log_prob"]), tensordict)
+        return self._outputs(
+            {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_alpha": loss_alpha},
+            {"alpha": self._alpha, "entropy": -sampled["log_prob"], **details},
+        )
+
+    def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        following = tensordict["next"]
+        with torch.no_grad():
+            with weights.frozen(self.actor_network):
+                action, log_prob = self._sample(following)
+            candidates = values = self._target_values(following, action)
+            if self.subset_size is not None:
+                order = torch.rand(len(values), device=values.device).argsort()
+                candidates = values[order[: self.subset_size]]
+            next_value = candidates.amin(0) - self._alpha * log_prob
+        return self._critic_loss(tensordict, next_value, values)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        with self._own_actor_weights():
+            action, log_prob = self._sample(tensordict)
+        values = self._frozen_values(tensordict, action, self.num_qvalue_nets)
+        value = values.amin(0) if self.subset_size is None else values.mean(0)
+        loss = self._reduce(self._alpha * log_prob - value, tensordict)
+        return loss, {"log_prob": log_prob.detach()}
+
+    def alpha_loss(self, log_prob: Tensor) -> Tensor:
+        """The temperature's loss for each sample."""
+        factor = self.log_alpha if self._log_alpha_loss else self.log_alpha.exp()
+        return -factor * (log_prob.detach() + self.target_entropy)
+
+    @property
+    def _alpha(self) -> Tensor:
+        return self.log_alpha.detach().exp()
+
+    def _sample(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        actor = self.actor_network
+        if isinstance(actor, SquashedGaussianActor):
+            return actor.sample(batch)
+        with set_exploration_type(ExplorationType.RANDOM):
+            distribution = actor.get_dist(batch.select(*actor.in_keys, strict=False))
+        if hasattr(distribution, "rsample_and_log_prob"):
+            # TanhNormal.log_prob(sample) is far off where tanh saturates.
+            action, log_prob = distribution.rsample_and_log_prob()
+        else:
+            action = distribution.rsample()
+            log_prob = distribution.log_prob(action)
+        log_prob = log_prob.reshape(*batch.batch_size, -1).sum(-1)
+        return action, log_prob + self.scale.half_range.log().sum()

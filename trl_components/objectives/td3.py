@@ -1,0 +1,123 @@
+"""Twin delayed deep deterministic policy gradient."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+
+from trl_components import functional
+from trl_components.errors import InputError, check_choice
+from trl_components.modules.actors import Actor
+from trl_components.objectives import weights
+from trl_components.objectives.actor_critic import ActorCriticLoss, LossFunction
+from trl_components.objectives.base import Reduction
+
+
+class TD3Loss(ActorCriticLoss):
+    """TD3 (Fujimoto et al. 2018, arXiv:1802.09477).
+
+    With d = gamma^n (1 - terminated), target networks Q' and pi', and noise e for each row:
+
+        y           = reward_scale r + d min_k Q'_k(s', clip(pi'(s') + clip(e)))
+        loss_qvalue = sum_k (Q_k(s, a) - y)^2
+        loss_actor  = -Q_0(s, pi(s))
+
+    The delay of the actor and the targets is a period in the `Learner`. The keys read and
+    written, and the arguments not listed here, are those of `SACLoss`.
+
+    Args:
+        actor_network: a `DeterministicActor`, or any TensorDictModule that writes the action.
+        policy_noise, noise_clip: the target noise's standard deviation and limit, as shares of
+            half the action range.
+        actor_value: which critic, or which summary of them, the actor climbs.
+
+    Example:
+        >>> import gymnasium as gym
+        >>> from trl_components.collectors import GymCollector
+        >>> from trl_components.modules import CriticEnsemble, DeterministicActor
+        >>> env = gym.make("Pendulum-v1")
+        >>> spaces = env.observation_space, env.action_space
+        >>> loss = TD3Loss(DeterministicActor(*spaces), CriticEnsemble(*spaces))
+        >>> out = loss(GymCollector(env, None, frames_per_batch=8).collect())
+        >>> (out["loss_actor"] + out["loss_qvalue"]).backward()
+    """
+
+    _schedulable_buffers = frozenset({"policy_noise", "noise_clip"})
+    policy_noise: Tensor
+    noise_clip: Tensor
+
+    def __init__(
+        self,
+        actor_network: nn.Module,
+        qvalue_network: nn.Module | Sequence[nn.Module],
+        *,
+        action_spec: Any = None,
+        gamma: float = 0.99,
+        num_qvalue_nets: int | None = None,
+        policy_noise: float = 0.2,
+        noise_clip: float = 0.5,
+        actor_value: Literal["first", "min", "mean"] = "first",
+        reward_scale: float = 1.0,
+        loss_function: LossFunction = "l2",
+        reduction: Reduction = "mean",
+        delay_actor: Literal[True] = True,
+        delay_qvalue: Literal[True] = True,
+    ) -> None:
+        check_choice("actor_value", actor_value, ("first", "min", "mean"))
+        check_choice("delay_actor", delay_actor, [True])
+        check_choice("delay_qvalue", delay_qvalue, [True])
+        if policy_noise < 0 or noise_clip < 0:
+            raise InputError("policy_noise and noise_clip cannot be negative.")
+        super().__init__(
+            actor_network,
+            qvalue_network,
+            action_spec=action_spec,
+            gamma=gamma,
+            num_qvalue_nets=num_qvalue_nets,
+            reward_scale=reward_scale,
+            loss_function=loss_function,
+            reduction=reduction,
+        )
+        self.actor_value = actor_value
+        self.target_actor_network_params = weights.target_copy(actor_network)
+        self._has_update_associated["actor_network"] = False
+        self._add_coefficients(self.gamma.device, policy_noise=policy_noise, noise_clip=noise_clip)
+        self.out_keys = ["loss_actor", "loss_qvalue"]
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        loss_qvalue, details = self.value_loss(tensordict)
+        self._write_priority(tensordict, details)
+        loss_actor, _ = self.actor_loss(tensordict)
+        return self._outputs({"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}, details)
+
+    def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        following = tensordict["next"]
+        with torch.no_grad():
+            with weights.with_target(self.actor_network, self.target_actor_network_params):
+                action = self._act(following)
+            action = functional.smoothed_action(
+                action,
+                torch.randn_like(action),
+                self.scale.low,
+                self.scale.high,
+                self.policy_noise,
+                self.noise_clip,
+            )
+            values = self._target_values(following, action)
+        return self._critic_loss(tensordict, values.amin(0), values)
+
+    def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        with self._own_actor_weights():
+            action = self._act(tensordict)
+        members = 1 if self.actor_value == "first" else self.num_qvalue_nets
+        values = self._frozen_values(tensordict, action, members)
+        value = values.amin(0) if self.actor_value == "min" else values.mean(0)
+        return self._reduce(-value, tensordict), {"state_action_value_actor": values.detach()}
+
+    def _act(self, batch: TensorDictBase) -> Tensor:
+        actor = self.actor_network
+        if isinstance(actor, Actor):
+            return actor.choose(batch)
+        return actor(batch.select(*actor.in_keys, strict=False))[self.tensor_keys.action]

@@ -1,0 +1,38 @@
+"""Timing a run across resumes."""
+
+import time
+from typing import Any
+
+
+class Clock:
+    """Wall time, and the speed of training after warm-up, without compilation and evaluation."""
+
+    def __init__(self) -> None:
+        self._start = self._mark = time.perf_counter()
+        self._earlier = self._training_seconds = 0.0
+        self._training_steps = 0
+
+    @property
+    def wall_s(self) -> float:
+        return self._earlier + time.perf_counter() - self._start
+
+    @property
+    def steps_per_s(self) -> float | None:
+        return self._training_steps / self._training_seconds if self._training_steps else None
+
+    def skip(self) -> None:
+        """The time since the last call was not training."""
+        self._mark = time.perf_counter()
+
+    def count(self, steps: int, compile_seconds: float) -> None:
+        """The time since the last call trained on `steps`, apart from `compile_seconds`."""
+        self._training_seconds += time.perf_counter() - self._mark - compile_seconds
+        self._training_steps += steps
+        self.skip()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"wall_s": self.wall_s, "training": [self._training_steps, self._training_seconds]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._earlier = state["wall_s"]
+        self._training_steps, self._training_seconds = state["training"]

@@ -1,0 +1,55 @@
+"""Filming a policy."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trl_components.errors import InputError, import_extra, missing_extra
+from trl_components.runs.files import atomic
+from trl_components.runs.policy import Policy
+from trl_components.seeding import derive_seed
+
+MAX_FRAMES = 2_000
+
+
+def check_video_path(path: Path) -> None:
+    if path.suffix.lower() not in (".gif", ".mp4"):
+        raise InputError(f"A video must be a .gif or an .mp4 file, not {path.name!r}.")
+    import_extra("imageio" if path.suffix.lower() == ".gif" else "imageio_ffmpeg", "Video", "video")
+
+
+def record_video(make: Callable[..., gym.Env], policy: Policy, path: Path, seed: int) -> int:
+    """Film the first evaluation episode, up to `MAX_FRAMES`. Returns the number of frames."""
+    imageio = import_extra("imageio.v2", "Video", "video")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with make(render_mode="rgb_array") as env, atomic(path) as partial:
+        fps = env.metadata.get("render_fps") or 30
+        gif = path.suffix.lower() == ".gif"
+        # Players slow down GIF frames shorter than 20 ms.
+        options = {"duration": max(20, 1000 / fps), "loop": 0} if gif else {"fps": fps}
+        observation, _ = env.reset(seed=derive_seed(seed, 0))
+        frames, done = 0, False
+        with imageio.get_writer(partial, **options) as writer:
+            while not done and frames < MAX_FRAMES:
+                writer.append_data(_frame(env))
+                observation, _, terminated, truncated, _ = env.step(policy.act(observation))
+                frames, done = frames + 1, terminated or truncated
+    return frames
+
+
+def _frame(env: gym.Env) -> np.ndarray:
+    try:
+        frame: Any = env.render()
+    except gym.error.DependencyNotInstalled as error:
+        raise missing_extra("Rendering", "video") from error
+    except Exception as error:
+        raise InputError(
+            f"The environment cannot render ({error!r}). For MuJoCo without a display, set "
+            "MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+        ) from error
+    if not isinstance(frame, np.ndarray):
+        raise InputError("The environment gives no picture in render_mode='rgb_array'.")
+    return frame if frame.dtype == np.uint8 else (255 * frame.clip(0, 1)).astype(np.uint8)

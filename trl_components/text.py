@@ -1,0 +1,81 @@
+"""Instructions as token ids."""
+
+import unicodedata
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from trl_components.errors import InputError
+
+PADDING, UNKNOWN = 0, 1
+
+
+class Vocabulary:
+    """Maps text to token ids, and learns its words from the instructions that it meets.
+
+    Letter case and punctuation are ignored. Id 0 pads, and id 1 stands for any unseen word.
+
+    Args:
+        max_length: the most words in one instruction. A longer one is an error.
+        max_words: the most distinct words, which sets the size of embeddings.
+    """
+
+    def __init__(self, *, max_length: int = 16, max_words: int = 256) -> None:
+        self.max_length, self.max_words = max_length, max_words
+        self.agree: Callable[[set[str]], set[str]] | None = None
+        """Set in data-parallel training, to merge the new words of all processes."""
+        self._ids: dict[str, int] = {}
+        self._encoded: dict[str, np.ndarray] = {}
+
+    @property
+    def size(self) -> int:
+        """One more than the largest id that can occur."""
+        return self.max_words + 2
+
+    def add(self, texts: Iterable[str]) -> None:
+        words = {word for text in set(texts) for word in self._split(text)} - self._ids.keys()
+        if self.agree is not None:
+            words = self.agree(words)
+        if len(self._ids) + len(words) > self.max_words:
+            raise InputError(
+                f"The instructions use more than {self.max_words} distinct words. Raise max_words."
+            )
+        for word in sorted(words):
+            self._ids[word] = len(self._ids) + 2
+            self._encoded.clear()
+
+    def encode(self, text: str) -> np.ndarray:
+        """The ids [max_length] of `text`, padded at the end. It adds no word."""
+        if text not in self._encoded:
+            if len(self._encoded) > 10_000:
+                self._encoded.clear()
+            ids = [self._ids.get(word, UNKNOWN) for word in self._split(text)]
+            self._encoded[text] = np.array(ids + [PADDING] * (self.max_length - len(ids)), np.int64)
+        return self._encoded[text].copy()
+
+    def decode(self, ids: Iterable[int]) -> str:
+        words = dict(enumerate(self._ids, start=2))
+        return " ".join(words.get(int(id_), "?") for id_ in ids if id_ != PADDING)
+
+    def _split(self, text: str) -> list[str]:
+        if not isinstance(text, str):
+            raise InputError(f"An instruction must be a string here, not {text!r}.")
+        folded = unicodedata.normalize("NFKC", text).casefold()
+        joined = folded.replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "")
+        words = "".join(" " if unicodedata.category(c)[0] == "P" else c for c in joined).split()
+        if len(words) > self.max_length:
+            raise InputError(
+                f"The instruction {text[:200]!r} has {len(words)} words, and the limit is "
+                f"{self.max_length}. Raise max_length."
+            )
+        return words
+
+    def state_dict(self) -> dict[str, Any]:
+        limits = {"max_length": self.max_length, "max_words": self.max_words}
+        return {**limits, "words": list(self._ids)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.max_length, self.max_words = state["max_length"], state["max_words"]
+        self._ids = {word: id_ for id_, word in enumerate(state["words"], start=2)}
+        self._encoded.clear()

@@ -1,0 +1,87 @@
+"""Compiling a function that computes losses and their gradients, as one graph."""
+
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Step = Callable[[list[Tensor]], list[Tensor]]
+
+_OPTIONS: dict[str, Any] = {
+    # Draw from torch's own generator, so that compiled and eager updates see the same noise.
+    "fallback_random": True,
+    # The Learner keys its graphs by the shapes of their inputs, so these checks would repeat it.
+    "size_asserts": False,
+}
+
+
+def missing_compiler(device: torch.device) -> str | None:
+    """Why torch cannot compile for `device` on this machine, or None if it can."""
+    default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+    compiler = os.environ.get("CXX", default)
+    if shutil.which(compiler) is None:
+        return f"no C++ compiler was found (looked for {compiler!r}; CXX names another)"
+    if device.type not in ("cpu", "cuda"):
+        return f"compilation does not support the {device.type} device"
+    return None
+
+
+def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> Step:
+    """Trace `step` and compile the trace. Neither `state` nor the random state is changed.
+
+    Tracing with `make_fx` records tensor operations alone, so any Python in a loss will do, but
+    its Python values are frozen. Tensors that `step` closes over become inputs of the graph, so
+    changes made to them in place are seen.
+    """
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    device = inputs[0].device
+    saved = [tensor.clone() for tensor in state]
+    try:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            step(inputs)  # Losses build some parts on first use, which must not be traced.
+            graph = make_fx(step)(inputs)
+    finally:
+        with torch.no_grad():
+            for tensor, value in zip(state, saved, strict=True):
+                tensor.copy_(value)
+    graph, captured = _lift_captured_tensors(graph)
+    with torch.no_grad():
+        compiled = torch._inductor.compile(graph, [*inputs, *captured], _OPTIONS)
+
+    def run(tensors: list[Tensor]) -> list[Tensor]:
+        with torch.no_grad():
+            return list(compiled(*tensors, *captured))
+
+    return run
+
+
+def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tensor]]:
+    """Rewrite a trace to take the tensors that it holds as further arguments."""
+    traced.graph.eliminate_dead_code()
+    graph = torch.fx.Graph()
+    nodes = list(traced.graph.nodes)
+    renamed = {node: graph.placeholder(node.name) for node in nodes if node.op == "placeholder"}
+    lifted: dict[tuple, torch.fx.Node] = {}
+    captured = []
+    for node in nodes:
+        if node.op == "get_attr":
+            tensor = getattr(traced, node.target)
+            # `.data` and `.detach()` give one parameter several Python objects.
+            identity = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
+            if identity not in lifted:
+                lifted[identity] = graph.placeholder(f"captured_{len(captured)}")
+                captured.append(tensor.detach())
+            renamed[node] = lifted[identity]
+    for node in nodes:
+        if node.op == "output":
+            outputs = torch.fx.map_arg(node.args[0], renamed.__getitem__)
+            graph.output(tuple(outputs))
+        elif node not in renamed:
+            renamed[node] = graph.node_copy(node, renamed.__getitem__)
+            renamed[node].meta = {}
+    return torch.fx.GraphModule(torch.nn.Module(), graph), captured
