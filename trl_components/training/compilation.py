@@ -40,7 +40,7 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
     from torch.fx.experimental.proxy_tensor import make_fx
 
     device = inputs[0].device
-    saved = [tensor.clone() for tensor in state]
+    saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             step(inputs)  # Losses build some parts on first use, which must not be traced.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trl_components.errors import InputError
 from trl_components.spaces import Key
 from trl_components.training import distributed
+from trl_components.training.adam import TraceableAdam
 
 
 @dataclass(frozen=True)
@@ -148,12 +149,18 @@ class GradientPass:
         watch(torch.stack(watched))
         return [*clipped, *metrics, *norms]
 
-    def apply(self, finished: list[Tensor]) -> list[Tensor]:
-        """Step the optimisers, and return the metrics."""
+    def apply(
+        self, finished: list[Tensor], adams: Mapping[str, TraceableAdam] | None = None
+    ) -> list[Tensor]:
+        """Step the optimisers, or the `adams` that stand for them, and return the metrics."""
         remaining = iter(finished)
         for name, parameters in self._reached.items():
-            for parameter in parameters:
-                parameter.grad = next(remaining)
+            gradients = {parameter: next(remaining) for parameter in parameters}
+            if adams:
+                adams[name].step(gradients)
+                continue
+            for parameter in self._groups[name].parameters:
+                parameter.grad = gradients.get(parameter)
             self._groups[name].optimizer.step()
             for parameter in parameters:
                 parameter.grad = None

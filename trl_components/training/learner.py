@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trl_components.errors import InputError, NonFiniteError, RunError, check_choice
 from trl_components.training import distributed
+from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import Step, compile_step, missing_compiler
 from trl_components.training.gradients import GradientPass, Group
 from trl_components.training.optimizer_state import load_optimizer_state, optimizer_state
@@ -76,6 +77,7 @@ class Learner:
         self.updates = 0
         self.compile_seconds = 0.0
         self._steps: dict[tuple, tuple[GradientPass, Step]] = {}
+        self._adams: dict[str, TraceableAdam] = {}
         self._latest: dict[str, Tensor] = {}
         # One slot for each group's losses and one for its gradient.
         self._watched = [x for n, g in groups.items() for x in (g.label, f"The gradient of {n}")]
@@ -109,6 +111,8 @@ class Learner:
             gradient_pass = GradientPass(self.loss, self.groups, due, keys, batch.batch_size)
             self._steps[signature] = gradient_pass, self._build(gradient_pass, tensors)
         gradient_pass, step = self._steps[signature]
+        for adam in self._adams.values():
+            adam.refresh()
         outputs = step(tensors)
         self.updates += 1
         for target in self._targets:
@@ -122,28 +126,39 @@ class Learner:
         def finish(computed: list[Tensor]) -> list[Tensor]:
             return gradient_pass.finish(computed, self._watch)
 
-        if distributed.world_size() == 1:
-            whole = self._maybe_compile(lambda x: finish(gradient_pass.compute(x)), example)
-        else:
+        def whole(tensors: list[Tensor], adams: Mapping[str, TraceableAdam]) -> list[Tensor]:
+            return gradient_pass.apply(finish(gradient_pass.compute(tensors)), adams)
+
+        step: Step | None
+        if distributed.world_size() > 1:
             # The all-reduce stands between the graph and clipping.
-            local = self._maybe_compile(gradient_pass.compute, example)
-
-            def whole(tensors: list[Tensor]) -> list[Tensor]:
-                return finish(gradient_pass.average(local(tensors)))
-
-        def step(tensors: list[Tensor]) -> list[Tensor]:
-            return gradient_pass.apply(whole(tensors))
-
+            local = self._compiled(gradient_pass.compute, example) or gradient_pass.compute
+            step = lambda x: gradient_pass.apply(finish(gradient_pass.average(local(x))))  # noqa: E731
+        elif self.compiled and (adams := self._traceable_adams()):
+            state = [tensor for adam in adams.values() for tensor in adam.state()]
+            step = self._compiled(lambda x: whole(x, adams), example, state)
+        else:
+            graph = self._compiled(lambda x: finish(gradient_pass.compute(x)), example)
+            step = graph and (lambda x: gradient_pass.apply(graph(x)))
+        step = step or (lambda x: whole(x, {}))
         return CudaGraphModule(step, device=self._device) if self._cuda_graphs else step
 
-    def _maybe_compile(self, step: Step, example: list[Tensor]) -> Step:
+    def _traceable_adams(self) -> dict[str, TraceableAdam]:
+        """One for each group, or none."""
+        optimizers = {name: group.optimizer for name, group in self.groups.items()}
+        if not self._adams and all(map(TraceableAdam.supports, optimizers.values())):
+            self._adams = {name: TraceableAdam(each) for name, each in optimizers.items()}
+        return self._adams
+
+    def _compiled(self, step: Step, example: list[Tensor], state: Sequence = ()) -> Step | None:
+        """`step` compiled, or None if it is to stay eager. It may change `state`."""
         if not self.compiled:
-            return step
+            return None
         start = time.perf_counter()
         reason = missing_compiler(self._device)
         if reason is None:
             try:
-                state = [*self.loss.buffers(), self._first_bad, self._count]
+                state = [*state, *self.loss.buffers(), self._first_bad, self._count]
                 return compile_step(step, example, state)
             except InputError:
                 raise
@@ -155,7 +170,7 @@ class Learner:
                 self.compile_seconds += time.perf_counter() - start
         warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=4)
         self._cannot_compile = True
-        return step
+        return None
 
     def _watch(self, values: Tensor) -> None:
         """Note, on the device, the first update at which each watched value was not finite."""
@@ -209,8 +224,7 @@ class Learner:
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
         if self._compile == "auto":
             self._compile_from = state["compile_from"]
-        if self._cuda_graphs:
-            self._steps.clear()
+        self._steps.clear()  # The optimisers have new state tensors.
 
 
 def _first_compiled_update(compile: bool | str, total_updates: int | None) -> float:

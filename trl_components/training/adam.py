@@ -1,0 +1,86 @@
+"""Adam as plain tensor operations, so that its step compiles into the update's graph."""
+
+import torch
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+
+
+class TraceableAdam:
+    """Steps the state of a torch `Adam` or `AdamW`, which stays the owner of that state.
+
+    A call to `Optimizer.step` costs more than its arithmetic for small networks.
+    """
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        device = optimizer.param_groups[0]["params"][0].device
+        self._values: list[tuple] = []
+        # In double precision: in float32, 1 - 0.999 is already wrong in the fifth digit.
+        shape = (len(optimizer.param_groups), 5)
+        self._options = torch.zeros(shape, dtype=torch.float64, device=device)
+        self.refresh()
+
+    @staticmethod
+    def supports(optimizer: Optimizer) -> bool:
+        """False for anything that could tell that `step()` is not called, such as a scheduler."""
+        hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        if type(optimizer) not in (Adam, AdamW) or "step" in vars(optimizer) or hooks:
+            return False
+        return all(
+            not (group["amsgrad"] or group["maximize"])
+            and not any(isinstance(x, Tensor) for x in (group["lr"], *group["betas"]))
+            # Otherwise torch keeps the step count of a GPU parameter on the host.
+            and (group["params"][0].is_cpu or group["fused"] or group["capturable"])
+            for group in optimizer.param_groups
+        )
+
+    def refresh(self) -> None:
+        """Hand any change of the learning rate or the other options to the graph."""
+        groups = self._optimizer.param_groups
+        values = [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in groups]
+        if values != self._values:
+            self._values = values
+            self._options.copy_(torch.tensor(values, dtype=torch.float64))
+
+    def state(self) -> list[Tensor]:
+        """Every tensor that `step` changes. Missing state is created as torch would."""
+        tensors = []
+        for group in self._optimizer.param_groups:
+            for parameter in filter(lambda p: p.requires_grad, group["params"]):
+                state = self._optimizer.state[parameter]
+                if not state:
+                    state["step"] = torch.zeros((), device=parameter.device)
+                    state["exp_avg"] = torch.zeros_like(parameter)
+                    state["exp_avg_sq"] = torch.zeros_like(parameter)
+                tensors += [parameter, *state.values()]
+        return tensors
+
+    @torch.no_grad()
+    def step(self, gradients: dict[Tensor, Tensor]) -> None:
+        for group, options in zip(self._optimizer.param_groups, self._options, strict=True):
+            parameters = [parameter for parameter in group["params"] if parameter in gradients]
+            if not parameters:
+                continue
+            states = [self._optimizer.state[parameter] for parameter in parameters]
+            lr, beta1, beta2, eps, decay = options
+            counts = torch.stack([state["step"] for state in states]) + 1
+            sizes = lr / (1 - beta1 ** counts.double())
+            corrections = (1 - beta2 ** counts.double()) ** -0.5
+            constants = torch.stack([1 - beta1, 1 - beta2, eps, 1 - lr * decay, decay])
+            # Concatenating makes the compiler store these, not work them out for every weight.
+            scalars = torch.cat([constants, sizes, corrections]).float()
+            scalars = torch.cat([scalars, counts])
+            rate1, rate2, eps, shrink, decay = scalars[:5]
+            each = zip(parameters, states, scalars[5:].view(3, -1).T, strict=True)
+            for parameter, state, (size, correction, count) in each:
+                weight, gradient = parameter, gradients[parameter]
+                if group["decoupled_weight_decay"]:
+                    weight = weight * shrink
+                else:
+                    gradient = gradient + decay * weight
+                mean = state["exp_avg"] + rate1 * (gradient - state["exp_avg"])
+                square = state["exp_avg_sq"] + rate2 * (gradient.square() - state["exp_avg_sq"])
+                parameter.copy_(weight - size * mean / (square.sqrt() * correction + eps))
+                state["exp_avg"].copy_(mean)
+                state["exp_avg_sq"].copy_(square)
+                state["step"].copy_(count)
