@@ -1,5 +1,5 @@
 # Settings that SAC and TD3 share.
-defaults: [common, _self_]
+defaults: [common, auxiliary, _self_]
 
 tau: 0.005              # how far targets move at each of their updates
 policy_delay: 1         # update the actor at every n-th update

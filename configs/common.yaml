@@ -15,10 +15,21 @@ batch_size: 256
 hidden: [256, 256]
 lr: 0.001               # for each optimiser that has no rate of its own
 gamma: 0.99
+normalize: false        # standardise vector observations by running statistics
+trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
+text:
+  key: instruction      # the entry that holds token ids; a string is found under any name
+  max_length: 32        # words in one instruction
+  max_words: 256        # distinct words
 replay:
   capacity: 1000000     # in each process
   device: null          # null: the learner's
   memmap: false         # keep it in memory-mapped files in the run folder
+  n_step: 1
+  prioritized: false
+  alpha: 0.5            # the exponent of priorities
+  beta: 0.4             # the exponent of importance weights at the start
+  beta_updates: 100000  # it rises to 1 over this many updates; null: it stays
 device: auto            # auto, cpu, cuda or cuda:N
 act_device: null        # null: the learner's
 threads: null           # null: torch's choice

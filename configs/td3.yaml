@@ -1,6 +1,7 @@
-defaults: [actor_critic, _self_]
+defaults: [actor_critic, her, _self_]
 
 policy_delay: 2
+her: {strategy: none}
 # Noise is in shares of half the action range.
 exploration_noise: 0.1
 policy_noise: 0.2

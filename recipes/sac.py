@@ -11,7 +11,7 @@ def main(cfg: assembly.SACSettings) -> None:
     learner = assembly.build_sac(cfg, actor, critics)
     collector = assembly.build_collector(cfg, actor)
     replay = assembly.build_replay(cfg, collector)
-    control = assembly.build_control(cfg, learner.loss)
+    control = assembly.build_control(cfg, actor, learner)
 
     with assembly.open_run(cfg) as run:
         run.track(

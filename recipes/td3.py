@@ -9,9 +9,12 @@ def main(cfg: assembly.TD3Settings) -> None:
     """Twin delayed DDPG, for continuous actions."""
     actor, critics = assembly.build_networks(cfg, DeterministicActor, *assembly.env_spaces(cfg))
     learner = assembly.build_td3(cfg, actor, critics)
-    collector = assembly.build_collector(cfg, actor, exploration_noise=cfg.exploration_noise)
-    replay = assembly.build_replay(cfg, collector)
-    control = assembly.build_control(cfg, learner.loss)
+    hindsight, info_keys = assembly.build_her(cfg)
+    collector = assembly.build_collector(
+        cfg, actor, exploration_noise=cfg.exploration_noise, info_keys=info_keys
+    )
+    replay = assembly.build_replay(cfg, collector, hindsight)
+    control = assembly.build_control(cfg, actor, learner)
 
     with assembly.open_run(cfg) as run:
         run.track(

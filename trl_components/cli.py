@@ -14,6 +14,9 @@ from trl_components.errors import InputError, suggest
 RECIPES = {
     "sac": "soft actor-critic, for continuous actions",
     "td3": "TD3, for continuous actions",
+    "goal_sac": "SAC with hindsight goals, for goal environments",
+    "language_sac": "SAC with hindsight instructions, for tasks given in words",
+    "rainbow": "Rainbow with auxiliary losses, for discrete actions",
 }
 _TOOLS = {
     "resume": "RUN_DIR [total_steps=N]: continue or extend a run",

@@ -9,14 +9,35 @@ from trl_components.assembly.actor_critic import (
     build_td3,
 )
 from trl_components.assembly.command import recipe
-from trl_components.assembly.parts import build_collector, build_replay, env_spaces, open_run
+from trl_components.assembly.hindsight import (
+    GoalSACSettings,
+    LanguageSACSettings,
+    build_her,
+    build_instruction_hindsight,
+)
+from trl_components.assembly.parts import build_collector, env_spaces, open_run
+from trl_components.assembly.rainbow import (
+    RainbowSettings,
+    build_q_probe,
+    build_rainbow,
+    build_rainbow_network,
+)
+from trl_components.assembly.replay import build_replay
 
 __all__ = [
+    "GoalSACSettings",
+    "LanguageSACSettings",
+    "RainbowSettings",
     "SACSettings",
     "TD3Settings",
     "build_collector",
     "build_control",
+    "build_her",
+    "build_instruction_hindsight",
     "build_networks",
+    "build_q_probe",
+    "build_rainbow",
+    "build_rainbow_network",
     "build_replay",
     "build_sac",
     "build_td3",

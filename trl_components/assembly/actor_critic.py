@@ -7,15 +7,18 @@ from pydantic.dataclasses import dataclass
 from torch import nn
 from torchrl.objectives import SoftUpdate
 
+from trl_components import distributed
 from trl_components.assembly import settings as types
+from trl_components.assembly.auxiliary import AuxiliarySettings, with_auxiliary
 from trl_components.assembly.devices import learner_device
+from trl_components.assembly.encoders import build_encoder
 from trl_components.assembly.optimizers import build_group, build_learner
 from trl_components.assembly.parts import scorer
 from trl_components.assembly.settings import RULES, OptimizerSettings, Settings
 from trl_components.errors import InputError
 from trl_components.modules import CriticEnsemble
 from trl_components.objectives import SACLoss, TD3Loss
-from trl_components.training import ControlRollouts, Group, Learner, distributed
+from trl_components.training import ControlRollouts, Learner
 
 
 @dataclass(config=RULES)
@@ -48,6 +51,7 @@ class ActorCriticSettings(Settings):
     critic: CriticSettings
     control: ControlSettings
     optim: ActorCriticOptimizers
+    auxiliary: AuxiliarySettings
 
 
 @dataclass(config=RULES)
@@ -74,6 +78,14 @@ class SACSettings(ActorCriticSettings):
 
 
 @dataclass(config=RULES)
+class HERSettings:
+    strategy: Literal["future", "final", "episode", "none"]
+    probability: types.Share
+    ends_on_success: bool | Literal["auto"]
+    info_keys: list[str]
+
+
+@dataclass(config=RULES)
 class TD3Settings(ActorCriticSettings):
     recipe: ClassVar[str] = "td3"
 
@@ -81,6 +93,7 @@ class TD3Settings(ActorCriticSettings):
     policy_noise: types.NonNegative
     noise_clip: types.NonNegative
     actor_value: Literal["first", "min", "mean"]
+    her: HERSettings
 
 
 def build_networks(
@@ -92,9 +105,10 @@ def build_networks(
         raise InputError(
             f"{cfg.recipe} needs continuous actions, and {cfg.env.id} has {action_space}.{fits}"
         )
-    actor = actor_class(observation_space, action_space, hidden=cfg.hidden)
+    encoder = build_encoder(cfg, observation_space)
+    actor = actor_class(encoder, action_space, hidden=cfg.hidden)
     critics = CriticEnsemble(
-        observation_space,
+        encoder.sibling(),
         action_space,
         members=cfg.critic.members,
         hidden=cfg.hidden,
@@ -104,8 +118,17 @@ def build_networks(
 
 
 def build_sac(cfg: SACSettings, actor: nn.Module, critics: nn.Module) -> Learner:
-    """A `Learner` over `SACLoss`, which is its `loss`."""
-    loss = SACLoss(
+    """A `Learner` over `SACLoss`, and any auxiliary losses that have a weight."""
+    return actor_critic_learner(cfg, sac_loss(cfg, actor, critics))
+
+
+def build_td3(cfg: TD3Settings, actor: nn.Module, critics: nn.Module) -> Learner:
+    """A `Learner` over `TD3Loss`, and any auxiliary losses that have a weight."""
+    return actor_critic_learner(cfg, td3_loss(cfg, actor, critics))
+
+
+def sac_loss(cfg: Any, actor: nn.Module, critics: nn.Module) -> SACLoss:
+    return SACLoss(
         actor,
         critics,
         subset_size=cfg.subset_size,
@@ -116,18 +139,10 @@ def build_sac(cfg: SACSettings, actor: nn.Module, critics: nn.Module) -> Learner
         alpha_loss=cfg.alpha.loss,
         **_common_options(cfg),
     )
-    groups = _groups(cfg, loss)
-    if not cfg.alpha.fixed:
-        temperature = [loss.log_alpha]
-        groups["alpha"] = build_group(
-            cfg, cfg.optim.alpha, "loss_alpha", temperature, cfg.policy_delay
-        )
-    return build_learner(cfg, loss, groups, [_target_updater(cfg, loss)])
 
 
-def build_td3(cfg: TD3Settings, actor: nn.Module, critics: nn.Module) -> Learner:
-    """A `Learner` over `TD3Loss`, which is its `loss`."""
-    loss = TD3Loss(
+def td3_loss(cfg: Any, actor: nn.Module, critics: nn.Module) -> TD3Loss:
+    return TD3Loss(
         actor,
         critics,
         policy_noise=cfg.policy_noise,
@@ -135,35 +150,40 @@ def build_td3(cfg: TD3Settings, actor: nn.Module, critics: nn.Module) -> Learner
         actor_value=cfg.actor_value,
         **_common_options(cfg),
     )
-    return build_learner(cfg, loss, _groups(cfg, loss), [_target_updater(cfg, loss)])
 
 
 def _common_options(cfg: ActorCriticSettings) -> dict[str, Any]:
     return {"gamma": cfg.gamma, "reward_scale": cfg.reward_scale, "loss_function": cfg.critic.loss}
 
 
-def _groups(cfg: ActorCriticSettings, loss: SACLoss | TD3Loss) -> dict[str, Group]:
-    critic = list(loss.qvalue_network.parameters())
-    shared = set(critic)
-    actor = [parameter for parameter in loss.actor_network.parameters() if parameter not in shared]
-    return {
-        "critic": build_group(cfg, cfg.optim.critic, "loss_qvalue", critic),
-        "actor": build_group(cfg, cfg.optim.actor, "loss_actor", actor, cfg.policy_delay),
+def actor_critic_learner(cfg: Any, main: SACLoss | TD3Loss) -> Learner:
+    actor, critics = main.actor_network, main.qvalue_network
+    encoder, action_space = getattr(critics, "encoder", None), getattr(actor, "action_space", None)
+    loss, keys, heads, updaters = with_auxiliary(cfg.auxiliary, main, encoder, action_space)
+    shared, delay = set(critics.parameters()), cfg.policy_delay
+    own = [parameter for parameter in actor.parameters() if parameter not in shared]
+    groups = {
+        "critic": build_group(
+            cfg, cfg.optim.critic, ["loss_qvalue", *keys], [*critics.parameters(), *heads]
+        ),
+        "actor": build_group(cfg, cfg.optim.actor, "loss_actor", own, delay),
     }
+    if isinstance(main, SACLoss) and main.log_alpha.requires_grad:
+        groups["alpha"] = build_group(cfg, cfg.optim.alpha, "loss_alpha", [main.log_alpha], delay)
+    target = (SoftUpdate(main, tau=cfg.tau), cfg.target_delay or delay)
+    return build_learner(cfg, loss, groups, [target, *updaters])
 
 
-def _target_updater(cfg: ActorCriticSettings, loss: SACLoss | TD3Loss) -> tuple[SoftUpdate, int]:
-    return SoftUpdate(loss, tau=cfg.tau), cfg.target_delay or cfg.policy_delay
-
-
-def build_control(cfg: ActorCriticSettings, loss: Any, **options: Any) -> ControlRollouts | None:
-    """Control rollouts of the loss's actor, or None if they are off. `options` go to `evaluate`."""
+def build_control(
+    cfg: ActorCriticSettings, actor: nn.Module, learner: Learner, **options: Any
+) -> ControlRollouts | None:
+    """Control rollouts of `actor`, or None if they are off. `options` go to `evaluate`."""
     if not cfg.control.every:
         return None
     score = scorer(cfg, "control", episodes=cfg.control.episodes, **options)
     return ControlRollouts(
-        loss,
-        lambda: distributed.on_first(lambda: score(loss.actor_network)),
+        learner.loss,
+        lambda: distributed.on_first(lambda: score(actor)),
         every=cfg.control.every,
         keep_best=cfg.control.keep == "best",
         charge=cfg.control.charge,

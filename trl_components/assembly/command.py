@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import yaml
 
+from trl_components import distributed
 from trl_components.assembly.arguments import parse_arguments
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.loading import load_settings, presets
@@ -25,7 +26,6 @@ from trl_components.assembly.sweeps import run_sweep
 from trl_components.errors import InputError, RunError
 from trl_components.runs.loggers import check_logger
 from trl_components.seeding import derive_seed
-from trl_components.training import distributed
 
 _USAGE = """\
 Arguments:

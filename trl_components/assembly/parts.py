@@ -10,18 +10,16 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
-from trl_components.assembly.devices import check_replay_fits, learner_device, resolve_device
+from trl_components import distributed
+from trl_components.assembly.devices import resolve_device
 from trl_components.assembly.settings import FREE_ON_RESUME, Settings
 from trl_components.collectors import Evaluation, GymCollector, evaluate
-from trl_components.data import ReplayBuffer, ReplayStorage
+from trl_components.modules import ObservationNormalizer
 from trl_components.runs import Run
 from trl_components.runs.recorder import Recorder
 from trl_components.seeding import derive_seed
-from trl_components.spaces import observation_entries
-from trl_components.training import distributed
 from trl_components.training.schedule import Schedule
 
 _EVALUATION_ENVS = 5
@@ -45,7 +43,10 @@ def schedule_of(cfg: Settings) -> Schedule:
 
 
 def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymCollector:
-    """`options` go to `GymCollector`, and take the place of what the settings would give."""
+    """`options` go to `GymCollector`, and take the place of what the settings would give.
+
+    If the policy has a normaliser, the collector shows it every workspace.
+    """
     schedule = schedule_of(cfg)
     usual = {
         "env": cfg.env_factory(),
@@ -56,30 +57,11 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         "subprocesses": cfg.env.subprocesses,
         "policy_device": cfg.act_device and resolve_device("act_device", cfg.act_device),
     }
-    return GymCollector(policy=policy, **{**usual, **options})
-
-
-def build_replay(cfg: Settings, collector: GymCollector) -> ReplayBuffer:
-    """A buffer for what `collector` yields. One that will not fit is refused now."""
-    replay = cfg.replay
-    name = replay.device or ("cpu" if replay.memmap else str(learner_device(cfg)))
-    device = resolve_device("replay.device", name)
-    scratch_dir = Path(cfg.run_dir or "runs").expanduser() if replay.memmap else None
-    check_replay_fits(replay.capacity * _step_bytes(collector), device, scratch_dir)
-    storage = ReplayStorage(replay.capacity, device=device, scratch_dir=scratch_dir)
-    return ReplayBuffer(storage, batch_size=cfg.batch_size)
-
-
-def _step_bytes(collector: GymCollector) -> int:
-    total = 4 * math.prod(collector.action_space.shape) + 15  # Reward, flags and episode id.
-    for entry in observation_entries(collector.observation_space):
-        size = (
-            collector.vocabulary.max_length
-            if entry.kind == "text"
-            else math.prod(entry.space.shape)
-        )
-        total += 2 * size * np.dtype(entry.dtype).itemsize
-    return total
+    collector = GymCollector(policy=policy, **{**usual, **options})
+    for module in policy.modules():
+        if isinstance(module, ObservationNormalizer):
+            collector.post_collect_hook = module.update
+    return collector
 
 
 def scorer(
@@ -93,6 +75,7 @@ def scorer(
         "num_envs": min(episodes, _EVALUATION_ENVS),
         "seed": derive_seed(cfg.seed, purpose),
         "max_steps": cfg.eval.max_steps,
+        **cfg.evaluation_options(),
     }
     return lambda policy: evaluate(policy=policy, **{**usual, **options})
 

@@ -63,6 +63,18 @@ class ReplaySettings:
     capacity: Count
     device: str | None
     memmap: bool
+    n_step: Annotated[int, Field(ge=1, le=1000), _NUMBER]
+    prioritized: bool
+    alpha: NonNegative
+    beta: Share
+    beta_updates: Count | None
+
+
+@dataclass(config=RULES)
+class TextSettings:
+    key: str
+    max_length: Annotated[int, Field(ge=1, le=1000), _NUMBER]
+    max_words: Annotated[int, Field(ge=1, le=1_000_000), _NUMBER]
 
 
 @dataclass(config=RULES)
@@ -90,6 +102,9 @@ class Settings:
     hidden: list[Count]
     lr: Positive
     gamma: Share
+    normalize: bool
+    trunk: Literal["auto", "data_efficient", "canonical", "canonical_padded", "grid", "symbols"]
+    text: TextSettings
     replay: ReplaySettings
     device: str
     act_device: str | None
@@ -109,6 +124,10 @@ class Settings:
     def env_factory(self, task: int | None = None) -> Callable[..., gym.Env]:
         """Makes the environment. Override it to wrap the environment everywhere it is used."""
         return functools.partial(make_env, self.env.id, **self.env.kwargs)
+
+    def evaluation_options(self) -> dict[str, Any]:
+        """Further arguments of `evaluate`."""
+        return {}
 
     def check(self) -> None:
         """Refuse settings that are wrong together."""

@@ -16,8 +16,9 @@ from torch.nn.modules.batchnorm import _NormBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_components.errors import InputError, NonFiniteError
+from trl_components.modules import ObservationEncoder
 from trl_components.modules.actors import Actor
-from trl_components.spaces import Entry, Key, action_bounds
+from trl_components.spaces import INSTRUCTION, Entry, Key, action_bounds
 from trl_components.text import Vocabulary
 
 
@@ -113,6 +114,10 @@ class ActionSource:
         return self._fit(self.generator.uniform(space.low, space.high, shape))
 
     def from_policy(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray:
+        if isinstance(self._policy, Actor) and _reads_to_last_word(self._policy.encoder):
+            tokens = observations[INSTRUCTION]
+            length = np.flatnonzero(tokens.any(0)).max(initial=0) + 1
+            observations = {**observations, INSTRUCTION: tokens[:, :length]}
         inputs = {key: torch.from_numpy(value) for key, value in observations.items()}
         if self._device.type != "cpu":
             inputs = {key: value.to(self._device) for key, value in inputs.items()}
@@ -152,6 +157,12 @@ class ActionSource:
         # Cast first: rounding could carry a clipped value past a bound.
         space = self._space
         return np.minimum(np.maximum(actions.astype(space.dtype), space.low), space.high)
+
+
+def _reads_to_last_word(encoder: nn.Module) -> bool:
+    return (
+        type(encoder) is ObservationEncoder and (encoder.vocabulary or encoder.text_key) is not None
+    )
 
 
 def _device_of(policy: nn.Module | None) -> torch.device:

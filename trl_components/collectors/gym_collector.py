@@ -42,6 +42,8 @@ class GymCollector(BaseCollector):
         policy_device: act there, with a copy that is refreshed before each workspace.
         info_keys: entries of info to store under ("next", "info"). A mapping gives each a value
             for the steps that lack it.
+        terminal_info_key: a step whose info has this key set, such as Atari's "lost_life", is
+            stored as the terminal one of its trajectory, while the environment plays on.
         text_key, vocabulary: as for `ObservationEncoder`, and by default the policy's.
     """
 
@@ -59,6 +61,7 @@ class GymCollector(BaseCollector):
         subprocesses: bool = False,
         policy_device: torch.device | str | None = None,
         info_keys: Sequence[str] | Mapping[str, Any] = (),
+        terminal_info_key: str | None = None,
         text_key: str | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
@@ -79,6 +82,7 @@ class GymCollector(BaseCollector):
         self._info = (
             info_keys if isinstance(info_keys, Mapping) else dict.fromkeys(info_keys, REQUIRED)
         )
+        self._terminal_key, self.entries = terminal_info_key, runner.entries
         self.frames = self._next_id = 0
         self._finished: collections.deque[Episode] = collections.deque(maxlen=10_000)
         self.set_seed(int(np.random.default_rng().integers(2**31)) if seed is None else seed)
@@ -143,6 +147,9 @@ class GymCollector(BaseCollector):
             total = np.asarray(self._returns[index]).item()
             self._finished.append(Episode(total, self._lengths[index], success_of(info)))
             self._start_episode(index)
+        if self._terminal_key is not None and info.get(self._terminal_key):
+            step = step._replace(terminated=True)
+            self._ids[index] = self._new_id()
         if info or self._info:
             step = Step(*step[:-1], chosen_info(info, self._info))
         self._pending[index].append((step, traj_id))

@@ -23,8 +23,23 @@ def chosen_info(info: dict[str, Any], defaults: Mapping[str, Any]) -> dict[str, 
         value = info.get(key, default)
         if value is REQUIRED:
             raise InputError(f"The environment's info has no {key!r}. It has {list(info)}.")
-        chosen[key] = value if isinstance(value, str) else np.array(value)
+        if default is REQUIRED or isinstance(value, str):
+            chosen[key] = value if isinstance(value, str) else np.array(value)
+        else:
+            chosen[key] = _like(default, default if value is None else value, key)
     return chosen
+
+
+def _like(default: Any, value: Any, key: str) -> Any:
+    """`value` with the dtype of `default`, so that a column has one whichever steps it holds."""
+    if isinstance(default, str) and not isinstance(value, str):
+        raise InputError(f"info[{key!r}] should be text, like its default, but it is {value!r}.")
+    if isinstance(default, str):
+        return value
+    array = np.array(value, np.asarray(default).dtype)
+    if array.size != np.size(default):
+        raise InputError(f"info[{key!r}] has shape {array.shape}, not {np.shape(default)}.")
+    return array.reshape(np.shape(default))
 
 
 def build_workspace(

@@ -10,7 +10,7 @@ from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
 
-_BYTES_PER_GATHER = 8 << 20
+_BYTES_PER_GATHER = 2 << 20
 
 
 class ReplayBuffer(TensorDictReplayBuffer):
@@ -51,7 +51,8 @@ class ReplayBuffer(TensorDictReplayBuffer):
         while count > 0:
             together = 1
             if self._uniform:
-                fitting = _BYTES_PER_GATHER // max(1, self.storage.row_bytes * self.batch_size)
+                row_bytes = self.storage.nbytes // self.storage.max_size
+                fitting = _BYTES_PER_GATHER // max(1, row_bytes * self.batch_size)
                 together = min(count, max(1, fitting))
             gathered = self._draw(together * self.batch_size)
             yield from gathered.split(self.batch_size) if together > 1 else [gathered]

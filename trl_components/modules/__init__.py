@@ -1,13 +1,22 @@
 """Networks, as TensorDictModules."""
 
 from trl_components.modules.actors import DeterministicActor, SquashedGaussianActor
+from trl_components.modules.base import Encoder
 from trl_components.modules.critics import CriticEnsemble
-from trl_components.modules.encoders import Encoder, ObservationEncoder
+from trl_components.modules.encoders import ObservationEncoder
+from trl_components.modules.images import ImageEncoder
+from trl_components.modules.kaixhin import import_kaixhin
+from trl_components.modules.normalizer import ObservationNormalizer
+from trl_components.modules.rainbow import RainbowNetwork
 
 __all__ = [
     "CriticEnsemble",
     "DeterministicActor",
     "Encoder",
+    "ImageEncoder",
     "ObservationEncoder",
+    "ObservationNormalizer",
+    "RainbowNetwork",
     "SquashedGaussianActor",
+    "import_kaixhin",
 ]

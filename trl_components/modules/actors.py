@@ -11,7 +11,8 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor
 
 from trl_components.functional import squashed_gaussian
-from trl_components.modules.encoders import Encoder, Observation, as_encoder
+from trl_components.modules.base import Encoder, Observation
+from trl_components.modules.encoders import as_encoder
 from trl_components.modules.layers import ActionScale, mlp
 
 _LOG_STD_RANGE = (-20.0, 2.0)
@@ -27,6 +28,7 @@ class Actor(TensorDictModuleBase):
         super().__init__()
         self.encoder = as_encoder(encoder)
         self.action_space = action_space
+        self.options: dict[str, Any] = {}  # The subclass's arguments, for saved policies.
         self.in_keys = list(self.encoder.in_keys)
         self.out_keys = ["action"]
 

@@ -11,7 +11,8 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
-from trl_components.modules.encoders import Encoder, as_encoder
+from trl_components.modules.base import Encoder
+from trl_components.modules.encoders import as_encoder
 from trl_components.modules.layers import ActionScale, stacked_mlp
 from trl_components.spaces import Key
 

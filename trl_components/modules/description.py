@@ -9,12 +9,14 @@ from torch import nn
 from trl_components.errors import InputError
 from trl_components.modules.actors import Actor, DeterministicActor, SquashedGaussianActor
 from trl_components.modules.encoders import ObservationEncoder
+from trl_components.modules.rainbow import RainbowNetwork
 from trl_components.spaces import action_bounds, space_from_json, space_to_json
 
 # These names are in stored policies, so they never change.
 _ACTORS: dict[str, Any] = {
     "squashed_gaussian": SquashedGaussianActor,
     "deterministic": DeterministicActor,
+    "rainbow": RainbowNetwork,
 }
 
 

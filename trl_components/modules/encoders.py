@@ -1,73 +1,133 @@
-"""Encoders turn the entries of an observation into one feature vector."""
+"""The encoder that an observation space implies."""
 
 import math
-from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDictBase
-from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
-from trl_components.spaces import Entry, Key, observation_entries
-
-Observation = Mapping[Any, Tensor]
-"""A TensorDict, or a plain dict with the same keys."""
-
-
-class Encoder(TensorDictModuleBase):
-    """Base class. Implement `encode`, and any actor or critic can use the encoder.
-
-    Reads `in_keys`. Writes `features` [..., out_features].
-    """
-
-    def __init__(self, in_keys: Sequence[Key], out_features: int) -> None:
-        super().__init__()
-        self.in_keys = list(in_keys)
-        self.out_keys = ["features"]
-        self.out_features = out_features
-
-    def encode(self, observation: Observation) -> Tensor:
-        raise NotImplementedError
-
-    def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set("features", self.encode(tensordict))
+from trl_components.modules.base import Encoder, Observation
+from trl_components.modules.images import SMALL_IMAGE, ImageEncoder, ImageLayout
+from trl_components.modules.normalizer import ObservationNormalizer
+from trl_components.modules.recurrent import InstructionEncoder
+from trl_components.spaces import Entry, observation_entries
+from trl_components.text import Vocabulary
 
 
 class ObservationEncoder(Encoder):
     """Encodes each entry of a Gymnasium space by its kind, and concatenates the results.
 
-    Vectors are flattened, and `Discrete` entries become one-hot.
+    Vectors are flattened, `Discrete` entries become one-hot, images go through an
+    `ImageEncoder`, and an instruction goes through an embedding and a GRU.
+
+    Args:
+        normalizer: applied to the vectors.
+        trunk: the name of an `ImageEncoder` trunk. "auto" also takes a small image beside a
+            text mission for MiniGrid's symbols.
+        vocabulary: for text. By default a new one.
+        text_key: an entry that holds token ids, with 0 for padding.
     """
 
-    def __init__(self, observation_space: spaces.Space) -> None:
-        entries = observation_entries(observation_space)
-        parts = [_part(entry) for entry in entries]
-        super().__init__([entry.key for entry in entries], sum(p.out_features for p in parts))
-        self.observation_space, self.entries = observation_space, entries
-        self.parts = nn.ModuleList(parts)
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        *,
+        normalizer: ObservationNormalizer | None = None,
+        trunk: str = "auto",
+        vocabulary: Vocabulary | None = None,
+        text_key: str | None = None,
+    ) -> None:
+        entries = observation_entries(observation_space, text_key)
+        super().__init__([entry.key for entry in entries], 0)
+        self.observation_space, self.entries, self.text_key = observation_space, entries, text_key
+        self.normalizer, self._trunk = normalizer, trunk
+        has_text = any(entry.kind == "text" for entry in entries)
+        self.vocabulary: Any = (vocabulary or Vocabulary()) if has_text else None
+        self.parts: Any = nn.ModuleList(self._part(entry) for entry in entries)
+        self.out_features = sum(part.out_features for part in self.parts)
+
+    def _part(self, entry: Entry) -> nn.Module:
+        if entry.kind == "vector":
+            return _Flatten(entry.space.shape)
+        if entry.kind == "category":
+            return OneHot(entry.space)
+        if entry.kind == "text":
+            return InstructionEncoder(self.vocabulary.size)
+        if entry.kind == "tokens":
+            return InstructionEncoder(token_count(entry))
+        small = ImageLayout(entry.space).height < SMALL_IMAGE
+        is_minigrid = small and any(other.path == ("mission",) for other in self.entries)
+        trunk = "symbols" if self._trunk == "auto" and is_minigrid else self._trunk
+        return ImageEncoder(entry.space, trunk=trunk, key=entry.key)
+
+    @property
+    def images(self) -> list[ImageEncoder]:
+        return [part for part in self.parts if isinstance(part, ImageEncoder)]
+
+    def sibling(self) -> "ObservationEncoder":
+        """An encoder for a second network. It shares everything but the instruction's GRU."""
+        other = ObservationEncoder(
+            self.observation_space,
+            normalizer=self.normalizer,
+            trunk=self._trunk,
+            vocabulary=self.vocabulary,
+            text_key=self.text_key,
+        )
+        for position, part in enumerate(self.parts):
+            if isinstance(part, ImageEncoder):
+                other.parts[position] = part
+        return other
+
+    def encode(self, observation: Observation) -> Tensor:
+        features = []
+        for entry, part in zip(self.entries, self.parts, strict=True):
+            if entry.kind == "image":
+                features.append(part.encode(observation))
+            elif entry.kind == "vector" and self.normalizer is not None:
+                features.append(part(self.normalizer(entry.key, observation[entry.key])))
+            else:
+                features.append(part(observation[entry.key]))
+        return features[0] if len(features) == 1 else torch.cat(features, -1)
 
     def describe(self) -> dict[str, Any]:
         """The options as plain data, for saved policies."""
-        return {}
+        trunks = {image.trunk for image in self.images}
+        return {
+            "normalizer_clip": None if self.normalizer is None else self.normalizer.clip,
+            "trunk": trunks.pop() if len(trunks) == 1 else self._trunk,
+            "vocabulary": self.vocabulary and self.vocabulary.state_dict(),
+            "text_key": self.text_key,
+        }
 
     @classmethod
     def from_description(cls, space: spaces.Space, options: dict[str, Any]) -> "ObservationEncoder":
-        return cls(space, **options)
+        clip, vocabulary = options["normalizer_clip"], Vocabulary()
+        if options["vocabulary"] is not None:
+            vocabulary.load_state_dict(options["vocabulary"])
+        normalizer = None
+        if clip is not None:
+            normalizer = ObservationNormalizer(space, clip=clip, text_key=options["text_key"])
+        return cls(
+            space,
+            normalizer=normalizer,
+            trunk=options["trunk"],
+            vocabulary=vocabulary,
+            text_key=options["text_key"],
+        )
 
-    def encode(self, observation: Observation) -> Tensor:
-        features = [p(observation[key]) for key, p in zip(self.in_keys, self.parts, strict=True)]
-        return features[0] if len(features) == 1 else torch.cat(features, -1)
 
-
-def _part(entry: Entry) -> Any:
-    if entry.kind == "vector":
-        return _Flatten(entry.space.shape)
-    if entry.kind == "category":
-        return _OneHot(entry.space)
-    raise InputError(f"The observation entry {entry.key!r} ({entry.kind}) has no encoder.")
+def token_count(entry: Entry) -> int:
+    space = entry.space
+    largest = space.nvec.max() - 1 if hasattr(space, "nvec") else getattr(space, "high", [math.inf])
+    if len(space.shape) != 1 or np.max(largest) >= 1_000_000:
+        raise InputError(
+            f"Token ids need a one-dimensional space whose upper bound is the largest id, below "
+            f"a million. {entry.path[0]!r} is {space}."
+        )
+    return int(np.max(largest)) + 1
 
 
 class _Flatten(nn.Module):
@@ -81,7 +141,7 @@ class _Flatten(nn.Module):
         return x.float()
 
 
-class _OneHot(nn.Module):
+class OneHot(nn.Module):
     values: Tensor
 
     def __init__(self, space: spaces.Discrete) -> None:

@@ -5,9 +5,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from trl_components import distributed
 from trl_components.errors import InputError
 from trl_components.runs.files import DamagedFileError, load_tree, save_tree
-from trl_components.training import distributed
 
 
 class Checkpoints:

@@ -13,6 +13,7 @@ import numpy as np
 from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
+from trl_components import distributed
 from trl_components.collectors import Evaluation, GymCollector
 from trl_components.collectors.episodes import success_rate
 from trl_components.errors import InputError, NonFiniteError, RunError
@@ -23,7 +24,7 @@ from trl_components.runs.folder import RunFolder
 from trl_components.runs.metrics import Row
 from trl_components.runs.policy import save_policy
 from trl_components.runs.recorder import Recorder
-from trl_components.training import ControlRollouts, Learner, distributed
+from trl_components.training import ControlRollouts, Learner
 from trl_components.training.learner import NonFiniteUpdate
 from trl_components.training.schedule import Schedule
 
@@ -193,6 +194,11 @@ class Run:
         """How many updates the steps collected so far have earned."""
         return max(0, self._schedule.updates_by(self._collector.frames) - self._learner.updates)
 
+    def passed(self, every: int) -> bool:
+        """Whether this round is whole, and reached a multiple of `every` steps. 0 is never."""
+        whole = self._collector.frames % self._schedule.round_frames == 0
+        return whole and every > 0 and self.steps // every > self._position.reported_steps // every
+
     def record(self, **metrics: float) -> None:
         """Add numbers of the recipe's own to the next row of metrics."""
         self._position.recorded.update({name: float(value) for name, value in metrics.items()})
@@ -215,18 +221,15 @@ class Run:
             raise stop
 
     def _end_whole_round(self) -> None:
-        before, self._position.reported_steps = self._position.reported_steps, self.steps
-
-        def due(every: int) -> bool:
-            return every > 0 and self.steps // every > before // every
-
-        if self._control is not None and due(self._control.every):
+        due = {name: self.passed(every) for name, every in self._every.items()}
+        if self._control is not None and self.passed(self._control.every):
             self._learner.check_finite()
             self.record(control_return=self._control.rollout(self.steps))
             self._clock.skip()
-        if due(self._every["eval"]) or due(self._every["log"]):
-            self._log(evaluate=due(self._every["eval"]))
-        if due(self._every["checkpoint"]):
+        self._position.reported_steps = self.steps
+        if due["eval"] or due["log"]:
+            self._log(evaluate=due["eval"])
+        if due["checkpoint"]:
             self._save()
 
     def _count_time(self) -> None:

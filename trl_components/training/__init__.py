@@ -2,6 +2,7 @@
 
 from trl_components.training.control import ControlRollouts
 from trl_components.training.gradients import Group
+from trl_components.training.instructions import InstructionLearner
 from trl_components.training.learner import Learner
 
-__all__ = ["ControlRollouts", "Group", "Learner"]
+__all__ = ["ControlRollouts", "Group", "InstructionLearner", "Learner"]

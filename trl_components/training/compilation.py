@@ -19,6 +19,17 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
+@torch.library.custom_op("trl_components::embedding_backward", mutates_args=())
+def _embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding: int, scale: bool) -> Tensor:
+    """Hidden from the compiler, whose version adds from several threads in no fixed order."""
+    return torch.ops.aten.embedding_dense_backward(grad, ids, rows, padding, scale)
+
+
+@_embedding_backward.register_fake
+def _(grad: Tensor, ids: Tensor, rows: int, padding: int, scale: bool) -> Tensor:
+    return grad.new_empty(rows, grad.shape[-1])
+
+
 def missing_compiler(device: torch.device) -> str | None:
     """Why torch cannot compile for `device` on this machine, or None if it can."""
     default = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
@@ -84,4 +95,6 @@ def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tens
         elif node not in renamed:
             renamed[node] = graph.node_copy(node, renamed.__getitem__)
             renamed[node].meta = {}
+            if node.target is torch.ops.aten.embedding_dense_backward.default:
+                renamed[node].target = torch.ops.trl_components.embedding_backward.default
     return torch.fx.GraphModule(torch.nn.Module(), graph), captured

@@ -7,9 +7,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
+from trl_components import distributed
 from trl_components.errors import InputError
 from trl_components.spaces import Key
-from trl_components.training import distributed
 from trl_components.training.adam import TraceableAdam
 
 

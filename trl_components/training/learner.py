@@ -11,8 +11,8 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
 
+from trl_components import distributed
 from trl_components.errors import InputError, NonFiniteError, RunError, check_choice
-from trl_components.training import distributed
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import Step, compile_step, missing_compiler
 from trl_components.training.gradients import GradientPass, Group

@@ -1,0 +1,6 @@
+# Hindsight experience replay.
+her:
+  strategy: future      # future, final, episode or none
+  probability: 0.8
+  ends_on_success: auto # for environments without compute_terminated
+  info_keys: []         # entries of info for compute_reward, beyond those it reads at the first step

@@ -1,0 +1,21 @@
+defaults: [common, auxiliary, _self_]
+
+env: {id: CartPole-v1}
+total_steps: 50000
+batch_size: 64
+hidden: [128, 128]      # the last is the width of the noisy streams
+lr: 0.0005
+updates_per_step: 0.5
+replay: {capacity: 100000, n_step: 3, prioritized: true}
+# With rewards within 1 and gamma 0.99, no return lies outside this support.
+atoms: 101
+v_min: -100.0
+v_max: 100.0
+sigma0: 0.5
+target_period: 200      # updates between copies to the target network
+clip_rewards: auto      # to [-1, 1]; auto: on Atari
+life_loss_terminal: true  # on Atari, a lost life ends a training episode
+eval_epsilon: 0.001
+kaixhin_weights: null   # start from a file of github.com/Kaixhin/Rainbow
+optim:
+  critic: {name: Adam, lr: null, clip: 10.0, kwargs: {eps: 0.00015}}

@@ -1,0 +1,95 @@
+"""Settings and wiring of goal and language conditioning."""
+
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic.dataclasses import dataclass
+
+from trl_components.assembly import settings as types
+from trl_components.assembly.actor_critic import HERSettings, SACSettings, TD3Settings
+from trl_components.assembly.settings import RULES
+from trl_components.data import GoalHindsight, InstructionHindsight
+from trl_components.data.goal_rules import GOAL_KEYS, info_keys_read
+from trl_components.errors import InputError
+from trl_components.modules import ObservationEncoder
+from trl_components.modules.encoders import token_count
+from trl_components.spaces import INSTRUCTION
+from trl_components.training import InstructionLearner
+
+
+@dataclass(config=RULES)
+class GoalSACSettings(SACSettings):
+    recipe: ClassVar[str] = "goal_sac"
+
+    her: HERSettings
+
+
+@dataclass(config=RULES)
+class InstructionSettings:
+    method: Literal["none", "heir", "hipss"]
+    share: types.PositiveShare
+    horizon: types.Count
+    success_reward: types.Number | None
+    threshold: types.Share
+    fit_every: types.Count
+    fit_updates: types.Count
+
+
+@dataclass(config=RULES)
+class LanguageSACSettings(SACSettings):
+    recipe: ClassVar[str] = "language_sac"
+
+    hindsight: InstructionSettings
+
+
+def build_her(cfg: GoalSACSettings | TD3Settings) -> tuple[GoalHindsight | None, list[str]]:
+    """The relabeller, or None if HER is off, and the info keys that the collector must store."""
+    her = cfg.her
+    if her.strategy == "none":
+        return None, []
+    env = cfg.env_factory()()
+    entries = getattr(env.observation_space, "spaces", ())
+    if not all(key in entries for key in GOAL_KEYS):
+        raise InputError(
+            f"HER needs achieved_goal and desired_goal in the observation, and {cfg.env.id} has "
+            f"{env.observation_space}. Use the sac recipe, or language_sac for instructions."
+        )
+    hindsight = GoalHindsight(
+        env, strategy=her.strategy, probability=her.probability, ends_on_success=her.ends_on_success
+    )
+    return hindsight, sorted({*her.info_keys, *info_keys_read(env)})
+
+
+def build_instruction_hindsight(
+    cfg: LanguageSACSettings, encoder: ObservationEncoder
+) -> tuple[InstructionHindsight | None, dict[str, Any]]:
+    """The relabeller, or None, and the info keys that the collector must store."""
+    entry = next((entry for entry in encoder.entries if entry.key == INSTRUCTION), None)
+    if entry is None:
+        raise InputError(
+            f"{cfg.env.id} has no instruction: its observation holds {encoder.in_keys}. Name the "
+            "entry with text.key, or use the sac or goal_sac recipe."
+        )
+    settings, is_text = cfg.hindsight, entry.kind == "text"
+    if settings.method == "none":
+        return None, {}
+    info_keys: dict[str, Any] = {"is_success": False, "success": False}
+    writer = None
+    if settings.method == "heir":
+        info_keys["hindsight_instruction"] = (
+            "" if is_text else np.zeros(entry.space.shape, np.int64)
+        )
+    else:
+        writer = InstructionLearner(
+            encoder.observation_space,
+            encoder.vocabulary.size if is_text else token_count(entry),
+            text_key=encoder.text_key,
+            threshold=settings.threshold,
+        )
+    hindsight = InstructionHindsight(
+        writer,
+        share=settings.share,
+        horizon=settings.horizon,
+        success_reward=settings.success_reward,
+    )
+    return hindsight, info_keys

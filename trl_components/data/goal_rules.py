@@ -1,0 +1,87 @@
+"""Asking a goal environment what another goal would have earned."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from trl_components.errors import InputError
+
+GOAL_KEYS = ("achieved_goal", "desired_goal")
+
+
+class RowFunction:
+    """Applies f(achieved, desired, info) to many rows: in one call, if that proves to be right.
+
+    A function written for one goal may accept a batch and still be wrong, say by taking one norm
+    over all of it. So the first batches are also worked out row by row.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function, self._vectorised, self._rows_to_check = function, True, 512
+
+    def __call__(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        together = self._together(achieved, desired, infos) if self._vectorised else None
+        if together is not None and self._rows_to_check <= 0:
+            return together
+        try:
+            rows = [self._function(*row) for row in zip(achieved, desired, infos, strict=True)]
+        except KeyError as error:
+            raise InputError(
+                f"The environment reads info[{error}] to judge a goal. Add it to info_keys."
+            ) from error
+        apart = np.array(rows, np.float32).reshape(len(achieved))
+        self._vectorised = together is not None and np.allclose(together, apart, atol=1e-5)
+        self._rows_to_check -= len(achieved)
+        # Once checked, `together`: a resumed run checks again, and must round as before.
+        return together if together is not None and self._vectorised else apart
+
+    def _together(self, achieved: np.ndarray, desired: np.ndarray, infos: Any) -> np.ndarray | None:
+        try:
+            return np.array(self._function(achieved, desired, infos), np.float32).reshape(
+                len(infos)
+            )
+        except (TypeError, ValueError, IndexError, AttributeError, AssertionError):
+            return None
+
+
+class _Spy(dict):
+    def __init__(self, info: dict[str, Any]) -> None:
+        super().__init__(info)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read |= {key} & self.keys()
+        return super().get(key, default)
+
+
+def goal_method(env: Any, name: str) -> Callable[..., Any] | None:
+    if isinstance(env, gym.Env):
+        return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+    return getattr(env, name, None)
+
+
+def success_method(env: Any) -> Callable[..., Any] | None:
+    """The test of success in Gymnasium-Robotics and panda-gym, which ignores info."""
+    task = goal_method(env, "task")
+    found = goal_method(getattr(env, "unwrapped", env), "_is_success") or getattr(
+        task, "is_success", None
+    )
+    return found and (lambda achieved, desired, _: found(achieved, desired))
+
+
+def info_keys_read(env: gym.Env) -> list[str]:
+    """The entries of info that judging a goal reads. It plays one step of `env`."""
+    env.reset(seed=0)
+    env.action_space.seed(0)
+    observation, *_, info = env.step(env.action_space.sample())
+    spy = _Spy(info)
+    for name in ("compute_reward", "compute_terminated"):
+        if (method := goal_method(env, name)) is not None:
+            method(*(observation[key] for key in GOAL_KEYS), spy)
+    return sorted(spy.read)

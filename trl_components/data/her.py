@@ -1,0 +1,128 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495)."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from trl_components.data.columns import TERMINATED, Columns
+from trl_components.data.goal_rules import RowFunction, goal_method, success_method
+from trl_components.data.hindsight import Hindsight, Relabeled
+from trl_components.errors import InputError, check_choice
+
+_ACHIEVED, _DESIRED = ("next", "achieved_goal"), ("desired_goal",)
+
+
+class GoalHindsight(Hindsight):
+    """Replaces a sample's goal by one that its episode achieved, and judges it again.
+
+    The new reward is the environment's `compute_reward`, given whatever is stored under
+    `("next", "info")`. Termination is its `compute_terminated`. A termination that the old goal
+    does not explain, such as a fall, stays.
+
+    Args:
+        env: a goal environment. It is never stepped.
+        strategy: the goal is achieved by this step or a later one, by the episode's last stored
+            step, or by any of its steps.
+        probability: the share of samples to relabel.
+        ends_on_success: for an environment without `compute_terminated`. "auto" goes by the
+            successes stored so far.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        *,
+        strategy: Literal["future", "final", "episode"] = "future",
+        probability: float = 0.8,
+        ends_on_success: bool | Literal["auto"] = "auto",
+    ) -> None:
+        check_choice("strategy", strategy, ("future", "final", "episode"))
+        check_choice("ends_on_success", ends_on_success, (True, False, "auto"))
+        if not 0 <= probability <= 1:
+            raise InputError(f"probability must lie in [0, 1], not {probability}.")
+        reward, terminated = (goal_method(env, f"compute_{x}") for x in ("reward", "terminated"))
+        if reward is None:
+            raise InputError("Hindsight needs the environment's compute_reward, and it has none.")
+        self._strategy, self._probability, self._setting = strategy, probability, ends_on_success
+        self._reward, success = RowFunction(reward), success_method(env)
+        self._terminated = terminated and RowFunction(terminated)
+        self._success = success and RowFunction(success)
+        self._seen = {"ended": False, "went_on": False}  # What has followed a real success.
+
+    def observe(self, stored: Columns, slots: np.ndarray) -> None:
+        if missing := [path for path in (_ACHIEVED, _DESIRED) if path not in stored.tensors]:
+            raise InputError(f"Hindsight needs the entries {missing}, and the data lacks them.")
+        if self._terminated or self._setting is False or self._seen["went_on"]:
+            return
+        achieved, desired, ended = (
+            _host(stored, p, slots) for p in (_ACHIEVED, _DESIRED, TERMINATED)
+        )
+        infos, ended = _infos(stored, slots), ended.reshape(-1)
+        success = self._succeeds(achieved, desired, infos)
+        self._seen["ended"] |= bool((success & ended).any())
+        self._seen["went_on"] |= bool((success & ~ended).any()) and self._setting == "auto"
+        if not self._success and (unexplained := ended & ~success).any():
+            near, far = (self._reward(achieved, desired + shift, infos) for shift in (0, 1e3))
+            if (near != far)[unexplained].any():
+                raise InputError(
+                    "An episode ended, and a dense reward does not show whether it succeeded. Give "
+                    "the environment compute_terminated, or set ends_on_success to false."
+                )
+
+    def relabel(self, stored: Columns, windows: np.ndarray, draw: Any) -> Relabeled | None:
+        rows = np.flatnonzero(draw(len(windows)) < self._probability)
+        if not len(rows):
+            return None
+        windows = windows[rows]
+        before, after = stored.episodes.extent(windows[:, 0])
+        earliest = {"future": 0, "final": after, "episode": -before}[self._strategy]
+        offsets = earliest + (draw(len(rows)) * (after - earliest + 1)).astype(np.int64)
+        goals = stored.read(_ACHIEVED, stored.episodes.shift(windows[:, 0], offsets))
+
+        slots = windows.reshape(-1)
+        achieved, infos = _host(stored, _ACHIEVED, slots), _infos(stored, slots)
+        desired = goals.cpu().numpy().repeat(windows.shape[1], axis=0)
+        terminated = _host(stored, TERMINATED, slots).reshape(-1)
+        if (ended := np.flatnonzero(terminated)).size:
+            old_goals = _host(stored, _DESIRED, slots[ended])
+            terminated[ended] = ~self._ends(achieved[ended], old_goals, infos[ended])
+        terminated |= self._ends(achieved, desired, infos)
+        outcome = (self._reward(achieved, desired, infos), terminated)
+        reward, flags = (torch.from_numpy(values).view(windows.shape) for values in outcome)
+        return Relabeled(rows, _DESIRED[0], goals, reward, flags)
+
+    def _ends(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        if self._terminated:
+            return self._terminated(achieved, desired, infos) != 0
+        seen_to = self._seen["ended"] and not self._seen["went_on"]
+        if seen_to if self._setting == "auto" else self._setting:
+            return self._succeeds(achieved, desired, infos)
+        return np.zeros(len(achieved), bool)
+
+    def _succeeds(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        if self._success:
+            return self._success(achieved, desired, infos) != 0
+        # With a sparse reward, success pays what standing exactly on the goal pays.
+        return self._reward(achieved, desired, infos) == self._reward(desired, desired, infos)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._seen)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._seen = dict(state)
+
+
+def _host(stored: Columns, path: tuple[str, ...], slots: np.ndarray) -> np.ndarray:
+    return stored.read(path, slots).cpu().numpy()
+
+
+def _infos(stored: Columns, slots: np.ndarray) -> np.ndarray:
+    """One dict for each step, in an array, which is how Stable-Baselines3 passes them."""
+    columns = {p[2]: _host(stored, p, slots) for p in stored.tensors if p[:2] == ("next", "info")}
+    if not columns:
+        return np.full(len(slots), {}, object)
+    return np.array(
+        [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    )

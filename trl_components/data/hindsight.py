@@ -1,0 +1,43 @@
+"""What a `ReplayStorage` asks of a method that relabels its samples."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from trl_components.data.columns import Columns
+
+
+class Relabeled(NamedTuple):
+    """New values for R of the sampled rows, each with a window of n steps."""
+
+    rows: np.ndarray
+    key: str
+    value: Tensor
+    """[R, ...]: the new goal or instruction, now and under `next`."""
+    reward: Tensor
+    terminated: Tensor
+    """[R, n], as is `reward`."""
+    last: Any = False
+    """[R, n]: steps past which the new value does not hold, though they do not terminate."""
+
+
+class Hindsight:
+    """Relabelling happens at sampling, on a copy. What is stored stays as it was collected."""
+
+    def observe(self, stored: Columns, slots: np.ndarray) -> None:
+        """Note the steps that were just written."""
+
+    def relabel(self, stored: Columns, windows: np.ndarray, draw: Any) -> Relabeled | None:
+        """`windows` [B, n] holds the slots of each sample's steps, the last one repeated to fill.
+
+        `draw(count)` gives uniform numbers from the buffer's generator.
+        """
+        raise NotImplementedError
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass

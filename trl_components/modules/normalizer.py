@@ -1,0 +1,75 @@
+"""Running normalisation of observations."""
+
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import Tensor, nn
+
+from trl_components import distributed
+from trl_components.spaces import Key, observation_entries
+
+_GOALS = ("achieved_goal", "desired_goal")
+_MIN_STD = 0.01
+
+
+class ObservationNormalizer(nn.Module):
+    """Running means and deviations of an observation's vector entries. The two goals share theirs.
+
+    Give one normaliser to the encoders of both actor and critics, and call `update` with new
+    data. Replay keeps raw values. Deviations are at least 0.01, and outputs lie within `clip`.
+    """
+
+    def __init__(
+        self, observation_space: spaces.Space, *, clip: float = 5.0, text_key: str | None = None
+    ) -> None:
+        super().__init__()
+        self.clip = clip
+        self.moments: Any = nn.ModuleList()
+        self._position: dict[Key, int] = {}
+        for entry in observation_entries(observation_space, text_key):
+            if entry.kind != "vector":
+                continue
+            other = next((goal for goal in _GOALS if goal in self._position), None)
+            if entry.key in _GOALS and other is not None:
+                self._position[entry.key] = self._position[other]
+            else:
+                self._position[entry.key] = len(self.moments)
+                self.moments.append(_Moments(entry.space.shape))
+
+    def forward(self, key: Key, value: Tensor) -> Tensor:
+        moments = self.moments[self._position[key]]
+        return ((value - moments.mean) / moments.std).clamp(-self.clip, self.clip)
+
+    @torch.no_grad()
+    def update(self, transitions: TensorDictBase) -> None:
+        """Count these observations, and those of the other processes in a data-parallel job."""
+        for key, position in self._position.items():
+            self.moments[position].add(transitions[key])
+
+
+class _Moments(nn.Module):
+    mean: Tensor
+    std: Tensor
+    count: Tensor
+    exact: Tensor
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("std", torch.ones(shape))
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        # The mean, and the sum of squared deviations from it.
+        self.register_buffer("exact", torch.zeros((2, *shape), dtype=torch.float64))
+
+    def add(self, values: Tensor) -> None:
+        mean, squares = self.exact
+        deviations = values.to(self.exact).reshape(-1, *mean.shape) - mean
+        sums = torch.stack([torch.ones_like(deviations), deviations, deviations.square()]).sum(1)
+        count, total, total_squares = distributed.total(sums)
+        self.count += count.flatten()[0]
+        mean += total / self.count
+        squares += total_squares - total.square() / self.count
+        self.mean.copy_(mean)
+        self.std.copy_((squares / self.count).clamp(min=_MIN_STD**2).sqrt())
