@@ -1,7 +1,7 @@
 defaults: [sac, _self_]
 
 env: {id: trl/LanguageReach-v0, num_envs: 8}
-total_steps: 60000
+total_steps: 40000
 round_steps: 40
 updates_per_step: 0.25
 batch_size: 128
@@ -10,7 +10,7 @@ gamma: 0.9
 tau: 0.02
 alpha: {init: 0.01}
 replay: {capacity: 300000}
-eval: {every: 4000, episodes: 100}
+eval: {every: 2000, episodes: 100}
 hindsight:
   method: heir          # none, heir (from the environment) or hipss (from a learned model)
   share: 0.25           # the most of a batch that is relabelled

@@ -83,6 +83,6 @@ class ImageEncoder(Encoder):
             classes = torch.arange(_SYMBOLS, device=planes.device).view(-1, 1, 1)
             x = (planes.unsqueeze(2) == classes).flatten(1, 2).float()
         else:
-            x = planes / self.layout.brightest
+            x = planes * (1 / self.layout.brightest)
         batch = images.shape[: images.ndim - len(self.layout.shape)]
         return self.convs(x).reshape(*batch, self.out_features)

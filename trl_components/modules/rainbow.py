@@ -35,8 +35,8 @@ class NoisyLinear(nn.Module):
             return linear(x, self.weight_mu, self.bias_mu)
         noise = torch.randn(sum(self.weight_mu.shape), device=x.device)
         outer, inner = (noise.sign() * noise.abs().sqrt()).split(list(self.weight_mu.shape))
-        if not torch.is_grad_enabled():
-            # The same value. Without a backward pass, a second product is cheaper than a new matrix.
+        if x.shape[:-1].numel() <= 8:
+            # The same value. For the few rows of acting, a second product beats a new matrix.
             spread = linear(x * inner, self.weight_sigma, self.bias_sigma)
             return torch.addcmul(linear(x, self.weight_mu, self.bias_mu), spread, outer)
         weight = self.weight_mu + self.weight_sigma * torch.outer(outer, inner)

@@ -61,8 +61,10 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
     graph, captured = _lift_captured_tensors(graph)
+    # On a CPU, moving images to channels-last costs more than the convolutions gain.
+    options = {**_OPTIONS, "layout_optimization": device.type != "cpu"}
     with torch.no_grad():
-        compiled = torch._inductor.compile(graph, [*inputs, *captured], _OPTIONS)
+        compiled = torch._inductor.compile(graph, [*inputs, *captured], options)
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
         with torch.no_grad():
