@@ -54,7 +54,7 @@ def build_workspace(
     root = stack_observations(entries, observed, vocabulary)
     after = stack_observations(entries, following, vocabulary)
     after["reward"] = _column(rewards, np.float32)
-    for name, values in (*root.items(), *after.items()):
+    for name, values in (*after.items(), *root.items()):
         _check_finite(name, values, shape, start)
     root["action"] = np.array(actions, np.float32 if actions[0].dtype.kind == "f" else np.int64)
     root["collector", "traj_ids"] = np.array(traj_ids, np.int64)

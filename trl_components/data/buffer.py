@@ -35,7 +35,12 @@ class ReplayBuffer(TensorDictReplayBuffer):
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
         """Store transitions whose last batch dimension is time. Returns their slots."""
-        return super().extend(tensordicts.reshape(-1), update_priority=update_priority)
+        position = self.writer.state_dict()
+        try:
+            return super().extend(tensordicts.reshape(-1), update_priority=update_priority)
+        except InputError:
+            self.writer.load_state_dict(position)  # Or the slots that were refused would be a gap.
+            raise
 
     def sample(self, batch_size: int | None = None, *arguments: Any, **options: Any) -> Any:
         self.storage.check_filled()

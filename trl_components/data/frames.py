@@ -14,11 +14,6 @@ _MEMORY = 2_048
 """How many of the latest frames a new one is compared with."""
 
 
-def spare_frames(capacity: int) -> int:
-    """Room beyond one frame a step, since each episode also has a first frame."""
-    return capacity // 128 + 16
-
-
 class FramePool:
     """A ring of frames, each under an id that is never used again.
 
@@ -32,8 +27,9 @@ class FramePool:
     def __init__(
         self, capacity: int, allocator: Allocator, oldest_in_use: Callable[[], int]
     ) -> None:
-        self._size, self._allocator = capacity + spare_frames(capacity), allocator
-        self._oldest_in_use = oldest_in_use
+        # More than one frame a step, since each episode also has a first frame.
+        self._size, self._allocator = capacity + capacity // 128 + 16, allocator
+        self._capacity, self._oldest_in_use = capacity, oldest_in_use
         self.frames = torch.empty(0)
         self._count = self._floor = 0  # Ids from the floor up to the count are intact.
         self._recent: dict[bytes, int] = {}
@@ -72,7 +68,8 @@ class FramePool:
         self._floor = min(self._oldest_in_use(), oldest_new)
         # With no slack, the search for the oldest id would run at every write.
         if end - self._floor > self._size - self._size // 1024:
-            size = int((end - self._floor) * 1.1) + 16
+            needed = end - self._floor
+            size = needed + min(max(needed - self._capacity, needed // 128), needed // 10) + 16
             larger = self._allocator.empty((size, *self.frames.shape[1:]), self.frames.dtype)
             for ids in torch.arange(self._floor, self._count, device=larger.device).split(1024):
                 larger[ids % size] = self.get(ids)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.data import StorageCheckpointerBase, TensorStorage
+from torchrl.data import TensorStorage
 
 from trl_components import functional
 from trl_components.data.allocation import Allocator
@@ -64,7 +64,6 @@ class ReplayStorage(TensorStorage):
         self._by_episode = n_step > 1 or hindsight is not None
         allocator = Allocator(self.device, scratch_dir)
         self._columns = Columns(self.max_size, allocator, frames or {}, self._by_episode)
-        self.checkpointer = _Checkpointer()
 
     @property
     def nbytes(self) -> int:
@@ -87,6 +86,10 @@ class ReplayStorage(TensorStorage):
         if len(slots) > self.max_size:
             slots = slots[-self.max_size :]
             entries = {path: value[-self.max_size :] for path, value in entries.items()}
+        if slots.min() > len(self):
+            raise InputError(
+                f"Replay holds {len(self)} steps, so slot {slots.min()} would leave a gap."
+            )
         self._columns.write(slots, entries)
         if set_cursor:
             self._columns.head, self._last_cursor = (int(slots[-1]) + 1) % self.max_size, cursor
@@ -187,6 +190,14 @@ class ReplayStorage(TensorStorage):
         self.initialized = False
         self._publish()
 
+    # For TorchRL's `ReplayBuffer.dumps`. Its checkpointers would leave out frames and episodes.
+    def dumps(self, path: str | Path) -> None:
+        Path(path).mkdir(parents=True, exist_ok=True)
+        torch.save(self.state_dict(), Path(path) / "storage.pt")
+
+    def loads(self, path: str | Path) -> None:
+        self.load_state_dict(torch.load(Path(path) / "storage.pt", "cpu", weights_only=True))
+
 
 _SIDES = ((), ("next",), ("one_step",))
 
@@ -201,14 +212,3 @@ def _set_outcome(entries: Entries, side: str, reward: Tensor, terminated: Tensor
     truncated = entries.get((side, "truncated"), entries[done_path] & ~entries[terminated_path])
     entries[reward_path] = reward.reshape(entries[reward_path].shape)
     entries[terminated_path], entries[done_path] = terminated, terminated | truncated
-
-
-class _Checkpointer(StorageCheckpointerBase):
-    """For `ReplayBuffer.dumps`. TorchRL's own would leave out the frames and the episodes."""
-
-    def dumps(self, storage: ReplayStorage, path: str | Path) -> None:
-        Path(path).mkdir(parents=True, exist_ok=True)
-        torch.save(storage.state_dict(), Path(path) / "storage.pt")
-
-    def loads(self, storage: ReplayStorage, path: str | Path) -> None:
-        storage.load_state_dict(torch.load(Path(path) / "storage.pt", "cpu", weights_only=True))

@@ -1,5 +1,6 @@
 """Episodes that can be played again, so that no simulator has to be pickled."""
 
+import copy
 from typing import Any
 
 import gymnasium as gym
@@ -38,7 +39,10 @@ class ReplayableEpisodes(gym.Wrapper):
             self._actions.append(action.copy() if isinstance(action, np.ndarray) else action)
             if len(self._actions) > MAX_RECORDED_STEPS:
                 self._actions = None
-        return self.env.step(action)
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:  # The reset that follows may write into the same arrays.
+            observation, info = copy.deepcopy((observation, info))
+        return observation, reward, terminated, truncated, info
 
     def episode_record(self) -> dict[str, Any]:
         actions = None if self._actions is None else np.array(self._actions)

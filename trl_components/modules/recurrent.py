@@ -48,17 +48,21 @@ class InstructionWriter(nn.Module):
     def forward(self, states: Tensor, instruction: Tensor) -> Tensor:
         """Logits [B, L, tokens], each given the start token and the true words before it."""
         before = nn.functional.pad(instruction[:, :-1], (1, 0), value=self.start)
-        _, context = self.encoder(self.project(states))
-        return self.head(self.decoder(self.embedding(before), context)[0])
+        context = self._summary(states)
+        return self.head(self.decoder(self.embedding(before) + context)[0] + context)
+
+    def _summary(self, states: Tensor) -> Tensor:
+        """[B, 1, width]. Every step of the decoder sees it, so late words learn as fast as early."""
+        return self.encoder(self.project(states))[0][:, -1:]
 
     @torch.no_grad()
     def write(self, states: Tensor, length: int) -> Tensor:
         """Decode greedily from the start token, with no sight of the answer."""
-        _, context = self.encoder(self.project(states))
+        context, state = self._summary(states), None
         word = torch.full((len(states), 1), self.start, device=states.device)
         words = []
         for _ in range(length):
-            output, context = self.decoder(self.embedding(word), context)
-            word = self.head(output).argmax(-1).masked_fill(word == PADDING, PADDING)
+            output, state = self.decoder(self.embedding(word) + context, state)
+            word = self.head(output + context).argmax(-1).masked_fill(word == PADDING, PADDING)
             words.append(word)
         return torch.cat(words, 1)

@@ -1,0 +1,199 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from torchrl.data import TensorDictReplayBuffer
+
+from tests.helpers import box, episode
+from tests.toys import PointGoal
+from trl_components.collectors import GymCollector
+from trl_components.data import GoalHindsight, InstructionHindsight, ReplayBuffer, ReplayStorage
+from trl_components.data.goal_rules import RowFunction, info_keys_read
+from trl_components.envs import make_env
+from trl_components.errors import InputError
+from trl_components.training import InstructionLearner
+
+
+def sparse(achieved, desired, info):
+    return -(achieved != desired).any(-1).astype(np.float32)
+
+
+SPARSE = SimpleNamespace(compute_reward=sparse)
+
+
+def walk(length, goal=99.0, **options):
+    """An episode that achieves the goals 1, 2, and so on."""
+    data = episode([-1] * length, **options)
+    for side in (data, data["next"]):
+        side["achieved_goal"], side["desired_goal"] = (
+            side["observation"],
+            torch.full((length, 1), goal),
+        )
+    return data
+
+
+def relabelled(data, index, env=SPARSE, n_step=1, **options):
+    hindsight = GoalHindsight(env, **{"probability": 1.0, **options})
+    buffer = ReplayBuffer(ReplayStorage(99, hindsight=hindsight, n_step=n_step, gamma=0.5))
+    buffer.extend(data)
+    return buffer.storage[[index] * 400]
+
+
+def outcomes(batch):
+    keys = ["desired_goal", ("next", "reward"), ("next", "terminated")]
+    return set(map(tuple, torch.cat([batch[key] for key in keys], -1).tolist()))
+
+
+@pytest.mark.parametrize(
+    ("strategy", "goals"), [("final", {3}), ("future", {2, 3}), ("episode", {1, 2, 3})]
+)
+def test_strategies(strategy, goals):
+    batch = relabelled(torch.cat([walk(3), walk(2, traj=1, start=50)]), 1, strategy=strategy)
+    assert outcomes(batch) == {(goal, -(goal != 2), 0) for goal in goals}
+    assert torch.equal(batch["desired_goal"], batch["next", "desired_goal"])
+
+
+def test_a_one_step_episode_relabels_at_the_given_rate_and_on_a_copy():
+    batch = relabelled(walk(1), 0, probability=0.8)
+    assert outcomes(batch) == {(1, 0, 0), (99, -1, 0)}
+    assert (batch["desired_goal"] == 1).float().mean() == pytest.approx(0.8, abs=0.06)
+
+
+def test_the_reward_is_of_the_next_achieved_goal():
+    env = SimpleNamespace(compute_reward=lambda achieved, desired, _: (achieved - desired)[..., 0])
+    assert outcomes(relabelled(walk(5), 1, env, strategy="final")) == {(5, -3, 0)}
+
+
+@pytest.mark.parametrize("declared", [False, True])
+def test_termination_follows_the_new_goal(declared):
+    env = SimpleNamespace(compute_reward=sparse)
+    if declared:  # For one goal at a time, as PointMaze writes it.
+        env.compute_terminated = lambda achieved, desired, _: bool(
+            np.linalg.norm(achieved - desired) < 0.1
+        )
+    success = walk(3, goal=3.0, end="terminated")
+    assert outcomes(relabelled(success, 1, env)) == {(2, 0, 1), (3, -1, 0)}
+    last = relabelled(success, 2, env, strategy="episode")
+    assert outcomes(last) == {(1, -1, 0), (2, -1, 0), (3, 0, 1)}
+    assert torch.equal(last["next", "done"], last["next", "terminated"])
+    fall = walk(2, end="terminated")
+    assert outcomes(relabelled(fall, 1, env, strategy="episode")) == {(1, -1, 1), (2, 0, 1)}
+
+
+def test_n_step_returns_are_relabelled_and_end_at_the_new_goal():
+    batch = relabelled(walk(4), 0, n_step=3, ends_on_success=True)
+    assert outcomes(batch) == {(1, 0, 1), (2, -1, 1), (3, -1.5, 1), (4, -1.75, 0)}
+    assert torch.equal(batch["next", "observation"], batch["desired_goal"].clamp(max=3))
+
+
+def test_fetch_never_terminates_and_its_rewards_are_its_own():
+    env = make_env("FetchReach-v4")
+    buffer = ReplayBuffer(ReplayStorage(200, hindsight=GoalHindsight(env)))
+    buffer.extend(GymCollector(env, frames_per_batch=100, seed=0).collect())
+    batch = buffer.sample(600)
+    near = (batch["next", "achieved_goal"] - batch["desired_goal"]).norm(dim=-1) <= 0.05
+    assert torch.equal(batch["next", "reward"][:, 0], near.float() - 1) and 0 < near.sum() < 600
+    assert not batch["next", "terminated"].any()
+
+
+def test_goals_come_from_later_in_the_episode_while_a_plain_torchrl_ring_wraps():
+    buffer = TensorDictReplayBuffer(
+        storage=ReplayStorage(15, hindsight=GoalHindsight(SPARSE, probability=1))
+    )
+    lanes = [
+        torch.cat([walk(10, traj=k, start=100 * k) for k in range(env, 8, 2)]) for env in (0, 1)
+    ]
+    for time in range(40):
+        buffer.extend(torch.cat([lane[time : time + 1] for lane in lanes]))
+        batch = buffer.sample(64)
+        goal, achieved = batch["desired_goal"], batch["next", "achieved_goal"]
+        assert (goal >= achieved).all() and (goal // 100 == achieved // 100).all()
+        assert (goal <= lanes[1]["next", "achieved_goal"][time]).all()
+
+
+def test_rewards_that_need_info_get_the_stored_info():
+    env = SimpleNamespace(compute_reward=lambda a, d, info: sparse(a, d, None) - info["cost"])
+    with pytest.raises(InputError, match="info_keys"):
+        relabelled(walk(2), 1, env)
+    data = walk(2).set(("next", "info", "cost"), torch.tensor([0.25, 0.5]))
+    assert outcomes(relabelled(data, 1, env)) == {(2, -0.5, 0)}
+
+    class Costly(PointGoal):
+        def compute_reward(self, achieved, desired, info):
+            return super().compute_reward(achieved, desired, info) + info.get("is_success", 0)
+
+    assert info_keys_read(Costly()) == ["is_success"] and info_keys_read(PointGoal()) == []
+
+
+def test_a_function_that_is_wrong_on_batches_is_called_row_by_row():
+    function = RowFunction(lambda a, d, _: a[..., 0] * 0 + np.linalg.norm(a - d))
+    assert function(np.array([[3.0], [4.0]]), np.zeros((2, 1)), np.array([{}, {}])).tolist() == [
+        3,
+        4,
+    ]
+
+
+def test_an_end_that_a_dense_reward_cannot_explain_is_refused():
+    env = SimpleNamespace(compute_reward=lambda a, d, _: -np.abs(a - d).sum(-1))
+    with pytest.raises(InputError, match="compute_terminated"):
+        relabelled(walk(3, goal=3.01, end="terminated"), 0, env)
+
+
+def spoken(rewards, *, success=False, hindsight=(0, 0, 0), **options):
+    data = episode(rewards, end="terminated", **options)
+    data["instruction"] = data["next", "instruction"] = torch.tensor([[2, 3, 0]]).repeat(
+        len(data), 1
+    )
+    data["next", "info", "is_success"] = data["next", "done"][:, 0] & success
+    data["next", "info", "hindsight_instruction"] = data["next", "done"] * torch.tensor(hindsight)
+    return data
+
+
+def test_the_steps_before_a_wrong_object_are_replayed_as_a_success_within_the_cap():
+    buffer = ReplayBuffer(
+        ReplayStorage(99, hindsight=InstructionHindsight(horizon=2)), batch_size=8
+    )
+    buffer.extend(spoken([-1, -1, -9], hindsight=(2, 4, 5)))
+    assert (buffer.sample()["instruction"][:, 1] == 3).all()  # What success pays is not known yet.
+    buffer.extend(spoken([7], success=True, traj=1, start=50))
+    batches = list(buffer.batches(99))
+    assert max((batch["instruction"][:, 1] == 4).sum() for batch in batches) == 2
+    drawn = torch.cat(batches)
+    columns = [drawn["observation"], drawn["next", "instruction"], drawn["next", "reward"]]
+    assert set(map(tuple, torch.cat(columns, 1).tolist())) == {
+        (0, 2, 3, 0, -1),
+        (1, 2, 3, 0, -1),
+        (1, 2, 4, 5, -1),
+        (2, 2, 3, 0, -9),
+        (2, 2, 4, 5, 7),
+        (50, 2, 3, 0, 7),
+    }
+
+
+def test_overwritten_steps_lose_their_hindsight():
+    hindsight = InstructionHindsight(share=1, success_reward=1.0)
+    buffer = ReplayBuffer(ReplayStorage(3, hindsight=hindsight))
+    buffer.extend(spoken([0, 0, 0], hindsight=(4, 4, 0)))
+    assert (buffer.sample(99)["instruction"] == 4).any()
+    buffer.extend(spoken([0, 0, 0], traj=1))
+    assert hindsight.events == 0 and not (buffer.sample(99)["instruction"] == 4).any()
+
+
+@pytest.mark.parametrize("visible", [True, False])
+def test_the_writer_is_trusted_only_if_it_gets_whole_sentences_right(visible):
+    writer = InstructionLearner(spaces.Dict(observation=box(3)), tokens=12, steps=2)
+    colours = torch.randint(3, (300,))
+    states = torch.eye(3)[colours][:, None].repeat(1, 2, 1) * visible
+    sentences = torch.tensor([[2, 3, 4, 0, 5, 0]]).repeat(300, 1)  # Five of six words never vary.
+    sentences[:, 3] = 6 + colours
+    writer.add({"observation": states}, sentences)
+    writer.fit(50)
+    assert writer.is_trusted == visible
+    hindsight = InstructionHindsight(writer, share=1, success_reward=1.0)
+    buffer, failure = ReplayBuffer(ReplayStorage(9, hindsight=hindsight)), spoken([0])
+    failure["next", "observation"] = torch.eye(3)[1:2]
+    failure["instruction"] = failure["next", "instruction"] = sentences[:1] * 0 + 9
+    buffer.extend(failure)
+    assert ([2, 3, 4, 7, 5, 0] in buffer.sample(50)["instruction"].tolist()) == visible

@@ -1,0 +1,65 @@
+import numpy as np
+import pytest
+from gymnasium.utils.env_checker import check_env
+
+from trl_components.collectors import GymCollector, evaluate
+from trl_components.envs import Vocabulary, make_env
+from trl_components.errors import InputError
+
+
+def test_the_vocabulary_ignores_case_and_punctuation_and_survives_unseen_words():
+    vocabulary, loaded = Vocabulary(max_length=4), Vocabulary()
+    vocabulary.add(["Don't touch «CAFÉ»!"])
+    loaded.load_state_dict(vocabulary.state_dict())
+    assert loaded.encode("dont  TOUCH, cafe\u0301").tolist() == [3, 4, 2, 0]
+    assert loaded.encode("touch zebra").tolist() == [4, 1, 0, 0]
+
+
+def test_text_past_the_limits_is_an_error():
+    vocabulary = Vocabulary(max_length=2, max_words=2)
+    with pytest.raises(InputError, match="has 3 words, and the limit is 2"):
+        vocabulary.encode("one two three")
+    with pytest.raises(InputError, match="more than 2 distinct"):
+        vocabulary.add(["one two", "three"])
+
+
+@pytest.mark.parametrize("name", ["trl/Catch-v0", "trl/LanguageReach-v0"])
+def test_built_in_tasks_follow_gymnasiums_interface(name):
+    env = make_env(name, render_mode="rgb_array")
+    check_env(env.unwrapped)
+    assert env.unwrapped.render().shape == (160, 160, 3)
+
+
+def test_only_the_named_object_pays_and_the_others_are_named_in_hindsight():
+    env, said = make_env("trl/LanguageReach-v0"), []
+    for target in range(3):
+        observation, done = env.reset(seed=4)[0], False
+        while not done:
+            thing = observation["observation"][2:].reshape(3, 7)[target]
+            observation, reward, done, _, info = env.step(thing[:2] / np.abs(thing[:2]).max())
+        name = f"{['red', 'green', 'blue'][thing[2:5].argmax()]} {['circle', 'square'][thing[5:].argmax()]}"
+        assert info.get("hindsight_instruction", observation["instruction"]) == f"reach the {name}"
+        said.append((reward, info["is_success"]))
+    assert sorted(said) == [(0, False), (0, False), (1, True)]
+
+
+def test_atari_trains_on_lives_and_is_scored_on_whole_raw_games():
+    collector = GymCollector(
+        "ALE/Alien-v5", frames_per_batch=450, seed=0, terminal_info_key="lost_life"
+    )
+    workspace = collector.collect()
+    assert workspace["pixels"].shape[2:] == (4, 84, 84) and workspace["next", "reward"].max() >= 10
+    assert workspace["next", "terminated"].sum() > len(collector.pop_episodes())
+    assert make_env("ALE/Alien-v5").unwrapped.ale.getFloat("repeat_action_probability") == 0
+    assert evaluate("ALE/Alien-v5", None, episodes=1).episodes[0].length > 400
+
+
+def test_a_minatar_episode_depends_on_its_seed_alone():
+    env = make_env("MinAtar/Breakout-v1", sticky_action_prob=0.9)
+    boards = []
+    for previous in (1, 2):
+        env.reset(seed=0)
+        env.unwrapped.game.last_action = env.unwrapped.action_set[previous]
+        env.reset(seed=1)
+        boards.append(env.step(0)[0])
+    assert np.array_equal(*boards)

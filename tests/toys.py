@@ -1,0 +1,114 @@
+"""Tiny environments with known answers."""
+
+import os
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+
+class Counter(gym.Env):
+    """Observes its step number and pays 1."""
+
+    def __init__(
+        self, limit=3, terminates=False, dtype="float32", action_space=None, reuses_arrays=False
+    ):
+        self.limit, self.terminates, self.seen = limit, terminates, []
+        self.observation_space = spaces.Box(-np.inf, np.inf, (1,), dtype)
+        self.action_space = action_space or spaces.Box(-0.1, 0.1, (1,), dtype)
+        self.buffer, self.reuses_arrays = np.zeros(1, dtype), reuses_arrays
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.buffer = self.buffer if self.reuses_arrays else self.buffer.copy()
+        self.buffer[:] = 0
+        return self.buffer, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.seen.append(action)
+        self.buffer = self.buffer if self.reuses_arrays else self.buffer.copy()
+        self.buffer += 1
+        over = bool(self.buffer[0] == self.limit)
+        info = {"count": int(self.buffer[0])}
+        return self.buffer, 1.0, over and self.terminates, over and not self.terminates, info
+
+
+class Faulty(Counter):
+    """Goes wrong once it has been stepped `at` times."""
+
+    def __init__(self, fault, at):
+        super().__init__(limit=7)
+        self.fault, self.at = fault, at
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        if len(self.seen) >= self.at:
+            if self.fault == "crash":
+                os._exit(1)
+            if self.fault == "raise":
+                raise ValueError("the simulator broke")
+            observation = observation * np.nan if self.fault == "observation" else observation
+            reward = {"reward": np.inf, "loss": 1e30}.get(self.fault, reward)
+        return observation, reward, *rest
+
+
+class Mimic(gym.Env):
+    """One step, which pays for an action near the observation. Random play scores -0.83."""
+
+    observation_space = spaces.Box(-1, 1, (1,))
+    action_space = spaces.Box(-1.5, 1.5, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target = self.np_random.uniform(-1, 1, 1).astype(np.float32)
+        return self.target, {}
+
+    def step(self, action):
+        return self.target, -abs(float(action[0] - self.target[0])), True, False, {}
+
+
+class PointGoal(gym.Env):
+    """Walk to a point in the plane, for -1 a step until it is reached."""
+
+    action_space = spaces.Box(-1, 1, (2,))
+    observation_space = spaces.Dict(
+        {key: spaces.Box(-3, 3, (2,)) for key in ("observation", "achieved_goal", "desired_goal")}
+    )
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.point, self.goal = self.np_random.uniform(-0.6, 0.6, (2, 2)).astype(np.float32)
+        return self._observation(), {}
+
+    def step(self, action):
+        self.point = self.point + 0.25 * action
+        reward = float(self.compute_reward(self.point, self.goal, {}))
+        return self._observation(), reward, reward == 0, False, {"is_success": reward == 0}
+
+    def compute_reward(self, achieved, desired, info):
+        return -(np.linalg.norm(achieved - desired, axis=-1) > 0.15).astype(np.float32)
+
+    def _observation(self):
+        return {"observation": self.point, "achieved_goal": self.point, "desired_goal": self.goal}
+
+
+class Talker(Counter):
+    """Gives the next of its instructions at each step."""
+
+    def __init__(self, texts):
+        super().__init__(limit=len(texts) - 1)
+        self.texts = texts
+        self.observation_space = spaces.Dict(state=self.observation_space, order=spaces.Text(99))
+
+    def reset(self, **options):
+        return {"state": super().reset(**options)[0], "order": self.texts[0]}, {}
+
+    def step(self, action):
+        state, *rest = super().step(action)
+        return {"state": state, "order": self.texts[int(state[0])]}, *rest
+
+
+for env in (Counter, Faulty, Mimic):
+    gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
+gym.register("PointGoal-v0", PointGoal, max_episode_steps=10)
