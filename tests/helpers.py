@@ -105,7 +105,9 @@ def in_new_process(*argv):
 
 
 def newest_checkpoint(folder, shard=""):
-    return load_tree(max(folder.glob(f"checkpoints/step-{'[0-9]' * 12}{shard}.safetensors")))
+    return load_tree(
+        max(folder.glob(f"checkpoints/step-*-update-{'[0-9]' * 10}{shard}.safetensors"))
+    )
 
 
 def metrics(folder):

@@ -17,6 +17,8 @@ RECIPES = {
     "goal_sac": "SAC with hindsight goals, for goal environments",
     "language_sac": "SAC with hindsight instructions, for tasks given in words",
     "rainbow": "Rainbow with auxiliary losses, for discrete actions",
+    "vaml": "model-based SAC with a value-aware dynamics model",
+    "continual": "SAC or TD3 over a sequence of tasks",
 }
 _TOOLS = {
     "resume": "RUN_DIR [total_steps=N]: continue or extend a run",

@@ -9,6 +9,7 @@ from trl_components.assembly.actor_critic import (
     build_td3,
 )
 from trl_components.assembly.command import recipe
+from trl_components.assembly.continual import TaskSequence
 from trl_components.assembly.hindsight import (
     GoalSACSettings,
     LanguageSACSettings,
@@ -23,16 +24,23 @@ from trl_components.assembly.rainbow import (
     build_rainbow_network,
 )
 from trl_components.assembly.replay import build_replay
+from trl_components.assembly.scenarios import ContinualSettings
+from trl_components.assembly.vaml import VAMLSettings, build_fitters, build_imagination
 
 __all__ = [
+    "ContinualSettings",
     "GoalSACSettings",
     "LanguageSACSettings",
     "RainbowSettings",
     "SACSettings",
     "TD3Settings",
+    "TaskSequence",
+    "VAMLSettings",
     "build_collector",
     "build_control",
+    "build_fitters",
     "build_her",
+    "build_imagination",
     "build_instruction_hindsight",
     "build_networks",
     "build_q_probe",

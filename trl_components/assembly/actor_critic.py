@@ -15,9 +15,10 @@ from trl_components.assembly.encoders import build_encoder
 from trl_components.assembly.optimizers import build_group, build_learner
 from trl_components.assembly.parts import scorer
 from trl_components.assembly.settings import RULES, OptimizerSettings, Settings
+from trl_components.assembly.warm_start import warm_start
 from trl_components.errors import InputError
 from trl_components.modules import CriticEnsemble
-from trl_components.objectives import SACLoss, TD3Loss
+from trl_components.objectives import FinetuneLoss, SACLoss, TD3Loss
 from trl_components.training import ControlRollouts, Learner
 
 
@@ -44,6 +45,7 @@ class ActorCriticOptimizers:
 
 @dataclass(config=RULES)
 class ActorCriticSettings(Settings):
+    init_from: str | None
     tau: types.PositiveShare
     policy_delay: types.Count
     target_delay: types.Count | None
@@ -128,7 +130,7 @@ def build_td3(cfg: TD3Settings, actor: nn.Module, critics: nn.Module) -> Learner
 
 
 def sac_loss(cfg: Any, actor: nn.Module, critics: nn.Module) -> SACLoss:
-    return SACLoss(
+    loss = SACLoss(
         actor,
         critics,
         subset_size=cfg.subset_size,
@@ -139,10 +141,11 @@ def sac_loss(cfg: Any, actor: nn.Module, critics: nn.Module) -> SACLoss:
         alpha_loss=cfg.alpha.loss,
         **_common_options(cfg),
     )
+    return _warmed(cfg, loss)
 
 
 def td3_loss(cfg: Any, actor: nn.Module, critics: nn.Module) -> TD3Loss:
-    return TD3Loss(
+    loss = TD3Loss(
         actor,
         critics,
         policy_noise=cfg.policy_noise,
@@ -150,23 +153,38 @@ def td3_loss(cfg: Any, actor: nn.Module, critics: nn.Module) -> TD3Loss:
         actor_value=cfg.actor_value,
         **_common_options(cfg),
     )
+    return _warmed(cfg, loss)
+
+
+def _warmed(cfg: ActorCriticSettings, loss: Any) -> Any:
+    if cfg.init_from is not None and not cfg.has_checkpoint:
+        warm_start(cfg.init_from, loss)
+    return loss
 
 
 def _common_options(cfg: ActorCriticSettings) -> dict[str, Any]:
     return {"gamma": cfg.gamma, "reward_scale": cfg.reward_scale, "loss_function": cfg.critic.loss}
 
 
-def actor_critic_learner(cfg: Any, main: SACLoss | TD3Loss) -> Learner:
+def actor_critic_learner(
+    cfg: Any, main: SACLoss | TD3Loss, anchored: FinetuneLoss | None = None
+) -> Learner:
+    """New optimisers for `main`, or for `anchored`, which wraps it. Targets restart as copies."""
     actor, critics = main.actor_network, main.qvalue_network
     encoder, action_space = getattr(critics, "encoder", None), getattr(actor, "action_space", None)
-    loss, keys, heads, updaters = with_auxiliary(cfg.auxiliary, main, encoder, action_space)
+    loss, keys, heads, updaters = with_auxiliary(
+        cfg.auxiliary, anchored or main, encoder, action_space
+    )
     shared, delay = set(critics.parameters()), cfg.policy_delay
     own = [parameter for parameter in actor.parameters() if parameter not in shared]
+    # A trunk that the actor shares is the critics' to train, so its anchor goes to them.
+    anchor = ["loss_anchor"] if anchored else []
+    keys += anchor if shared & set(actor.parameters()) else []
     groups = {
         "critic": build_group(
             cfg, cfg.optim.critic, ["loss_qvalue", *keys], [*critics.parameters(), *heads]
         ),
-        "actor": build_group(cfg, cfg.optim.actor, "loss_actor", own, delay),
+        "actor": build_group(cfg, cfg.optim.actor, ["loss_actor", *anchor], own, delay),
     }
     if isinstance(main, SACLoss) and main.log_alpha.requires_grad:
         groups["alpha"] = build_group(cfg, cfg.optim.alpha, "loss_alpha", [main.log_alpha], delay)

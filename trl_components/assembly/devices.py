@@ -37,9 +37,11 @@ def resolve_device(setting: str, name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def check_replay_fits(needed: int, device: torch.device, scratch_dir: Path | None) -> None:
+def check_replay_fits(
+    needed: int, device: torch.device, scratch_dir: Path | None, setting: str = "replay.capacity"
+) -> None:
     """Refuse a buffer of `needed` bytes that its device, or its disk, has no room for."""
-    fix = "Lower replay.capacity, or keep it on disk with replay.memmap=true."
+    fix = f"Lower {setting}, or keep it on disk with replay.memmap=true."
     if device.type == "cuda":
         place, free = f"memory on {device}", torch.cuda.mem_get_info(device)[0]
         fix = f"Set replay.device=cpu. {fix}"
@@ -49,7 +51,7 @@ def check_replay_fits(needed: int, device: torch.device, scratch_dir: Path | Non
     if scratch_dir is not None:
         existing = next(p for p in (scratch_dir, *scratch_dir.absolute().parents) if p.exists())
         place, free = f"disk at {existing}", shutil.disk_usage(existing).free
-        fix = "Lower replay.capacity, or put run_dir on a larger disk."
+        fix = f"Lower {setting}, or put run_dir on a larger disk."
     if needed > free:
         raise InputError(
             f"The replay buffer needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB "

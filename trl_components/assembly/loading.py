@@ -35,12 +35,12 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
         if layer.get("preset") is not None:
             layers.append(_preset(kind.recipe, str(layer["preset"])))
         layers.append(layer)
-    defaults = [_field_defaults(kind), packaged(kind.recipe)]
-    settings = _validated(kind, [*defaults, *layers])
+    defaults = _merged([_field_defaults(kind), packaged(kind.recipe)])
+    settings = _validated(kind, [defaults, *layers])
     if settings.resume and settings.run_dir and RunFolder(settings.run_dir).config.exists():
         folder = RunFolder(settings.run_dir)
         stored = _escaped(_without_header(kind, folder.read_config(), folder.config))
-        settings = _validated(kind, [*defaults, stored, *layers])
+        settings = _validated(kind, [defaults, stored, *layers])
     settings.check()
     return settings
 
@@ -168,7 +168,7 @@ def _check_names(layer: Layer, known: list[str], prefix: str = "") -> None:
 
 
 def _validated(kind: type[S], layers: list[Layer]) -> S:
-    merged = _merged(layers)
+    merged = _merged(kind.completed(layers))
     _check_names(merged, [name for name, _ in setting_types(kind)])
     try:
         resolved = OmegaConf.to_container(OmegaConf.create(merged), resolve=True)
@@ -192,6 +192,8 @@ def _explained(kind: type, error: pydantic.ValidationError) -> str:
         reason = problem["msg"].replace("Input should", "it should").removeprefix("Value error, ")
         if problem["type"] == "list_type":
             reason = f"it should be a list, as in {name}=[{problem['input']}]"
+        if name == "tasks" and len(problem["loc"]) > 2:
+            name = "tasks[{}].{}".format(*problem["loc"][1:3])
         shown = name if problem["type"] == "missing" else f"{name}={problem['input']!r}"
         reasons.setdefault(shown, []).append(reason)
     return "\n".join(f"Cannot use {shown}: {', or '.join(why)}." for shown, why in reasons.items())

@@ -14,7 +14,7 @@ from torch import nn
 
 from trl_components import distributed
 from trl_components.assembly.devices import resolve_device
-from trl_components.assembly.settings import FREE_ON_RESUME, Settings
+from trl_components.assembly.settings import Settings
 from trl_components.collectors import Evaluation, GymCollector, evaluate
 from trl_components.modules import ObservationNormalizer
 from trl_components.runs import Run
@@ -101,7 +101,7 @@ def open_run(cfg: Settings, *, stages: int = 1) -> Run:
     return Run(
         cfg.run_dir or distributed.on_first(lambda: _new_folder(cfg)),
         config=config,
-        free_settings=("script", *FREE_ON_RESUME),
+        free_settings=("script", *cfg.free_on_resume),
         resume=cfg.resume,
         schedule=schedule_of(cfg),
         score=scorer(cfg),

@@ -68,8 +68,7 @@ def build_rainbow_network(
     support = {"v_min": cfg.v_min, "v_max": cfg.v_max}
     file = cfg.kaixhin_weights
     # A run that resumes has its own weights, and its settings give their shapes.
-    resumes = cfg.resume and any(Path(cfg.run_dir or "").expanduser().glob("checkpoints/step-*"))
-    if file is not None and (Path(file).expanduser().exists() or not resumes):
+    if file is not None and (Path(file).expanduser().exists() or not cfg.has_checkpoint):
         if cfg.normalize:
             raise InputError("kaixhin_weights reads images alone, so normalize does not apply.")
         network = import_kaixhin(file, observation_space, action_space, **support)

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from trl_components.assembly.devices import check_replay_fits, learner_device, resolve_device
 from trl_components.assembly.settings import Settings
@@ -28,9 +29,7 @@ def build_replay(
             "a new goal at each draw, so the error under one goal would weight it under all "
             "others. replay.n_step does combine with hindsight."
         )
-    name = replay.device or ("cpu" if replay.memmap else str(learner_device(cfg)))
-    device = resolve_device("replay.device", name)
-    scratch_dir = Path(cfg.run_dir or "runs").expanduser() if replay.memmap else None
+    device, scratch_dir = replay_place(cfg)
     frames = _frame_stacks(cfg, collector.entries)
     check_replay_fits(replay.capacity * _step_bytes(collector, frames), device, scratch_dir)
     auxiliary = getattr(cfg, "auxiliary", None)
@@ -50,6 +49,13 @@ def build_replay(
             replay.capacity, alpha=replay.alpha, beta=replay.beta, beta_batches=replay.beta_updates
         )
     return ReplayBuffer(storage, batch_size=cfg.batch_size, sampler=sampler)
+
+
+def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:
+    """The device of replay, and its folder if it is memory-mapped."""
+    name = cfg.replay.device or ("cpu" if cfg.replay.memmap else str(learner_device(cfg)))
+    scratch_dir = Path(cfg.run_dir or "runs").expanduser() if cfg.replay.memmap else None
+    return resolve_device("replay.device", name), scratch_dir
 
 
 def _frame_stacks(cfg: Settings, entries: list[Entry]) -> dict[str, int]:

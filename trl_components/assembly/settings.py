@@ -10,6 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from trl_components.envs import make_env
 from trl_components.errors import InputError
+from trl_components.runs.folder import RunFolder
 
 RULES = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
 
@@ -121,6 +122,33 @@ class Settings:
     script: ClassVar[str | None] = None
     """The file name of the user's own recipe, when one is running."""
 
+    free_on_resume: ClassVar[tuple[str, ...]] = (
+        "total_steps",
+        "max_seconds",
+        "device",
+        "act_device",
+        "replay.device",
+        "replay.memmap",
+        "env.subprocesses",
+        "threads",
+        "compile",
+        "cuda_graphs",
+        "rank_timeout",
+        "eval",
+        "checkpoint",
+        "log",
+    )
+
+    @classmethod
+    def completed(cls, layers: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Add any layers of settings that these imply. The first holds the defaults."""
+        return layers
+
+    @property
+    def has_checkpoint(self) -> bool:
+        """Whether this launch resumes from stored weights."""
+        return self.resume and any(RunFolder(self.run_dir or "").checkpoints.glob("step-*"))
+
     def env_factory(self, task: int | None = None) -> Callable[..., gym.Env]:
         """Makes the environment. Override it to wrap the environment everywhere it is used."""
         return functools.partial(make_env, self.env.id, **self.env.kwargs)
@@ -133,21 +161,3 @@ class Settings:
         """Refuse settings that are wrong together."""
         if self.resume and self.run_dir is None:
             raise InputError("resume=true needs the folder: add run_dir=PATH.")
-
-
-FREE_ON_RESUME = (
-    "total_steps",
-    "max_seconds",
-    "device",
-    "act_device",
-    "replay.device",
-    "replay.memmap",
-    "env.subprocesses",
-    "threads",
-    "compile",
-    "cuda_graphs",
-    "rank_timeout",
-    "eval",
-    "checkpoint",
-    "log",
-)

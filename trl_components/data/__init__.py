@@ -3,6 +3,7 @@
 from trl_components.data.buffer import ReplayBuffer
 from trl_components.data.her import GoalHindsight
 from trl_components.data.instructions import InstructionHindsight
+from trl_components.data.mixing import mixed_batches
 from trl_components.data.priorities import PrioritySampler
 from trl_components.data.storage import ReplayStorage
 
@@ -12,4 +13,5 @@ __all__ = [
     "PrioritySampler",
     "ReplayBuffer",
     "ReplayStorage",
+    "mixed_batches",
 ]

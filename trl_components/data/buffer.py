@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
@@ -10,6 +11,7 @@ from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
 
+_MASK = ("collector", "mask")
 _BYTES_PER_GATHER = 2 << 20
 
 
@@ -34,15 +36,25 @@ class ReplayBuffer(TensorDictReplayBuffer):
         self._uniform = type(self.sampler) is RandomSampler
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
-        """Store transitions whose last batch dimension is time. Returns their slots."""
+        """Store transitions whose last batch dimension is time. Returns their slots.
+
+        If they have a `("collector", "mask")`, only the steps that it marks are stored.
+        """
+        rows = tensordicts.reshape(-1)
+        if _MASK in rows.keys(True):
+            rows = rows.exclude(_MASK)[rows[_MASK]]
+        if not len(rows):
+            return torch.zeros(0, dtype=torch.long)
         position = self.writer.state_dict()
         try:
-            return super().extend(tensordicts.reshape(-1), update_priority=update_priority)
+            return super().extend(rows, update_priority=update_priority)
         except InputError:
             self.writer.load_state_dict(position)  # Or the slots that were refused would be a gap.
             raise
 
     def sample(self, batch_size: int | None = None, *arguments: Any, **options: Any) -> Any:
+        if batch_size is not None and not arguments and not options:
+            return self._draw(batch_size)
         self.storage.check_filled()
         return super().sample(batch_size, *arguments, **options)
 
@@ -64,7 +76,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
             count -= together
 
     def _draw(self, size: int) -> TensorDictBase:
-        # sample() would warn that the size is not the buffer's own.
+        # TorchRL's sample() would warn that the size is not the buffer's own.
         self.storage.check_filled()
         batch, info = self._sample(size)
         return batch.update(info)

@@ -70,6 +70,11 @@ class ReplayStorage(TensorStorage):
         """The size of the data when the ring is full."""
         return self._columns.nbytes
 
+    @property
+    def head(self) -> int:
+        """The slot after the newest step."""
+        return self._columns.head
+
     def set(self, cursor: Any, data: TensorDictBase, *, set_cursor: bool = True) -> None:
         slots = self._slots(cursor)
         rows = data if slots.ndim else data.unsqueeze(0)

@@ -43,7 +43,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         hint = hint or " For your own, write the module that registers it: module:Name-v0."
         raise InputError(f"There is no environment {env_id!r}.{hint}") from error
     except (gym.error.DependencyNotInstalled, ImportError) as error:
-        if re.search(r"mujoco is not installed|named 'mujoco'", str(error), re.IGNORECASE):
+        if re.search(r"mujoco", str(error), re.IGNORECASE):
             raise missing_extra(env_id, "mujoco") from error
         raise InputError(f"Cannot make {env_id!r}: {error}") from error
     except (gym.error.Error, TypeError, ValueError) as error:

@@ -4,13 +4,17 @@ from trl_components.functional.augment import random_shift
 from trl_components.functional.categorical import project_categorical
 from trl_components.functional.squashed_gaussian import squashed_gaussian
 from trl_components.functional.targets import discount, n_step_return, smoothed_action, td_target
+from trl_components.functional.value_aware import clip_by_quantile, mixture_nll, value_aware_error
 
 __all__ = [
+    "clip_by_quantile",
     "discount",
+    "mixture_nll",
     "n_step_return",
     "project_categorical",
     "random_shift",
     "smoothed_action",
     "squashed_gaussian",
     "td_target",
+    "value_aware_error",
 ]

@@ -63,6 +63,10 @@ class _Moments(nn.Module):
         # The mean, and the sum of squared deviations from it.
         self.register_buffer("exact", torch.zeros((2, *shape), dtype=torch.float64))
 
+    def reset_parameters(self) -> None:
+        for buffer in self.buffers():
+            buffer.fill_(buffer is self.std)
+
     def add(self, values: Tensor) -> None:
         mean, squares = self.exact
         deviations = values.to(self.exact).reshape(-1, *mean.shape) - mean

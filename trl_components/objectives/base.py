@@ -42,6 +42,13 @@ class TransitionLoss(LossModule):
             loss = loss * weight.reshape(loss.shape)
         return self._reduce_loss(loss, batch)
 
+    def _transition_keys(self, observation_keys: list[Key]) -> list[Key]:
+        keys = self.tensor_keys
+        observed = [key for key in dict.fromkeys(observation_keys) if key != keys.action]
+        following = [keys.reward, keys.terminated, *observed]
+        nested = [("next", *key) if isinstance(key, tuple) else ("next", key) for key in following]
+        return [keys.action, *observed, *nested]
+
     @staticmethod
     def _outputs(losses: dict[str, Tensor], diagnostics: dict[str, Tensor]) -> TensorDict:
         means = {name: value.detach().mean() for name, value in diagnostics.items()}
@@ -80,10 +87,3 @@ class BootstrapLoss(TransitionLoss):
             self.gamma, terminated, None if steps is None else steps.reshape(shape)
         )
         return batch["next", keys.reward].reshape(shape).float(), discount
-
-    def _transition_keys(self, observation_keys: list[Key]) -> list[Key]:
-        keys = self.tensor_keys
-        observed = [key for key in dict.fromkeys(observation_keys) if key != keys.action]
-        following = [keys.reward, keys.terminated, *observed]
-        nested = [("next", *key) if isinstance(key, tuple) else ("next", key) for key in following]
-        return [keys.action, *observed, *nested]

@@ -45,6 +45,10 @@ def frozen(network: nn.Module) -> contextlib.AbstractContextManager:
     return _replaced(network, Tensor.detach, hold_statistics=True)
 
 
+def holding_statistics(network: nn.Module) -> contextlib.AbstractContextManager:
+    return _replaced(network, lambda parameter: parameter, hold_statistics=True)
+
+
 def partly_frozen(network: nn.Module, ids: Container[int]) -> contextlib.AbstractContextManager:
     """Inside, gradient does not reach the parameters whose `id` is listed."""
     return _replaced(network, lambda p: p.detach() if id(p) in ids else p, hold_statistics=False)

@@ -9,6 +9,9 @@ from trl_components import distributed
 from trl_components.errors import InputError
 from trl_components.runs.files import DamagedFileError, load_tree, save_tree
 
+Moment = tuple[int, int]
+"""Steps and updates. Fine-tuning after a prune moves only the second."""
+
 
 class Checkpoints:
     """torchrl.checkpoint's files are not used: their layout is not ours to keep stable."""
@@ -16,26 +19,29 @@ class Checkpoints:
     def __init__(self, directory: Path, keep: int) -> None:
         self._directory, self._keep, self._rank = directory, keep, distributed.rank()
 
-    def _path(self, step: int) -> Path:
+    def _path(self, moment: Moment) -> Path:
         shard = f"-rank{self._rank}" if self._rank else ""
-        return self._directory / f"step-{step:012d}{shard}.safetensors"
+        return self._directory / f"step-{moment[0]:010d}-update-{moment[1]:010d}{shard}.safetensors"
 
-    def _steps(self) -> list[int]:
+    def _moments(self) -> list[Moment]:
         """This process's checkpoints, newest first."""
-        found = (re.match(r"step-(\d+)", path.name) for path in self._directory.glob("step-*"))
-        steps = {int(match[1]) for match in found if match}
-        return sorted((step for step in steps if self._path(step).exists()), reverse=True)
+        found = (
+            re.match(r"step-(\d+)-update-(\d+)", path.name)
+            for path in self._directory.glob("step-*")
+        )
+        moments = {(int(match[1]), int(match[2])) for match in found if match}
+        return sorted((moment for moment in moments if self._path(moment).exists()), reverse=True)
 
-    def save(self, step: int, state: dict[str, Any]) -> None:
+    def save(self, moment: Moment, state: dict[str, Any]) -> None:
         self._directory.mkdir(exist_ok=True)
-        save_tree(self._path(step), state)
+        save_tree(self._path(moment), state)
         distributed.gather(None)  # Nothing old goes until every process has its new file.
-        for old in [other for other in self._steps() if other <= step][self._keep :]:
+        for old in [other for other in self._moments() if other <= moment][self._keep :]:
             self._path(old).unlink()
 
     def describe(self) -> str:
-        if steps := self._steps():
-            return f"The last good checkpoint is kept: {self._path(steps[0])}."
+        if moments := self._moments():
+            return f"The last good checkpoint is kept: {self._path(moments[0])}."
         return "No checkpoint had been saved yet."
 
     def remove_leftovers(self) -> None:
@@ -46,36 +52,36 @@ class Checkpoints:
 
     def load_newest(self) -> dict[str, Any] | None:
         """The newest state that is intact on every process, or None if none was ever saved."""
-        listed = distributed.gather(self._steps())
+        listed = distributed.gather(self._moments())
         common = sorted(set.intersection(*map(set, listed)), reverse=True)
         if not common and listed[0]:
             # Either a kill came during the first save, or the job now has more processes.
             _check_processes(distributed.on_first(lambda: self._processes(listed[0][0])))
-        problems: dict[int, list[str]] = {}
-        for step in common:
+        problems: dict[Moment, list[str]] = {}
+        for moment in common:
             state, problem = None, None
             try:
-                state = load_tree(self._path(step))
+                state = load_tree(self._path(moment))
             except DamagedFileError as error:
                 problem = str(error)
-            problems[step] = [text for text in distributed.gather(problem) if text]
-            if state is not None and not problems[step]:
+            problems[moment] = [text for text in distributed.gather(problem) if text]
+            if state is not None and not problems[moment]:
                 _check_processes(state["processes"])
-                self._set_aside(problems, step)
+                self._set_aside(problems, moment)
                 return state
         if problems:
             details = " ".join(text for texts in problems.values() for text in texts)
             raise InputError(f"No checkpoint can be read. {details} Nothing was changed.")
         return None
 
-    def _processes(self, step: int) -> int:
-        return load_tree(self._path(step))["processes"]
+    def _processes(self, moment: Moment) -> int:
+        return load_tree(self._path(moment))["processes"]
 
-    def _set_aside(self, problems: dict[int, list[str]], good: int) -> None:
-        for step, texts in problems.items():
+    def _set_aside(self, problems: dict[Moment, list[str]], good: Moment) -> None:
+        for moment, texts in problems.items():
             if texts:
-                warnings.warn(f"{texts[0]} Falling back to step {good:,}.", stacklevel=2)
-                self._path(step).replace(self._path(step).with_suffix(".damaged"))
+                warnings.warn(f"{texts[0]} Falling back to step {good[0]:,}.", stacklevel=2)
+                self._path(moment).replace(self._path(moment).with_suffix(".damaged"))
 
 
 def _check_processes(stored: int) -> None:

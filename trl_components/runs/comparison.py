@@ -72,6 +72,8 @@ def group_runs(runs: list[FinishedRun]) -> list[tuple[dict[str, Any], list[Finis
             )
     members = [list(by_seed.values()) for by_seed in groups.values()]
     names = _differing([group[0].settings for group in members])
+    if "scenario" in names and "tasks" in names:
+        names.remove("tasks")  # Its name says the same in one word.
     labels = [{n: g[0].settings[n] for n in names if n in g[0].settings} for g in members]
     return list(zip(labels, members, strict=True))
 

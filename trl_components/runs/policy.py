@@ -4,16 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor, nn
+from torch import nn
 
 from trl_components.collectors.acting import ActionSource, stack_observations, text_settings
 from trl_components.errors import InputError
 from trl_components.modules.description import build_actor, describe_actor
 from trl_components.runs.files import load_tree, save_tree
 from trl_components.runs.folder import RunFolder
+from trl_components.runs.transfer import weights_of
 
 
 class Policy(TensorDictModuleBase):
@@ -47,8 +47,9 @@ class Policy(TensorDictModuleBase):
         )
 
 
-def save_policy(path: Path, actor: nn.Module) -> None:
-    weights = {k: v for k, v in actor.state_dict().items() if isinstance(v, Tensor)}
+def save_policy(path: Path, actor: nn.Module, weights: dict[str, Any] | None = None) -> None:
+    """`weights` are those of several tasks, as `weights_of` reads them. By default, the actor's."""
+    weights = weights or {"shared": {}, "owners": {}, "own": [actor.state_dict()], "count": 1}
     save_tree(path, {"actor": describe_actor(actor), "weights": weights})
 
 
@@ -67,14 +68,14 @@ def load_policy(run_dir: str | Path, task: int | None = None) -> Policy:
             "rebuilt. Build the module, and call trl_components.runs.load_weights(run_dir, module)."
         )
     actor = build_actor(stored["actor"])
-    actor.load_state_dict(_task_weights(stored, task))
+    actor.load_state_dict(weights_of(stored["weights"], task))
     return Policy(actor)
 
 
 def load_weights(run_dir: str | Path, module: nn.Module, task: int | None = None) -> None:
     """Load the run's policy into `module`, which is built as the recipe built its actor."""
     try:
-        module.load_state_dict(_task_weights(_read(run_dir), task))
+        module.load_state_dict(weights_of(_read(run_dir)["weights"], task))
     except RuntimeError as error:
         raise InputError(f"The policy in {run_dir} does not fit this module. {error}") from error
 
@@ -84,9 +85,3 @@ def _read(run_dir: str | Path) -> dict[str, Any]:
     if not path.is_file():
         raise InputError(f"There is no saved policy in {run_dir}: {path.name} is missing.")
     return load_tree(path)
-
-
-def _task_weights(stored: dict[str, Any], task: int | None) -> dict[str, torch.Tensor]:
-    if task not in (None, 0):
-        raise InputError(f"This run has one task, number 0, so there is no task {task}.")
-    return stored["weights"]

@@ -13,11 +13,12 @@ import numpy as np
 from trl_components.runs import plots
 from trl_components.runs.comparison import FinishedRun, group_runs, read_runs
 from trl_components.runs.files import write_text
+from trl_components.runs.matrices import draw_matrices, transfer_of
 from trl_components.runs.statistics import bootstrap_interval, interquartile_mean
 
 Groups = list[tuple[dict[str, Any], list[FinishedRun]]]
 
-_SCORES = ("eval_return", "eval_success")
+_SCORES = ("eval_return", "eval_success", "forgetting", "forward_transfer", "stored_size")
 _NOTE = (
     "Each score is the interquartile mean over seeds, with its 95% bootstrap interval. "
     "With fewer than about ten seeds, such an interval is too narrow."
@@ -26,11 +27,21 @@ _NOTE = (
 
 def write_report(paths: Iterable[str | Path], out: Path) -> str:
     """Write report.md, report.csv and curves.png into `out`. Returns the table."""
-    groups = group_runs(read_runs(paths))
+    finished = read_runs(paths)
+    for run in finished:
+        if "returns" in run.summary:
+            run.summary["forward_transfer"] = transfer_of(run, finished)
+    groups = group_runs(finished)
     out.mkdir(parents=True, exist_ok=True)
     scores = [_scores(runs) for _, runs in groups]
     table = _markdown(groups, scores)
-    write_text(out / "report.md", f"{table}\n\n{_NOTE}\n\n![Learning curves](curves.png)\n")
+    pictures = "![Learning curves](curves.png)\n"
+    if sequences := [
+        (_name(label, runs), runs) for label, runs in groups if "returns" in runs[0].summary
+    ]:
+        draw_matrices(sequences, out / "matrices.png")
+        pictures += "\n![Returns on each task after each stage](matrices.png)\n"
+    write_text(out / "report.md", f"{table}\n\n{_NOTE}\n\n{pictures}")
     write_text(out / "report.csv", _csv(groups, scores))
     _draw_curves(groups, out / "curves.png")
     return table
@@ -45,6 +56,11 @@ def _scores(runs: list[FinishedRun]) -> dict[str, list[float]]:
             interval = bootstrap_interval(values) if len(values) > 1 else ()
             scores[name] = [float(x) for x in (interquartile_mean(values), *interval)]
     return scores
+
+
+def _name(label: dict[str, Any], runs: list[FinishedRun]) -> str:
+    name = ", ".join(f"{key}={value}" for key, value in label.items() if key != "env.id")
+    return name or runs[0].config["recipe"]
 
 
 def _union(mappings: Iterable[dict[str, Any]]) -> list[str]:
@@ -100,8 +116,7 @@ def _draw_curves(groups: Groups, path: Path) -> None:
         success = all(run.summary["eval_success"] is not None for _, g in members for run in g)
         quantity = "success" if success else "return"
         for label, runs in members:
-            name = ", ".join(f"{key}={value}" for key, value in label.items() if key != "env.id")
-            name = name or runs[0].config["recipe"]
+            name = _name(label, runs)
             colour = colours.setdefault(name, f"C{len(colours)}")
             legend = textwrap.fill(f"{name} (seeds: {len(runs)})", 80)
             _draw_group(axes, runs, f"eval_{quantity}", colour, plots.literal(legend))

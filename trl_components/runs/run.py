@@ -95,6 +95,11 @@ class Run:
             if self._resume:
                 distributed.on_first(self._checkpoints.remove_leftovers)
                 self._stored = self._checkpoints.load_newest()
+            if self._stored is None and self._folder.policy.exists():
+                raise InputError(
+                    f"{self.path} has no checkpoint, and starting again would overwrite its "
+                    "results. Choose another run_dir."
+                )
             if self._stored is not None:
                 resuming.check_settings(self._stored["config"], self._config, self._free)
                 self._position = _Position(**self._stored["position"])
@@ -106,6 +111,8 @@ class Run:
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._parts:
+            self._collector.shutdown()
         self._exits.close()
         if isinstance(error, NonFiniteError) and self._parts:
             try:
@@ -122,7 +129,7 @@ class Run:
 
     @property
     def stage(self) -> int:
-        """How many times `end_stage` has been called, before a resume included."""
+        """The stage that was last tracked. When a run resumes, the one to start with."""
         return self._position.stage
 
     def track(
@@ -134,6 +141,8 @@ class Run:
         control: ControlRollouts | None = None,
         score: Callable[[nn.Module], Evaluation] | None = None,
         probe: Callable[[], Row] | None = None,
+        stage: int = 0,
+        task_weights: Callable[[], tuple[nn.Module, dict[str, Any]]] | None = None,
         **others: Any,
     ) -> None:
         """Name the parts of the loop. When the run resumes, this loads their state.
@@ -141,13 +150,19 @@ class Run:
         Args:
             score: evaluates the policy, in place of playing the configured environment.
             probe: gives further metrics at each evaluation.
+            stage: a later stage has new parts, and a new budget of steps and seconds.
+            task_weights: gives a plain actor and every task's weights, to save as the policy.
             others: anything else that has `state_dict` and `load_state_dict`, such as replay.
         """
+        if stage > self.stage:
+            self._collector.shutdown()
+            start = self._clock.wall_s
+            self._position = _Position(stage, self.steps, self._updates, start, self.steps)
+        self._to_store = task_weights or (lambda: (policy, None))
         self._policy, self._collector, self._learner = policy, collector, learner
         self._control, self._score, self._probe = control, score or self._default_score, probe
         named = dict(others, policy=policy, learner=learner, collector=collector, control=control)
         self._parts = {name: part for name, part in named.items() if part is not None}
-        self._exits.callback(collector.shutdown)
         stored, self._stored = self._stored, None
         if stored is not None:
             self._load_parts(stored["parts"])
@@ -159,8 +174,8 @@ class Run:
             self._exits.callback(self._recorder.close)
         if stored is not None:
             resuming.restore_process_state(stored["process"])
-        self._saved_at = self.steps if stored is not None else -1
-        self._scored: tuple[int, Row] = (-1, {})
+        self._saved_at = self._moment if stored is not None else None
+        self._scored: tuple[Any, Row] = (None, {})
         self._timed = (self.steps, learner.compile_seconds)
         (self._out_of_time,) = distributed.anywhere(self._is_late())
         self._clock.skip()
@@ -194,10 +209,15 @@ class Run:
         """How many updates the steps collected so far have earned."""
         return max(0, self._schedule.updates_by(self._collector.frames) - self._learner.updates)
 
+    @property
+    def round_is_whole(self) -> bool:
+        """False only where the budget cut a round short. Such a round should change nothing."""
+        return self._collector.frames % self._schedule.round_frames == 0
+
     def passed(self, every: int) -> bool:
         """Whether this round is whole, and reached a multiple of `every` steps. 0 is never."""
-        whole = self._collector.frames % self._schedule.round_frames == 0
-        return whole and every > 0 and self.steps // every > self._position.reported_steps // every
+        before = self._position.reported_steps
+        return self.round_is_whole and every > 0 and self.steps // every > before // every
 
     def record(self, **metrics: float) -> None:
         """Add numbers of the recipe's own to the next row of metrics."""
@@ -208,7 +228,7 @@ class Run:
         self._count_time()
         if self._recorder is not None:
             self._recorder.advance(self.steps)
-        if self._collector.frames % self._schedule.round_frames == 0:
+        if self.round_is_whole:
             self._end_whole_round()
         signalled, self._out_of_time = distributed.anywhere(self._stop.requested, self._is_late())
         if signalled:
@@ -236,7 +256,7 @@ class Run:
         (steps, compiling), learner = self._timed, self._learner
         self._timed = (self.steps, learner.compile_seconds)
         first_frame = (steps - self._position.earlier_steps) // self._processes
-        if first_frame >= self._schedule.warmup_frames:
+        if self.steps > steps and first_frame >= self._schedule.warmup_frames:
             self._clock.count(self.steps - steps, learner.compile_seconds - compiling)
         else:
             self._clock.skip()
@@ -263,19 +283,26 @@ class Run:
             self._recorder.add(row)
 
     def _evaluation(self) -> Row:
-        if self._scored[0] != self.steps:
+        if self._scored[0] != self._moment:
             result = distributed.on_first(lambda: self._score(self._policy))
             row = {"eval_return": result.mean_return, "eval_return_std": result.std_return}
-            self._scored = self.steps, row | _measured(eval_success=result.success_rate)
+            self._scored = self._moment, row | _measured(eval_success=result.success_rate)
         return self._scored[1]
 
     @property
     def _updates(self) -> int:
         return self._position.earlier_updates + self._learner.updates
 
+    @property
+    def _moment(self) -> tuple[int, int]:
+        return self.steps, self._updates
+
     def _save(self) -> None:
-        if self._saved_at == self.steps:
-            return
+        if self._saved_at != self._moment:
+            self.save()
+
+    def save(self) -> None:
+        """Write a checkpoint, the policy and the curve now."""
         state = {
             "config": self._config,
             "processes": self._processes,
@@ -285,10 +312,10 @@ class Run:
             "process": resuming.process_state(),
             "parts": {name: part.state_dict() for name, part in self._parts.items()},
         }
-        self._checkpoints.save(self.steps, state)
-        self._saved_at = self.steps
+        self._checkpoints.save(self._moment, state)
+        self._saved_at = self._moment
         if self._recorder is not None:
-            save_policy(self._folder.policy, self._policy)
+            save_policy(self._folder.policy, *self._to_store())
             self._recorder.draw()
 
     def finish(self, **results: Any) -> dict[str, Any]:
@@ -298,7 +325,7 @@ class Run:
         self._log(evaluate=True)
         if (control := self._control) is not None:
             control.finish(self.steps)
-            self._scored = (-1, {})
+            self._scored = (None, {})
             results.update(control_steps=control.steps, best_step=control.best_step)
         summary = {
             "eval_success": None,
@@ -313,7 +340,7 @@ class Run:
             "versions": _versions(),
         }
         if self._recorder is not None:
-            save_policy(self._folder.policy, self._policy)
+            save_policy(self._folder.policy, *self._to_store())
             self._recorder.draw()
             self._folder.write_summary(summary)
             self._recorder.close()

@@ -35,7 +35,7 @@ class ControlRollouts:
         self.every, self.keep_best, self.charge = every, keep_best, charge
         self.steps = 0
         self.best_return, self.best_step = -math.inf, 0
-        self._last_step = -1
+        self._last_step, self._finished = -1, False
         self._best: dict[str, Tensor] = {}
 
     def rollout(self, step: int) -> float:
@@ -47,7 +47,10 @@ class ControlRollouts:
         return result.mean_return
 
     def finish(self, step: int) -> None:
-        """Give the last policy its chance, then restore the best if that is wanted."""
+        """Give the last policy its chance, then restore the best if that is wanted. Only once."""
+        if self._finished:
+            return
+        self._finished = True
         if step != self._last_step:
             self.rollout(step)
         if self.keep_best:
@@ -59,8 +62,9 @@ class ControlRollouts:
 
     def state_dict(self) -> dict[str, Any]:
         counters = [self.steps, self.best_return, self.best_step, self._last_step]
-        return {"counters": counters, "best": self._best}
+        return {"counters": counters, "best": self._best, "finished": self._finished}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps, self.best_return, self.best_step, self._last_step = state["counters"]
+        self._finished = state["finished"]
         self._best = {name: tensor.clone() for name, tensor in state["best"].items()}

@@ -1,0 +1,12 @@
+# After SaLinA's scenario (Gaya et al. 2023), on MuJoCo, played twice.
+env: {id: HalfCheetah-v5}
+total_steps: 1000000
+tasks:
+  - &task0 {name: carry + hugegravity, mass: {torso: 4}, gravity: 1.5}
+  - &task1 {name: moon, gravity: 0.15}
+  - &task2 {name: defective, zero_observations: [0, 1, 4, 5, 9, 12, 13, 14]}
+  - &task3 {name: hugefoot + rainfall, mass: {bfoot: 1.5, ffoot: 1.5}, friction: 0.4}
+  - *task0
+  - *task1
+  - *task2
+  - *task3

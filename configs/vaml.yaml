@@ -1,0 +1,38 @@
+defaults: [sac, _self_]
+
+total_steps: 5000
+warmup_steps: 250
+updates_per_step: 10
+hidden: [128, 128]
+eval: {every: 500}
+log: {every: 250}
+checkpoint: {every: 2500}
+distractors: 0          # observation dimensions to add that have nothing to do with the task
+model:
+  loss: vagram          # vagram, first_order, weighted_nll, mean_gradient or likelihood
+  likelihood_steps: 500 # plain likelihood serves until this step, while the critics are young
+  critics: both         # whose gradients count: both, online or target
+  clip_quantile: 0.95
+  reward_weight: 1.0
+  likelihood_weight: 0.0
+  weight_floor: 0.01    # for weighted_nll
+  head: gaussian        # mixture, gaussian or deterministic
+  components: 10        # for mixture
+  hidden: [64, 64, 64]
+  members: 7
+  elites: 5
+  termination: auto     # a known rule or else learned; or never, learned or module:function
+  fit_every: 250
+  batch_size: 256
+  patience: 5
+  max_epochs: 100
+rollout:
+  per_step: 400         # rollouts for each real step
+  length: 1
+  final_length: null    # the length rises to this
+  length_steps: [0, 0]  # between these two steps
+  keep_steps: 1000      # real steps for which imagined ones are kept
+  real_share: 0.05      # of each batch
+  ramp_steps: 0         # the model's share rises from zero over this many steps
+optim:
+  model: {name: Adam, lr: null, clip: null, kwargs: {}}

@@ -1,0 +1,115 @@
+import importlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from tests.helpers import TINY, arguments, assert_same_run, refusal, summary, train
+from trl_components import cli, load_policy
+from trl_components.assembly import SACSettings
+from trl_components.assembly.arguments import parse_arguments
+from trl_components.assembly.loading import load_settings, presets
+from trl_components.errors import InputError
+from trl_components.modules import SquashedGaussianActor
+from trl_components.runs import load_weights
+
+ROOT = Path(__file__).parents[2]
+
+
+def settings(*argv):
+    parsed = parse_arguments(SACSettings, [str(argument) for argument in argv])
+    return load_settings(SACSettings, parsed.overrides, parsed.file)
+
+
+@pytest.mark.parametrize("text", ["1e5", "100_000", "100000", "1.0E+5"])
+def test_numbers_as_people_type_them(text, tmp_path):
+    (tmp_path / "a.yaml").write_text(f"total_steps: {text}\nlr: 3e-4")
+    assert settings(f"total_steps={text}").total_steps == 100_000
+    from_file = settings("--config", tmp_path / "a.yaml")
+    assert (from_file.total_steps, from_file.lr) == (100_000, 0.0003)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_people_save_them(encoding, tmp_path):
+    text = "seed: 3\r\n# é\r\npreset: redq\r\nenv.id: Hopper-v5\r\nlr: 0.5\r\neval:\r\n"
+    (tmp_path / "my file.yaml").write_bytes(text.encode(encoding))
+    cfg = settings("--config-path", tmp_path, "--config-name", "my file", "seed=4")
+    assert (cfg.seed, cfg.env.id, cfg.lr, cfg.critic.members) == (4, "Hopper-v5", 0.5, 10)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("seed: 1\nseed: 2", "duplicate key"),
+        ("seed=1", "name: value"),
+        ("a: [", "not valid YAML"),
+        ("recipe: td3", "of the recipe 'td3'"),
+    ],
+)
+def test_bad_files_are_explained(text, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        settings("--config", tmp_path / "a.yaml")
+
+
+def test_overrides_take_hydras_forms():
+    cfg = settings(
+        "+env.kwargs.g=9.8", "env.kwargs.name=é", "hidden=[8, 8]", "run_dir=runs/${seed} (a,b)"
+    )
+    assert (cfg.env.kwargs, cfg.hidden, cfg.run_dir) == (
+        {"g": 9.8, "name": "é"},
+        [8, 8],
+        "runs/0 (a,b)",
+    )
+
+
+@pytest.mark.parametrize("recipe", cli.RECIPES)
+def test_every_preset_loads_and_help_lists_it(recipe, capsys):
+    kind = importlib.import_module(f"trl_components.recipes.{recipe}").main.settings
+    cli.main([recipe, "--help"])
+    shown = capsys.readouterr().out
+    assert "total_steps" in shown
+    for name in presets(recipe):
+        assert load_settings(kind, {"preset": name}).preset == name and name in shown
+
+
+def test_a_runs_config_starts_the_same_run_in_a_folder_with_spaces_and_accents(tmp_path):
+    first, second = tmp_path / "première série", tmp_path / "l'été, (2)"
+    train("td3", first, "seed=5 optim.critic.name=RMSprop optim.actor.lr=0.01 replay.memmap=true")
+    cli.main(["td3", "--config", str(first / "config.yaml"), f"run_dir={second}"])
+    cli.main(["resume", str(second)])
+    assert_same_run(first, second)
+
+
+@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+def test_a_sweep_gives_each_run_a_folder(launcher, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    seeds = "seed=1" if launcher == "submitit_local" else "seed=0,1"
+    cli.main([*arguments("sac", tmp_path / "é sweep", f"-m {seeds} hydra/launcher={launcher}")])
+    folders = sorted((tmp_path / "é sweep").glob("[a-z]*"))
+    assert [folder.name for folder in folders] == (
+        ["seed=0", "seed=1"] if "," in seeds else ["run"]
+    )
+    assert yaml.safe_load((folders[-1] / "config.yaml").read_text())["seed"] == 1
+    assert summary(folders[-1])["env_steps"] == 100
+
+
+def test_a_copied_recipe_with_its_own_network_resumes_by_being_run_again(tmp_path, capsys):
+    source = (ROOT / "recipes/sac.py").read_text()
+    edit = "    import torch\n    actor.net[1] = torch.nn.Tanh()\n    learner = "
+    (tmp_path / "mine.py").write_text(source.replace("    learner = ", edit))
+    for extra in ([], ["resume=true", "total_steps=120"]):
+        command = [sys.executable, "mine.py", *TINY.split(), "run_dir=run", *extra]
+        subprocess.run(command, cwd=tmp_path, check=True)
+    assert summary(tmp_path / "run")["updates"] == 70
+    assert "python mine.py" in refusal(capsys, ["resume", tmp_path / "run"])
+    with pytest.raises(InputError, match="load_weights"):
+        load_policy(tmp_path / "run")
+    env = settings().env_factory()()
+    actor = SquashedGaussianActor(env.observation_space, env.action_space, hidden=[16])
+    before = actor.net[0].weight.clone()
+    load_weights(tmp_path / "run", actor)
+    assert not torch.equal(actor.net[0].weight, before)

@@ -1,0 +1,126 @@
+"""A run that stops and goes on is the run that never stopped."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from tests import helpers
+from tests.helpers import arguments, assert_same_run, in_new_process, start_process, train
+from trl_components import cli
+
+COMMON = "log.every=100 eval.every=200"
+# Each stops mid-episode, and its buffer has wrapped by the end.
+RUNS = {
+    "sac": "replay.n_step=3 replay.prioritized=true env.num_envs=2",
+    "td3": "env.kwargs.max_episode_steps=70 control.every=100 control.episodes=1",
+    "goal_sac": "env.kwargs.max_episode_steps=30",
+    "language_sac": "hindsight.success_reward=1",
+    "rainbow": "env.id=trl/Catch-v0 env.kwargs.size=34 auxiliary.byol=1 auxiliary.reward=1 "
+    "target_period=30 batch_size=4 updates_per_step=0.2",
+}
+MORE = [
+    ("sac", "env.id=HalfCheetah-v5"),
+    ("sac", "compile=true"),
+    ("sac", "env.id=HalfCheetah-v5 compile=true"),
+    ("td3", "env.id=tests.toys:PointGoal-v0 her.strategy=future replay.n_step=2 env.num_envs=3"),
+    ("language_sac", "hindsight.method=hipss hindsight.fit_every=80"),
+]
+
+
+def test_every_recipe_is_covered():
+    assert RUNS.keys() == cli.RECIPES.keys()
+
+
+@pytest.mark.parametrize(("recipe", "settings"), [*RUNS.items(), *MORE])
+def test_400_steps_equal_200_and_200_more_in_a_new_process(recipe, settings, tmp_path):
+    whole = train(recipe, tmp_path / "whole", f"{COMMON} {settings} total_steps=400")
+    train(recipe, tmp_path / "parts", f"{COMMON} {settings} total_steps=200")
+    in_new_process("resume", tmp_path / "parts", "total_steps=400")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    resumed = helpers.summary(tmp_path / "parts")
+    assert all(resumed[key] == whole[key] for key in ("eval_return", "env_steps", "updates"))
+    assert whole["updates"] > 0 and whole["compiled"] == ("compile=true" in settings)
+
+
+def test_a_run_can_stop_during_warm_up_and_inside_a_round(tmp_path):
+    train("sac", tmp_path / "whole", "log.every=40 total_steps=130")
+    train("sac", tmp_path / "parts", "log.every=40 total_steps=23")
+    for total in (87, 87, 130):
+        cli.main(["resume", str(tmp_path / "parts"), f"total_steps={total}"])
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_evaluation_and_checkpoints_do_not_change_training_but_the_seed_does(tmp_path):
+    for name, settings in {
+        "a": "",
+        "b": "eval.every=20 checkpoint.every=30",
+        "c": "seed=1",
+    }.items():
+        train("sac", tmp_path / name, settings)
+    a, b, c = (helpers.newest_checkpoint(tmp_path / name)["parts"]["learner"] for name in "abc")
+    helpers.assert_same(a, b)
+    assert a["loss"]["log_alpha"] != c["loss"]["log_alpha"]
+
+
+def wait_for(condition, process):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert process.is_alive() and time.monotonic() < deadline
+        time.sleep(0.0005)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_first(number, tmp_path):
+    settings, folder = (
+        "log.every=10 checkpoint.every=0 env.id=tests.toys:Counter-v0",
+        tmp_path / "run",
+    )
+    process = start_process(cli.main, arguments("sac", folder, f"{settings} total_steps=1e6"))
+    wait_for(
+        lambda: (
+            (folder / "metrics.csv").exists() and "alpha" in (folder / "metrics.csv").read_text()
+        ),
+        process,
+    )
+    os.kill(process.pid, number)
+    process.join(60)
+    assert process.exitcode == 128 + number and not (folder / "summary.json").exists()
+    total = helpers.newest_checkpoint(folder)["parts"]["collector"]["frames"] + 20
+    cli.main(["resume", str(folder), f"total_steps={total}"])
+    train("sac", tmp_path / "whole", f"{settings} total_steps={total}")
+    assert_same_run(tmp_path / "whole", folder)
+
+
+def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
+    settings = "log.every=10 checkpoint.every=20 total_steps=900 updates_per_step=0.5 resume=true"
+    folder, chance, mid_save = tmp_path / "run", random.Random(0), 0
+
+    def unfinished_files():
+        return set(folder.glob("checkpoints/.*"))
+
+    for kill in range(20):
+        stale, saved = unfinished_files(), set(folder.glob("checkpoints/step-*"))
+        process = start_process(cli.main, arguments("sac", folder, settings))
+        if kill % 3 == 0:
+            wait_for(lambda stale=stale: unfinished_files() - stale, process)
+        else:
+            wait_for(lambda saved=saved: set(folder.glob("checkpoints/step-*")) - saved, process)
+            time.sleep(chance.uniform(0, 0.15))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        mid_save += bool(unfinished_files())
+    train("sac", folder, settings)
+    train("sac", tmp_path / "whole", f"{settings} checkpoint.every=0")
+    assert_same_run(tmp_path / "whole", folder)
+    assert mid_save > 0 and not unfinished_files() and len(list(folder.glob("checkpoints/*"))) == 2
+
+
+@pytest.mark.cuda
+def test_a_gpu_checkpoint_resumes_on_the_cpu(tmp_path):
+    train("sac", tmp_path, "device=cuda")
+    cli.main(["resume", str(tmp_path), "total_steps=120", "device=cpu"])
+    assert helpers.summary(tmp_path)["updates"] == 70

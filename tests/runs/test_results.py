@@ -1,0 +1,118 @@
+"""eval, export, report and the loggers."""
+
+import csv
+import subprocess
+import sys
+
+import imageio.v2 as imageio
+import numpy as np
+import pytest
+import torch
+
+from tests.helpers import refusal, train
+from trl_components import cli, load_policy
+from trl_components.runs.folder import RunFolder
+from trl_components.runs.statistics import bootstrap_interval, interquartile_mean
+
+
+@pytest.mark.parametrize("suffix", ["gif", "mp4"])
+def test_eval_repeats_the_score_and_films_it(suffix, tmp_path, capsys):
+    result = train("sac", tmp_path, "env.kwargs.max_episode_steps=5")
+    cli.main(["eval", str(tmp_path), "--video", str(tmp_path / f"a film.{suffix}")])
+    assert f"Return {result['eval_return']:.2f}" in capsys.readouterr().out
+    assert len(imageio.mimread(tmp_path / f"a film.{suffix}")) == 5
+    assert ".gif or an .mp4" in refusal(capsys, ["eval", tmp_path, "--video", "a.avi"])
+    assert "greater than or equal to 1" in refusal(capsys, ["eval", tmp_path, "--episodes", "0"])
+    assert "not a run folder" in refusal(capsys, ["eval", tmp_path / "nothing"])
+
+
+def test_exported_policies_run_without_this_library(tmp_path):
+    inputs = {
+        "sac": {"observation": torch.randn(3, 3)},
+        "language_sac": {
+            "instruction": torch.randint(5, (3, 4)),
+            "observation": torch.randn(3, 23),
+        },
+        "rainbow": {"pixels": torch.randint(256, (3, 1, 5, 5)).byte()},
+    }
+    extra = {
+        "sac": "normalize=true",
+        "language_sac": "text.max_length=4",
+        "rainbow": "env.id=trl/Catch-v0",
+    }
+    for recipe, batch in inputs.items():
+        train(recipe, tmp_path / recipe, extra[recipe])
+        cli.main(["export", str(tmp_path / recipe)])
+        actor = load_policy(tmp_path / recipe).actor
+        torch.save(
+            ([batch[key] for key in actor.in_keys], actor.choose(batch)),
+            tmp_path / recipe / "case.pt",
+        )
+    code = (
+        "import sys; sys.modules.update(trl_components=None, tensordict=None); import torch\n"
+        "for name in sys.argv[1:]:\n"
+        "    inputs, actions = torch.load(f'{name}/case.pt')\n"
+        "    torch.testing.assert_close(torch.export.load(f'{name}/policy.pt2').module()(*inputs), actions)"
+    )
+    subprocess.run([sys.executable, "-c", code, *inputs], cwd=tmp_path, check=True)
+
+
+def test_interquartile_mean_and_its_interval():
+    assert interquartile_mean(np.array([1000.0, 2, 3, 4, 5, -70, 1, 6])) == 3.5
+    assert interquartile_mean(np.array([1.0, 2, 6])) == 3
+    assert bootstrap_interval(np.array([0.0, 1.0])) == (0, 1)
+    # The interquartile mean of n standard normals has a deviation near 1.093 / sqrt(n).
+    low, high = bootstrap_interval(np.random.default_rng(1).standard_normal(900))
+    assert high - low == pytest.approx(2 * 1.96 * 1.093 / 30, rel=0.15)
+
+
+def fake_run(path, seed, label, score):
+    folder = RunFolder(path)
+    path.mkdir(parents=True)
+    env = {"id": "Env-v0", "kwargs": {"label": label}}
+    folder.write_config({"recipe": "sac", "env": env, "seed": seed, "lr": 0.1, "device": str(seed)})
+    folder.metrics.write_text(f"env_steps,eval_return\n10,0\n20,{score}\n")
+    if score is not None:
+        folder.write_summary({"eval_return": score, "eval_success": None, "processes": 1})
+
+
+def test_report_groups_runs_by_the_settings_that_differ(tmp_path, capsys):
+    for seed, score in enumerate([1, 2, 4, 100]):
+        fake_run(tmp_path / f"runs/a{seed}", seed, "=1+$x_$|", score)
+    fake_run(tmp_path / "runs/b", 0, "plain", 7)
+    fake_run(tmp_path / "runs/b again", 0, "plain", 7)
+    fake_run(tmp_path / "runs/c", 1, "plain", None)
+    with pytest.warns(match="unfinished|no independent sample") as caught:
+        cli.main(["report", str(tmp_path / "runs"), "--out", str(tmp_path / "out")])
+    assert len(caught) == 2
+    first, second = csv.DictReader((tmp_path / "out/report.csv").read_text().splitlines())
+    assert list(first.values()) == ["'=1+$x_$|", "4", "3.0", "1.0", "100.0"]
+    assert list(second.values()) == ["plain", "1", "7.0", "", ""]
+    assert r"| =1+$x_$\|" in capsys.readouterr().out
+    assert imageio.imread(tmp_path / "out/curves.png").std() > 0
+
+
+def logged_returns(logger, folder):
+    if logger == "tensorboard":
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        return {
+            x.step: x.value
+            for x in EventAccumulator(str(folder / "tensorboard")).Reload().Scalars("eval_return")
+        }
+    (file,) = folder.glob("mlruns/*/*/metrics/eval_return")
+    return {int(line.split()[2]): float(line.split()[1]) for line in file.read_text().splitlines()}
+
+
+@pytest.mark.parametrize("logger", ["tensorboard", "mlflow", "wandb"])
+def test_loggers_get_the_metrics_and_continue_after_a_resume(logger, tmp_path, monkeypatch):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    result = train("sac", tmp_path, f"log.logger={logger}")
+    cli.main(["resume", str(tmp_path), "total_steps=120"])
+    if logger == "wandb":
+        files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
+        assert len({file.name for file in files}) == 1
+        assert all(b"eval_return" in file.read_bytes() for file in files)
+    else:
+        returns = logged_returns(logger, tmp_path)
+        assert returns.keys() == {100, 120} and returns[100] == pytest.approx(result["eval_return"])

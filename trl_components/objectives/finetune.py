@@ -1,0 +1,118 @@
+"""Anchoring an actor to its earlier weights."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
+from torchrl.objectives import LossModule
+
+from trl_components import distributed
+from trl_components.errors import InputError, check_choice
+from trl_components.modules import SquashedGaussianActor
+from trl_components.objectives import weights
+from trl_components.spaces import Key
+
+
+class FinetuneLoss(LossModule):
+    """Any actor-critic loss, and loss_anchor = coefficient sum_i F_i (w_i - anchor_i)^2.
+
+    The sum is over the actor's parameters. F is zero until the first `consolidate`. For "l2" it
+    is then 1. For "ewc" (Kirkpatrick et al. 2017, arXiv:1612.00796) it is the sum over tasks of a
+    diagonal Fisher information: the mean over states of sum_a (dmu_a^2 + 2 dsigma_a^2) / sigma_a^2,
+    with sigma = 1 and actions in [-1, 1] for a deterministic actor.
+
+    It reads and writes the keys of `main`. Give `loss_anchor` to the actor's optimiser, and give
+    target updaters `main`.
+
+    Example:
+        >>> from trl_components.collectors import GymCollector
+        >>> from trl_components.modules import CriticEnsemble
+        >>> from trl_components.objectives import SACLoss
+        >>> collector = GymCollector("Pendulum-v1", None, frames_per_batch=8)
+        >>> spaces = collector.observation_space, collector.action_space
+        >>> main = SACLoss(SquashedGaussianActor(*spaces), CriticEnsemble(*spaces))
+        >>> loss = FinetuneLoss(main, method="ewc", coefficient=100.0)
+        >>> loss.consolidate(collector.collect())
+        >>> loss(collector.collect())["loss_anchor"].item()
+        0.0
+    """
+
+    _schedulable_buffers = frozenset({"coefficient"})
+    coefficient: Tensor
+    anchor: Tensor
+    importance: Tensor
+
+    def __init__(
+        self, main: LossModule, *, method: Literal["l2", "ewc"] = "l2", coefficient: float = 1.0
+    ) -> None:
+        super().__init__()
+        check_choice("method", method, ("l2", "ewc"))
+        if not hasattr(main, "actor_network"):
+            raise InputError(
+                f"FinetuneLoss anchors an actor_network, and {type(main).__name__} has none."
+            )
+        self.main, self.method, self._tensor_keys = main, method, main.tensor_keys
+        flat = self._flat().detach()
+        self.register_buffer("anchor", flat)
+        self.register_buffer("importance", torch.zeros_like(flat))
+        self.register_buffer("coefficient", flat.new_tensor(coefficient), persistent=False)
+        self.out_keys = [*main.out_keys, "loss_anchor"]
+
+    @property
+    def in_keys(self) -> list[Key]:
+        return self.main.in_keys
+
+    def set_keys(self, **keys: Any) -> None:
+        self.main.set_keys(**keys)
+
+    def _anchored(self) -> list[Tensor]:
+        return [p for p in self.main.actor_network.parameters() if p.requires_grad]
+
+    def _flat(self) -> Tensor:
+        return nn.utils.parameters_to_vector(self._anchored())
+
+    def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        penalty = self.coefficient * (self.importance * (self._flat() - self.anchor).square()).sum()
+        return TensorDict({**dict(self.main(tensordict).items()), "loss_anchor": penalty})
+
+    def consolidate(self, states: TensorDictBase | None = None) -> None:
+        """End a task: anchor the present weights. "ewc" needs a sample of the task's `states`."""
+        if self.method == "l2":
+            self.importance.fill_(1.0)
+        elif states is None:
+            raise InputError("EWC needs states from the task, to measure the Fisher information.")
+        else:
+            fisher = self._fisher(states.reshape(-1).to(self.anchor.device))
+            self.importance += distributed.total(fisher) / distributed.world_size()
+        self.anchor.copy_(self._flat().detach())
+
+    @torch.enable_grad()
+    def _fisher(self, states: TensorDictBase) -> Tensor:
+        parameters, total = self._anchored(), torch.zeros_like(self.anchor)
+        # One state at a time: the square of a batch's gradient is not the sum of the squares.
+        with weights.holding_statistics(self.main.actor_network):
+            for state in states.split(1):
+                for output in self._whitened_outputs(state).flatten():
+                    grads = torch.autograd.grad(
+                        output, parameters, retain_graph=True, materialize_grads=True
+                    )
+                    total += torch.cat([grad.flatten() for grad in grads]).square()
+        return total / len(states)
+
+    def _whitened_outputs(self, state: TensorDictBase) -> Tensor:
+        """Numbers whose squared gradients add up to the Fisher information."""
+        actor = self.main.actor_network
+        if isinstance(actor, SquashedGaussianActor):
+            mean, log_std = actor.gaussian(state)
+        elif hasattr(actor, "get_dist"):
+            distribution = actor.get_dist(state.select(*actor.in_keys))
+            mean, log_std = distribution.loc, distribution.scale.log()
+        else:
+            key = "action" if "action" in actor.out_keys else self.tensor_keys.action
+            action = actor(state.select(*actor.in_keys))[key]
+            if hasattr(self.main, "scale"):
+                return self.main.scale.to_unit(action)
+            return 2 * action / (self.main.max_action - self.main.min_action)  # TorchRL's TD3Loss.
+        return torch.cat([mean * torch.exp(-log_std.detach()), math.sqrt(2) * log_std], -1)

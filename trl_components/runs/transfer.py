@@ -1,0 +1,41 @@
+"""The stored weights and the measures of a run over several tasks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from trl_components.errors import InputError
+from trl_components.modules.packnet import unpack
+
+Matrix = Sequence[Sequence[float]]
+"""P[i][j] is the return on task j after stage i."""
+
+
+def weights_of(stored: Mapping[str, Any], task: int | None) -> dict[str, Tensor]:
+    """The state dict for one of `count` tasks, by default the last. One policy may serve all."""
+    task = stored["count"] - 1 if task is None else task
+    if task not in range(stored["count"]):
+        raise InputError(f"There is no task {task}. This run's are {list(range(stored['count']))}.")
+    return unpack(stored, min(task, len(stored["own"]) - 1))
+
+
+def tensor_bytes(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(tree) if isinstance(leaf, Tensor))
+
+
+def measures(returns: Matrix) -> dict[str, float]:
+    matrix = np.array(returns)
+    forgetting = matrix.diagonal() - matrix[-1]
+    return {"final_performance": float(matrix[-1].mean()), "forgetting": float(forgetting.mean())}
+
+
+def forward_transfer(returns: Matrix, scratch: Matrix, random: Sequence[float]) -> float:
+    """The mean over tasks of (P - random) / (scratch - random): 1 is as good as a fresh start.
+
+    It is NaN if training from scratch did no better than random play on some task.
+    """
+    gained, reference = (np.diagonal(matrix) - np.array(random) for matrix in (returns, scratch))
+    return float((gained / reference).mean()) if (reference > 0).all() else float("nan")
