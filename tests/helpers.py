@@ -14,7 +14,7 @@ from trl_components.runs.files import load_tree
 from trl_components.runs.metrics import parse_metrics
 
 TINY = "hidden=[16] batch_size=16 warmup_steps=50 total_steps=100 eval.episodes=1 eval.every=0"
-TINY += " replay.capacity=300 device=cpu"
+TINY += " replay.capacity=300 device=cpu compile=false"
 
 
 def box(size, bound=1.0):

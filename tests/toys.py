@@ -90,7 +90,12 @@ class PointGoal(gym.Env):
         return -(np.linalg.norm(achieved - desired, axis=-1) > 0.15).astype(np.float32)
 
     def _observation(self):
-        return {"observation": self.point, "achieved_goal": self.point, "desired_goal": self.goal}
+        entries = {
+            "observation": self.point,
+            "achieved_goal": self.point,
+            "desired_goal": self.goal,
+        }
+        return {key: value.copy() for key, value in entries.items()}
 
 
 class Talker(Counter):

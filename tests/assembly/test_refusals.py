@@ -55,6 +55,15 @@ REFUSALS = [
     ),
     ("language_sac", "env.id=Pendulum-v1", "has no instruction.*sac or goal_sac"),
     ("language_sac", "text.key=mission", "entries are"),
+    ("vaml", "replay.n_step=3", "one-step transitions"),
+    ("vaml", "model.termination=nope:f", "auto, never, learned or module:function"),
+    ("vaml", "model.elites=9", "9 elites cannot come from 7"),
+    ("vaml", "env.id=tests.toys:PointGoal-v0", "needs flat vectors"),
+    ("continual", "scenario=pendulm", "Did you mean 'pendulum'"),
+    ("continual", "tasks=[{name:a},{gravty:2}]", r"tasks\[1\].gravty"),
+    ("continual", "tasks=[{name:a},{gravity:2}]", "apply to MuJoCo"),
+    ("continual", "tasks=[{zero_actions:[1]}]", "indices 0 to 0"),
+    ("sac", "init_from=nowhere", "no saved policy in nowhere"),
     ("sak", "", "no command 'sak'. Did you mean 'sac'"),
 ]
 

@@ -16,7 +16,17 @@ TASKS = {
     "td3": ("td3", f"{MIMIC} replay.prioritized=true", -0.15),
     "goal_sac": ("goal_sac", f"{GOAL} alpha.init=0.05", -4),
     "td3 with HER and n-step": ("td3", f"{GOAL} her.strategy=future replay.n_step=2", -4),
-    "rainbow from pixels": ("rainbow", f"{CATCH} atoms=11 v_min=-1 v_max=1 target_period=20", 0.8),
+    "rainbow from pixels": (
+        "rainbow",
+        f"{CATCH} atoms=11 v_min=-1 v_max=1 target_period=20 replay.n_step=3 total_steps=1600",
+        0.8,
+    ),
+    "vaml": (
+        "vaml",
+        f"{MIMIC} total_steps=150 updates_per_step=4 alpha.init=0.05 model.fit_every=50 "
+        "model.likelihood_steps=90 model.hidden=[32,32] model.members=2 model.elites=2 rollout.per_step=20",
+        -0.2,
+    ),
     "sac from pixels with an auxiliary loss": (
         "sac",
         f"{CATCH} env.kwargs.continuous=true auxiliary.reward=1 auxiliary.shift=0 tau=0.1 "

@@ -1,5 +1,6 @@
 """A run that stops and goes on is the run that never stopped."""
 
+import itertools
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ import pytest
 from tests import helpers
 from tests.helpers import arguments, assert_same_run, in_new_process, start_process, train
 from trl_components import cli
+from trl_components.runs import Run
 
 COMMON = "log.every=100 eval.every=200"
 # Each stops mid-episode, and its buffer has wrapped by the end.
@@ -18,8 +20,11 @@ RUNS = {
     "td3": "env.kwargs.max_episode_steps=70 control.every=100 control.episodes=1",
     "goal_sac": "env.kwargs.max_episode_steps=30",
     "language_sac": "hindsight.success_reward=1",
-    "rainbow": "env.id=trl/Catch-v0 env.kwargs.size=34 auxiliary.byol=1 auxiliary.reward=1 "
+    "rainbow": "env.id=trl/Catch-v0 env.kwargs.size=36 auxiliary.byol=1 auxiliary.reward=1 "
     "target_period=30 batch_size=4 updates_per_step=0.2",
+    "vaml": "updates_per_step=0.5 model.fit_every=70 model.likelihood_steps=150 model.max_epochs=2 "
+    "model.hidden=[8] rollout.per_step=3 rollout.keep_steps=90 rollout.length=2 distractors=2 "
+    "model.head=mixture model.termination=learned",
 }
 MORE = [
     ("sac", "env.id=HalfCheetah-v5"),
@@ -31,7 +36,8 @@ MORE = [
 
 
 def test_every_recipe_is_covered():
-    assert RUNS.keys() == cli.RECIPES.keys()
+    # `continual` has a budget for each task, so it cannot be extended: see the test below.
+    assert {*RUNS, "continual"} == cli.RECIPES.keys()
 
 
 @pytest.mark.parametrize(("recipe", "settings"), [*RUNS.items(), *MORE])
@@ -45,10 +51,53 @@ def test_400_steps_equal_200_and_200_more_in_a_new_process(recipe, settings, tmp
     assert whole["updates"] > 0 and whole["compiled"] == ("compile=true" in settings)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "method=packnet algorithm=td3 control.every=40 control.episodes=1",
+        "method=ewc fisher_states=4",
+        "method=scratch normalize=true",
+    ],
+)
+def test_continual_resumes_within_tasks_and_within_fine_tuning(
+    settings, tmp_path, monkeypatch, capsys
+):
+    settings = f"{settings} total_steps=85 finetune_updates=150 env.kwargs.max_episode_steps=25 log.every=20"
+    train("continual", tmp_path / "whole", settings)
+    report, rounds, stops = Run.report, itertools.count(1), []
+
+    def report_with_signals(run):
+        # A task has nine rounds of steps, and PackNet two more of fine-tuning.
+        if next(rounds) in (7, 10, 14, 19, 24):
+            signal.raise_signal(signal.SIGTERM)
+        report(run)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Run, "report", report_with_signals)
+        for _ in range(5):
+            argv = arguments("continual", tmp_path / "parts", f"{settings} resume=true")
+            helpers.refusal(capsys, argv, code=143)
+            stops.append(
+                helpers.newest_checkpoint(tmp_path / "parts")["parts"]["sequence"]["finetune_left"]
+            )
+    assert None in stops and (50 in stops) == ("packnet" in settings)
+    in_new_process("resume", tmp_path / "parts")
+    cli.main(["resume", str(tmp_path / "parts")])  # A finished run stays as it is.
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert (
+        helpers.summary(tmp_path / "whole")["returns"]
+        == helpers.summary(tmp_path / "parts")["returns"]
+    )
+    assert "total_steps cannot change" in helpers.refusal(
+        capsys, ["resume", tmp_path / "parts", "total_steps=99"]
+    )
+
+
 def test_a_run_can_stop_during_warm_up_and_inside_a_round(tmp_path):
-    train("sac", tmp_path / "whole", "log.every=40 total_steps=130")
-    train("sac", tmp_path / "parts", "log.every=40 total_steps=23")
-    for total in (87, 87, 130):
+    settings = "log.every=40 normalize=true env.num_envs=2"
+    train("sac", tmp_path / "whole", f"{settings} total_steps=130")
+    train("sac", tmp_path / "parts", f"{settings} total_steps=3")
+    for total in (23, 87, 87, 130):
         cli.main(["resume", str(tmp_path / "parts"), f"total_steps={total}"])
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
 

@@ -88,6 +88,9 @@ RECIPES = {
     "goal_sac": "env.id=tests.toys:PointGoal-v0",
     "language_sac": "env.num_envs=1 round_steps=2 hindsight.method=hipss",
     "rainbow": "",
+    "vaml": "updates_per_step=1 model.fit_every=60 model.likelihood_steps=90 model.max_epochs=3 "
+    "model.hidden=[8] rollout.per_step=3",
+    "continual": "method=ewc fisher_states=3 env.kwargs.max_episode_steps=20",
 }
 
 

@@ -71,6 +71,7 @@ class FramePool:
             needed = end - self._floor
             size = needed + min(max(needed - self._capacity, needed // 128), needed // 10) + 16
             larger = self._allocator.empty((size, *self.frames.shape[1:]), self.frames.dtype)
+            larger.zero_()
             for ids in torch.arange(self._floor, self._count, device=larger.device).split(1024):
                 larger[ids % size] = self.get(ids)
             self.frames, self._size = larger, size

@@ -178,6 +178,7 @@ class Run:
         self._scored: tuple[Any, Row] = (None, {})
         self._timed = (self.steps, learner.compile_seconds)
         (self._out_of_time,) = distributed.anywhere(self._is_late())
+        self._save_before_a_short_round()
         self._clock.skip()
 
     def _load_parts(self, states: dict[str, Any]) -> None:
@@ -211,7 +212,7 @@ class Run:
 
     @property
     def round_is_whole(self) -> bool:
-        """False only where the budget cut a round short. Such a round should change nothing."""
+        """False only where the budget cut a round short. Such a round earns no updates."""
         return self._collector.frames % self._schedule.round_frames == 0
 
     def passed(self, every: int) -> bool:
@@ -251,6 +252,7 @@ class Run:
             self._log(evaluate=due["eval"])
         if due["checkpoint"]:
             self._save()
+        self._save_before_a_short_round()
 
     def _count_time(self) -> None:
         (steps, compiling), learner = self._timed, self._learner
@@ -298,8 +300,16 @@ class Run:
         return self.steps, self._updates
 
     def _save(self) -> None:
-        if self._saved_at != self._moment:
+        # A round that the budget cut short is not kept: an extended run plays it again, whole.
+        cut_short = (
+            not self.round_is_whole and self._saved_at and self._saved_at[1] == self._updates
+        )
+        if self._saved_at != self._moment and not cut_short:
             self.save()
+
+    def _save_before_a_short_round(self) -> None:
+        if 0 < self.frames_due < self._schedule.round_frames:
+            self._save()
 
     def save(self) -> None:
         """Write a checkpoint, the policy and the curve now."""

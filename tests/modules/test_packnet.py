@@ -1,0 +1,59 @@
+import io
+
+import pytest
+import torch
+from torch import nn
+
+from trl_components.errors import InputError
+from trl_components.modules import PackNet
+
+
+def network():
+    layers = nn.Conv2d(1, 4, 2), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 9), nn.LayerNorm(9)
+    return nn.Sequential(*layers, nn.ReLU(), nn.Linear(9, 1))
+
+
+def test_a_task_is_bit_identical_after_later_tasks_on_one_adamw_and_after_loading():
+    net, x = network(), torch.randn(32, 1, 3, 3)
+    optimizer = torch.optim.AdamW(net.parameters(), 0.02, weight_decay=0.1)
+    packnet, outputs = PackNet(net, tasks=3), []
+    for target in torch.randn(3, 32, 1):
+        packnet.start_task()
+        for next_phase in (packnet.prune, packnet.finish_task):
+            for _ in range(40):
+                optimizer.zero_grad()
+                (net.train()(x) - target).square().mean().backward()
+                optimizer.step()
+            before = net.eval()(x)
+            next_phase()
+        assert (before - target).square().mean() < 0.6 * target.var()
+        outputs.append(before)
+    file, loaded = io.BytesIO(), PackNet(network(), tasks=3)
+    torch.save(packnet.state_dict(), file)
+    loaded.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    for task, expected in enumerate(outputs):
+        assert torch.equal(packnet.policy(task).eval()(x), expected)
+        assert torch.equal(loaded.policy(task).eval()(x), expected)
+    assert packnet.packed()["owners"]["3.weight"].flatten().bincount().tolist() == [48, 48, 48]
+    with pytest.raises(InputError, match="full after 3 tasks"):
+        packnet.start_task()
+    with pytest.raises(InputError, match="no task 3"):
+        packnet.policy(3)
+
+
+def test_pruning_keeps_the_largest_free_weights():
+    net = nn.Sequential(nn.Linear(4, 1), nn.Linear(1, 1))
+    raw = net[0].weight
+    packnet = PackNet(net, share=0.5)
+    for values, expected in (
+        ([1.0, -4, 3, 2], [0, -4, 3, 0]),
+        ([0.1, 9, 9, -0.2], [0, -4, 3, -0.2]),
+    ):
+        packnet.start_task()
+        raw.data[0] = torch.tensor(values)
+        packnet.prune()
+        assert net[0].weight[0].tolist() == pytest.approx(expected)
+        packnet.finish_task()
+    assert packnet.policy(0)[0].weight[0].tolist() == [0, -4, 3, 0]
+    with pytest.raises(InputError, match="The order is"):
+        packnet.prune()

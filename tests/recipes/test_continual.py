@@ -1,0 +1,79 @@
+import csv
+
+import pytest
+import torch
+
+from tests.helpers import arguments, newest_checkpoint, refusal, train
+from trl_components import cli, load_policy
+from trl_components.runs.transfer import forward_transfer, measures
+
+SCENARIO = """
+env: {id: 'tests.toys:Mimic-v0'}
+tasks:
+  - name: plain
+  - {name: mirrored, negate_actions: all}
+"""
+FAST = "hidden=[32,32] batch_size=64 lr=0.005 eval.episodes=30 total_steps=330 alpha.init=0.05"
+
+
+def test_measures_by_hand():
+    returns = [[-10, -90], [-50, -20]]
+    assert measures(returns) == {"final_performance": -35, "forgetting": 20}
+    assert forward_transfer(returns, [[-10, 0], [0, -60]], [-100, -100]) == (1 + 2) / 2
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    root = tmp_path_factory.mktemp("continual")
+    (root / "mine.yaml").write_text(SCENARIO)
+    settings = f"{FAST} scenario={root}/mine.yaml finetune_updates=100 l2_coefficient=100"
+    extra = {"packnet": "compile=true"}
+    methods = ("finetune", "packnet", "scratch", "l2")
+    return root, {
+        m: train("continual", root / m, f"{settings} method={m} {extra.get(m, '')}")
+        for m in methods
+    }
+
+
+def test_compiled_packnet_learns_both_tasks_where_fine_tuning_forgets(runs):
+    results = runs[1]
+    for method in ("packnet", "scratch"):
+        assert min(results[method]["returns"][-1]) > -0.25 and results[method]["forgetting"] == 0
+    assert results["packnet"]["compiled"] and results["packnet"]["stored_size"] < 1.5
+    assert (results["finetune"]["stored_size"], results["scratch"]["stored_size"]) == (1, 2)
+    assert results["finetune"]["forgetting"] > 0.2 > results["l2"]["forgetting"]
+
+
+def test_each_tasks_policy_loads_and_evaluates(runs, capsys):
+    folder = runs[0] / "packnet"
+    assert load_policy(folder, task=0).act([0.7]) > 0.3 and load_policy(folder).act([0.7]) < -0.3
+    cli.main(["eval", str(folder), "--task", "0"])
+    assert f"Return {runs[1]['packnet']['returns'][-1][0]:.2f}" in capsys.readouterr().out
+    assert "no task 2" in refusal(capsys, ["eval", folder, "--task", "2"])
+
+
+def test_the_report_draws_matrices_and_measures_transfer_against_scratch(runs, tmp_path):
+    cli.main(["report", str(runs[0]), "--out", str(tmp_path)])
+    rows = {
+        row["method"]: row
+        for row in csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    }
+    assert float(rows["scratch"]["forward_transfer"]) == 1 > float(rows["l2"]["forward_transfer"])
+    assert (tmp_path / "matrices.png").exists()
+
+
+@pytest.mark.parametrize("recipe", ["sac", "td3"])
+def test_a_warm_start_takes_the_networks_to_a_changed_environment(recipe, tmp_path, capsys):
+    train(recipe, tmp_path / "a")
+    start = f"init_from={tmp_path}/a seed=1 total_steps=10"
+    train(recipe, tmp_path / "b", f"{start} env.kwargs.g=3.0")
+    old, new = (newest_checkpoint(tmp_path / name)["parts"]["learner"]["loss"] for name in "ab")
+    assert all(torch.equal(new[name], old[name]) for name in old if not name.startswith("target"))
+    assert torch.equal(
+        new["target_qvalue_network_params.net.0.weight"], old["qvalue_network.net.0.weight"]
+    )
+    for change, message in (
+        ("env.id=MountainCarContinuous-v0", "other spaces"),
+        ("hidden=[8]", "other networks"),
+    ):
+        assert message in refusal(capsys, arguments(recipe, tmp_path / "c", f"{start} {change}"))
