@@ -37,7 +37,7 @@ def test_only_the_named_object_pays_and_the_others_are_named_in_hindsight():
         while not done:
             thing = observation["observation"][2:].reshape(3, 7)[target]
             observation, reward, done, _, info = env.step(thing[:2] / np.abs(thing[:2]).max())
-        name = f"{['red', 'green', 'blue'][thing[2:5].argmax()]} {['circle', 'square'][thing[5:].argmax()]}"
+        name = " ".join(np.array(["red", "green", "blue", "circle", "square"])[thing[2:] == 1])
         assert info.get("hindsight_instruction", observation["instruction"]) == f"reach the {name}"
         said.append((reward, info["is_success"]))
     assert sorted(said) == [(0, False), (0, False), (1, True)]

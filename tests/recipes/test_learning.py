@@ -24,7 +24,8 @@ TASKS = {
     "vaml": (
         "vaml",
         f"{MIMIC} total_steps=150 updates_per_step=4 alpha.init=0.05 model.fit_every=50 "
-        "model.likelihood_steps=90 model.hidden=[32,32] model.members=2 model.elites=2 rollout.per_step=20",
+        "model.likelihood_steps=90 model.hidden=[32,32] model.members=2 model.elites=2 "
+        "rollout.per_step=20",
         -0.2,
     ),
     "sac from pixels with an auxiliary loss": (

@@ -62,7 +62,8 @@ def test_400_steps_equal_200_and_200_more_in_a_new_process(recipe, settings, tmp
 def test_continual_resumes_within_tasks_and_within_fine_tuning(
     settings, tmp_path, monkeypatch, capsys
 ):
-    settings = f"{settings} total_steps=85 finetune_updates=150 env.kwargs.max_episode_steps=25 log.every=20"
+    settings = f"{settings} total_steps=85 finetune_updates=150"
+    settings += " env.kwargs.max_episode_steps=25 log.every=20"
     train("continual", tmp_path / "whole", settings)
     report, rounds, stops = Run.report, itertools.count(1), []
 

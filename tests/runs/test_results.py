@@ -52,7 +52,8 @@ def test_exported_policies_run_without_this_library(tmp_path):
         "import sys; sys.modules.update(trl_components=None, tensordict=None); import torch\n"
         "for name in sys.argv[1:]:\n"
         "    inputs, actions = torch.load(f'{name}/case.pt')\n"
-        "    torch.testing.assert_close(torch.export.load(f'{name}/policy.pt2').module()(*inputs), actions)"
+        "    policy = torch.export.load(f'{name}/policy.pt2').module()\n"
+        "    torch.testing.assert_close(policy(*inputs), actions)"
     )
     subprocess.run([sys.executable, "-c", code, *inputs], cwd=tmp_path, check=True)
 

@@ -165,7 +165,7 @@ class TaskSequence:
 
 
 def _common_spaces(cfg: ContinualSettings) -> tuple[Any, Any]:
-    """Making every task's environment now finds a mistake in the last before the first is trained."""
+    """This makes every task's environment, so a mistake in the last shows before training."""
     found = []
     for task in range(len(cfg.tasks)):
         with cfg.env_factory(task)() as env:

@@ -28,7 +28,8 @@ _EVALUATION_ENVS = 5
 def env_spaces(cfg: Settings) -> tuple[Any, Any]:
     """The observation space and the action space."""
     with cfg.env_factory()() as env:
-        return env.observation_space, env.action_space
+        spaces = env.observation_space, env.action_space
+    return spaces
 
 
 def schedule_of(cfg: Settings) -> Schedule:

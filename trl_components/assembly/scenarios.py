@@ -58,7 +58,7 @@ class ContinualSettings(SACSettings):
 
     @classmethod
     def completed(cls, layers: list[Layer]) -> list[Layer]:
-        """Add TD3's defaults if it is chosen, and the scenario just under the layer that names it."""
+        """Add TD3's defaults if it is chosen, and the scenario under the layer that names it."""
         algorithm = [layer["algorithm"] for layer in layers if "algorithm" in layer][-1]
         layers = [layers[0], packaged("continual_td3") if algorithm == "td3" else {}, *layers[1:]]
         position = max(index for index, layer in enumerate(layers) if "scenario" in layer)

@@ -11,7 +11,7 @@ from trl_components.spaces import observation_entries
 
 
 def same_spaces(first: tuple[Any, Any], second: tuple[Any, Any]) -> bool:
-    """Whether one network serves both (observation, action) pairs. Observation bounds may differ."""
+    """Whether one network serves both (observation, action) pairs. Observed bounds may differ."""
 
     def layout(space: Any) -> list[tuple]:
         entries = observation_entries(space)

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from trl_components.text import Vocabulary
 
 
 def stack_observations(
-    entries: list[Entry], observations: list[list[Any]], vocabulary: Vocabulary
+    entries: list[Entry], observations: Sequence[list[Any]], vocabulary: Vocabulary
 ) -> dict[Key, np.ndarray]:
     stacked = {}
     for position, entry in enumerate(entries):

@@ -92,7 +92,7 @@ class Runner:
                 "An episode reached the step cap, and one member of a vector environment cannot "
                 "be reset. Give the environment a time limit, or pass an id or a factory."
             )
-        for index in np.flatnonzero(chosen):
+        for index in np.flatnonzero(chosen).tolist():
             self.observations[index] = self.read(fresh[index])
 
 

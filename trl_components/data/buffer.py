@@ -86,7 +86,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
         self.update_priority(data["index"], data[self.priority_key])
 
     def update_priority(self, index: Tensor, priority: Tensor) -> None:
-        """Set priorities from TD errors. With uniform sampling it does nothing, and says nothing."""
+        """Set priorities from TD errors. With uniform sampling it quietly does nothing."""
         if not self._uniform:
             super().update_priority(index, priority)
 

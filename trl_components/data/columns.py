@@ -69,7 +69,7 @@ class Columns:
         self._longest_instruction = max(self._longest_instruction, int(used.max(initial=0)) + 1)
 
     def _check(self, entries: dict[Path, Tensor]) -> None:
-        needed = [TRAJ_IDS, DONE, REWARD, TERMINATED] if self._by_episode else []
+        needed: list[Path] = [TRAJ_IDS, DONE, REWARD, TERMINATED] if self._by_episode else []
         needed += [path for name in self._stacks for path in ((name,), ("next", name))]
         if missing := [path for path in needed if path not in entries]:
             raise InputError(f"This replay needs the entries {missing}, and the data lacks them.")

@@ -11,6 +11,13 @@ class EpisodeIndex:
     the steps still stored. The oldest steps must be the first to be overwritten.
     """
 
+    # For each episode: step s is at arena[base + s], steps first to end are stored, and its block
+    # has room up to step limit.
+    _base: np.ndarray
+    _first: np.ndarray
+    _end: np.ndarray
+    _limit: np.ndarray
+
     def __init__(self, capacity: int) -> None:
         self._episode = np.full(capacity, -1, np.int64)
         self._step = np.zeros(capacity, np.int64)

@@ -37,7 +37,8 @@ class FramePool:
     def add(self, frames: Tensor) -> Tensor:
         """Store `frames` [N, ...], and return their ids [N]."""
         arrays = np.ascontiguousarray(frames.cpu().numpy())
-        ids, fresh = [], []
+        ids: list[int] = []
+        fresh: list[int] = []
         for position, frame in enumerate(arrays):
             digest = _digest(frame)
             if self._recent.get(digest, -1) < self._floor:

@@ -68,7 +68,7 @@ class InstructionHindsight(Hindsight):
                 self._success_reward = stored.read(REWARD, slots[success][-1:]).item()
         if self.writer is None:
             events = slots[~success & _flags(stored, _EXPERT, slots)]
-            written = stored.tensors[_EXPERT][stored.index(events)]
+            written: Any = stored.tensors[_EXPERT][stored.index(events)]
         else:
             if success.any():
                 instructions = stored.tensors[INSTRUCTION,][stored.index(slots[success])]
@@ -142,4 +142,4 @@ def _succeeded(stored: Columns, slots: np.ndarray) -> np.ndarray:
     paths = [path for path in _SUCCESS if path in stored.tensors]
     if not paths:
         raise InputError("Hindsight needs the collector's info_keys to hold is_success or success.")
-    return np.any([_flags(stored, path, slots) for path in paths], axis=0)
+    return np.logical_or.reduce([_flags(stored, path, slots) for path in paths])

@@ -39,6 +39,8 @@ class ReplayStorage(TensorStorage):
         scratch_dir: keep the data in memory-mapped files in this folder.
     """
 
+    initialized: bool
+
     def __init__(
         self,
         max_size: int,

@@ -55,7 +55,7 @@ def _signs(name: str, space: Any, negated: Indices, zeroed: Indices) -> np.ndarr
         raise InputError(f"Only flat vectors can be negated or zeroed, and the {name} is {space}.")
     signs = np.ones(space.shape, space.dtype)
     for indices, value in ((negated, -1), (zeroed, 0)):
-        chosen = range(len(signs)) if indices == "all" else indices
+        chosen: Any = range(len(signs)) if indices == "all" else indices
         if any(index not in range(len(signs)) for index in chosen):
             raise InputError(
                 f"The {name} has indices 0 to {len(signs) - 1}, so {indices} will not do."

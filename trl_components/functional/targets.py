@@ -40,5 +40,6 @@ def smoothed_action(
     clip: float | Tensor,
 ) -> Tensor:
     """TD3's target action, from standard normal `noise`. `std` and `clip` are in half ranges."""
-    offset = (noise * std).clamp(-clip, clip) * (high - low) / 2
+    limit = torch.as_tensor(clip)
+    offset = (noise * std).clamp(-limit, limit) * (high - low) / 2
     return (action + offset).clamp(low, high)

@@ -27,7 +27,8 @@ def describe_actor(actor: Any) -> dict[str, Any] | None:
         return None
     action_space = actor.action_space
     if not isinstance(action_space, spaces.Space):
-        action_space = spaces.Box(*(bound.numpy() for bound in action_bounds(action_space)))
+        low, high = action_bounds(action_space)
+        action_space = spaces.Box(low.numpy(), high.numpy())
     description = {
         "kind": kind,
         "options": actor.options,

@@ -46,10 +46,11 @@ class ObservationEncoder(Encoder):
         self.normalizer, self._trunk = normalizer, trunk
         has_text = any(entry.kind == "text" for entry in entries)
         self.vocabulary: Any = (vocabulary or Vocabulary()) if has_text else None
-        self.parts: Any = nn.ModuleList(self._part(entry) for entry in entries)
-        self.out_features = sum(part.out_features for part in self.parts)
+        parts = [self._part(entry) for entry in entries]
+        self.parts: Any = nn.ModuleList(parts)
+        self.out_features = sum(part.out_features for part in parts)
 
-    def _part(self, entry: Entry) -> nn.Module:
+    def _part(self, entry: Entry) -> Any:
         if entry.kind == "vector":
             return _Flatten(entry.space.shape)
         if entry.kind == "category":

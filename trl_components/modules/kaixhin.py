@@ -57,7 +57,8 @@ def import_kaixhin(
             actions = f" It has {len(stored[theirs]) // atoms} actions." * ("fc_z_a" in theirs)
             raise InputError(
                 f"{path} does not fit {observation_space.shape} images and {action_space.n} "
-                f"actions: {theirs} is {tuple(stored[theirs].shape)}, not {tuple(own.shape)}.{actions}"
+                f"actions: {theirs} is {tuple(stored[theirs].shape)}, "
+                f"not {tuple(own.shape)}.{actions}"
             )
         weights[name] = stored[theirs]
     network.load_state_dict(weights)

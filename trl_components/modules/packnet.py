@@ -94,7 +94,7 @@ class PackNet:
         """Give the task the largest free weights of each layer. The others become zero."""
         self._advance("training", "fine-tuning")
         task = len(self._own)
-        share = self._share if self._tasks is None else 1 / (self._tasks - task)
+        share = self._share or 1 / ((self._tasks or 0) - task)
         for layer, mask in self._masks():
             sizes = torch.where(mask.trainable, layer.weight.abs(), -1.0).flatten()
             count = max(1, round(share * int(mask.trainable.sum())))

@@ -52,7 +52,7 @@ class InstructionWriter(nn.Module):
         return self.head(self.decoder(self.embedding(before) + context)[0] + context)
 
     def _summary(self, states: Tensor) -> Tensor:
-        """[B, 1, width]. Every step of the decoder sees it, so late words learn as fast as early."""
+        """[B, 1, width]. Every decoder step sees it, so late words learn as fast as early."""
         return self.encoder(self.project(states))[0][:, -1:]
 
     @torch.no_grad()

@@ -63,6 +63,8 @@ class Run:
         run.finish()
     """
 
+    _collector: GymCollector
+
     def __init__(
         self,
         run_dir: str | Path,
@@ -158,7 +160,7 @@ class Run:
             self._collector.shutdown()
             start = self._clock.wall_s
             self._position = _Position(stage, self.steps, self._updates, start, self.steps)
-        self._to_store = task_weights or (lambda: (policy, None))
+        self._to_store: Callable[[], tuple] = task_weights or (lambda: (policy, None))
         self._policy, self._collector, self._learner = policy, collector, learner
         self._control, self._score, self._probe = control, score or self._default_score, probe
         named = dict(others, policy=policy, learner=learner, collector=collector, control=control)

@@ -80,7 +80,7 @@ def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tens
     nodes = list(traced.graph.nodes)
     renamed = {node: graph.placeholder(node.name) for node in nodes if node.op == "placeholder"}
     lifted: dict[tuple, torch.fx.Node] = {}
-    captured = []
+    captured: list[Tensor] = []
     for node in nodes:
         if node.op == "get_attr":
             tensor = getattr(traced, node.target)

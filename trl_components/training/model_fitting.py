@@ -36,12 +36,12 @@ class ModelFitter:
     ) -> None:
         self.learner, self._batch_size = learner, batch_size
         self._patience, self._max_epochs = patience, max_epochs
-        self._loss: Any = learner.loss
-        self._elites = elites or self._loss.model.members
-        if self._elites > self._loss.model.members:
-            raise InputError(
-                f"{elites} elites cannot come from {self._loss.model.members} members."
-            )
+        loss: Any = learner.loss
+        self._loss = loss
+        members = loss.model.members
+        self._elites = elites or members
+        if self._elites > members:
+            raise InputError(f"{elites} elites cannot come from {members} members.")
 
     def fit(self, transitions: TensorDictBase) -> dict[str, float]:
         """Leave each member with the weights of its best epoch, and say how the fit went."""

@@ -1,0 +1,58 @@
+import doctest
+import importlib
+import re
+from pathlib import Path
+
+import pytest
+
+import tests.toys  # noqa: F401 (registers Mimic-v0)
+from tests.helpers import train
+from trl_components.collectors import evaluate
+
+ROOT = Path(__file__).parents[1]
+
+
+def example(name):
+    return importlib.import_module(f"examples.{name}").main
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("loss_in_torchrl_script", {"frames": 300}),
+        ("collector_in_torchrl_trainer", {"frames": 300}),
+        ("own_loss_in_learner", {}),
+    ],
+)
+def test_examples_learn_a_toy_task(name, options):
+    assert (
+        evaluate("Mimic-v0", example(name)("Mimic-v0", **options), episodes=30).mean_return > -0.2
+    )
+
+
+def test_the_plain_loop_clones_its_teacher():
+    assert example("collector_in_plain_loop")() > 300
+
+
+@pytest.mark.parametrize("name", ["sac", "td3", "rainbow", "model", "vaml", "finetune"])
+def test_examples_in_docstrings_run(name):
+    result = doctest.testmod(importlib.import_module(f"trl_components.objectives.{name}"))
+    assert result.attempted and not result.failed
+
+
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_code_in_the_manual_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, scope = page.read_text(), {}
+    if "runs/pendulum" in text:
+        train("sac", tmp_path / "runs/pendulum")
+    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        exec(compile(block, str(page), "exec"), scope)
+    assert len(scope) > 1
