@@ -32,7 +32,7 @@ rollout:
   final_length: null    # the length rises to this
   length_steps: [0, 0]  # between these two steps
   keep_steps: 1000      # real steps for which imagined ones are kept
-  real_share: 0.05      # of each batch
+  real_share: 0.05      # of each batch; 1 is model-free SAC
   ramp_steps: 0         # the model's share rises from zero over this many steps
 optim:
   model: {name: Adam, lr: null, clip: null, kwargs: {}}

@@ -30,18 +30,18 @@ def main(cfg: assembly.VAMLSettings) -> None:
         )
         while run.active:
             replay.extend(collector.collect(run.frames_due))
-            if run.round_is_whole and run.steps > cfg.warmup_steps:
+            share = cfg.real_share_at(run.steps)
+            if run.round_is_whole and run.steps > cfg.warmup_steps and share < 1:
                 if not len(imagined) or run.passed(cfg.model.fit_every):
                     is_young = run.steps < cfg.model.likelihood_steps
                     run.record(**(early_fitter if is_young else fitter).fit(replay.storage[:]))
                 starts = replay.sample(cfg.rollout.per_step * collector.frames_per_batch)
                 imagined.extend(dreamer.collect(starts, run.steps))
-                fresh = cfg.rollout.per_step * cfg.rollout.keep_steps * dreamer.length_at(run.steps)
-                share = cfg.real_share_at(run.steps)
-                for batch in mixed_batches(
-                    replay, imagined, run.updates_due, real_share=share, newest=fresh
-                ):
-                    learner.update(batch)
+            fresh = cfg.rollout.per_step * cfg.rollout.keep_steps * dreamer.length_at(run.steps)
+            for batch in mixed_batches(
+                replay, imagined, run.updates_due, real_share=share, newest=fresh
+            ):
+                learner.update(batch)
             run.report()
         run.finish()
 

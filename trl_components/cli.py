@@ -5,6 +5,7 @@ import importlib
 import importlib.metadata
 import shlex
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument("--task", type=int, help="of a run over several tasks, from 0")
     if command == "report":
         parser.add_argument("--out", type=_path, metavar="DIR", default=Path("report"))
+        ignored = "a setting that is not to tell runs apart, such as init_from"
+        parser.add_argument("--ignore", action="append", default=[], metavar="NAME", help=ignored)
     if command == "export":
         parser.add_argument("--out", type=_path, metavar="FILE", help="default: RUN_DIR/policy.pt2")
     return parser
@@ -119,7 +122,15 @@ def _eval(options: argparse.Namespace) -> None:
     cfg = stored_settings(_recipe(config["recipe"]).main.settings, config, changes)
     policy = load_policy(options.run_dir, options.task)
     allow_local_modules()
-    make = cfg.env_factory(options.task)
+    if "script" in config:
+        warnings.warn(
+            f"{config['script']} made this run. If it changes the environment in code, this "
+            f"score is of the plain {cfg.env.id}, and not comparable with the run's.",
+            stacklevel=1,
+        )
+    make = cfg.env_factory(policy.task)
+    if cfg.recipe == "continual":
+        print(f"Task {policy.task}.")
     result = scorer(cfg, env=make)(policy)
     success = "" if result.success_rate is None else f", success {result.success_rate:.0%}"
     spread = f"standard deviation {result.std_return:.2f}"
@@ -134,7 +145,7 @@ def _eval(options: argparse.Namespace) -> None:
 def _report(options: argparse.Namespace) -> None:
     from trl_components.runs.report import write_report
 
-    print(write_report(options.run_dir, options.out))
+    print(write_report(options.run_dir, options.out, options.ignore))
     print(f"\nWrote the report to {options.out}.")
 
 

@@ -1,4 +1,5 @@
 import importlib
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -9,12 +10,12 @@ import yaml
 
 from tests.helpers import TINY, arguments, assert_same_run, refusal, summary, train
 from trl_components import cli, load_policy
-from trl_components.assembly import SACSettings
+from trl_components.assembly import ContinualSettings, SACSettings
 from trl_components.assembly.arguments import parse_arguments
 from trl_components.assembly.loading import load_settings, presets
 from trl_components.errors import InputError
 from trl_components.modules import SquashedGaussianActor
-from trl_components.runs import load_weights
+from trl_components.runs import Run, load_weights
 
 ROOT = Path(__file__).parents[2]
 
@@ -53,6 +54,32 @@ def test_bad_files_are_explained(text, message, tmp_path):
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         settings("--config", tmp_path / "a.yaml")
+
+
+def test_a_files_defaults_list_is_applied(tmp_path):
+    (tmp_path / "a.yaml").write_text("defaults: [sac, preset/sac-redq, _self_]\nlr: 0.5")
+    cfg = settings("--config", tmp_path / "a.yaml")
+    assert (cfg.critic.members, cfg.lr) == (10, 0.5)
+
+
+def test_a_scenario_can_choose_td3_with_its_defaults(tmp_path):
+    (tmp_path / "a.yaml").write_text("algorithm: td3\ntasks: [{name: only}]")
+    cfg = load_settings(ContinualSettings, {"scenario": str(tmp_path / "a.yaml")})
+    assert (cfg.policy_delay, cfg.control.every, len(cfg.tasks)) == (2, 2000, 1)
+
+
+def test_a_run_without_updates_says_so(tmp_path):
+    with pytest.warns(match="the policy will be untrained"):
+        train("sac", tmp_path, "total_steps=50")
+
+
+def test_a_signal_ends_a_whole_sweep(tmp_path, monkeypatch, capsys):
+    report = Run.report
+    monkeypatch.setattr(
+        Run, "report", lambda run: (signal.raise_signal(signal.SIGTERM), report(run))
+    )
+    refusal(capsys, arguments("sac", tmp_path, "-m seed=0,1"), code=143)
+    assert [folder.name for folder in tmp_path.glob("seed*")] == ["seed=0"]
 
 
 def test_overrides_take_hydras_forms():

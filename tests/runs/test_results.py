@@ -93,6 +93,13 @@ def test_report_groups_runs_by_the_settings_that_differ(tmp_path, capsys):
     assert imageio.imread(tmp_path / "out/curves.png").std() > 0
 
 
+def test_report_can_pool_runs_across_a_setting(tmp_path, capsys):
+    for seed in (0, 1):
+        fake_run(tmp_path / f"runs/{seed}", seed, f"from {seed}", seed)
+    cli.main(["report", str(tmp_path), "--out", str(tmp_path), "--ignore", "env.kwargs.label"])
+    assert "| 2     | 0.5 [0, 1]" in capsys.readouterr().out
+
+
 def logged_returns(logger, folder):
     if logger == "tensorboard":
         from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

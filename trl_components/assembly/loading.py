@@ -28,10 +28,9 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
 
     A preset goes just under the layer that names it. `overrides` has dotted names.
     """
-    given = [_nested(overrides)] if file is None else [read_yaml(file), _nested(overrides)]
+    from_file = {} if file is None else _without_header(kind, read_yaml(file), file)
     layers = []
-    for layer in given:
-        layer = _without_header(kind, layer, file)
+    for layer in (from_file, _nested(overrides)):
         if layer.get("preset") is not None:
             layers.append(_preset(kind.recipe, str(layer["preset"])))
         layers.append(layer)
@@ -93,20 +92,22 @@ def read_yaml(path: Path) -> Layer:
     return _nested(content)
 
 
-def _without_header(kind: type[Settings], layer: Layer, path: Path | None) -> Layer:
-    """Drop what a stored or copied file holds beside settings."""
+def _without_header(kind: type[Settings], layer: Layer, path: Path) -> Layer:
+    """A stored or copied file's settings, over those of the files in its defaults list."""
     layer = dict(layer)
-    if path is not None and "format_version" in layer:
+    if "format_version" in layer:
         check_version(layer.pop("format_version"), path)
-        layer.pop("script", None)
+    layer.pop("script", None)
     named = layer.pop("recipe", kind.recipe)
     if named != kind.recipe:
-        raise InputError(f"These are settings of the recipe {named!r}, not {kind.recipe!r}.")
-    if all(isinstance(name, str) for name in layer.get("defaults") or ()):
-        parents = [name for name in layer.pop("defaults", None) or () if name != "_self_"]
-        if unknown := [name for name in parents if not (CONFIGS / f"{name}.yaml").exists()]:
-            raise InputError(f"A defaults list can name only the library's files, not {unknown}.")
-    return layer
+        raise InputError(f"{path} holds settings of the recipe {named!r}, not {kind.recipe!r}.")
+    parents = [name for name in layer.pop("defaults", None) or () if name != "_self_"]
+    if unknown := [name for name in parents if not (CONFIGS / f"{name}.yaml").exists()]:
+        raise InputError(
+            f"The defaults list in {path} can name only the library's files, not {unknown}. "
+            "To start from a preset, write `preset: NAME`."
+        )
+    return _merged([*map(packaged, parents), layer])
 
 
 def _nested(dotted: Layer) -> Layer:

@@ -6,6 +6,7 @@ import itertools
 import math
 import re
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,13 @@ def scorer(
 
 def open_run(cfg: Settings, *, stages: int = 1) -> Run:
     """The `Run` that the settings describe. Nothing is written until it is entered."""
+    schedule = schedule_of(cfg)
+    if schedule.updates_by(schedule.total_frames) == 0:
+        warnings.warn(
+            f"total_steps={cfg.total_steps} leaves no update after warmup_steps="
+            f"{cfg.warmup_steps}, so the policy will be untrained.",
+            stacklevel=2,
+        )
     header = {"recipe": cfg.recipe} | ({"script": cfg.script} if cfg.script else {})
     config = {**header, **dataclasses.asdict(cfg)}
     # Without these two, the file can start another run, and the folder can move.
@@ -104,7 +112,7 @@ def open_run(cfg: Settings, *, stages: int = 1) -> Run:
         config=config,
         free_settings=("script", *cfg.free_on_resume),
         resume=cfg.resume,
-        schedule=schedule_of(cfg),
+        schedule=schedule,
         score=scorer(cfg),
         every={"eval": cfg.eval.every, "log": cfg.log.every, "checkpoint": cfg.checkpoint.every},
         keep_checkpoints=cfg.checkpoint.keep,

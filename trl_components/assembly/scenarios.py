@@ -16,6 +16,10 @@ from trl_components.assembly.settings import RULES
 from trl_components.envs import change_env, make_env
 from trl_components.errors import InputError, suggest
 
+_ONLY_FOR = {
+    "sac": ("alpha", "subset_size"),
+    "td3": ("exploration_noise", "policy_noise", "noise_clip", "actor_value"),
+}
 _Indices = list[types.CountOrZero] | Literal["all"]
 
 
@@ -37,9 +41,10 @@ class Task:
 @dataclass(config=RULES)
 class ContinualSettings(SACSettings):
     recipe: ClassVar[str] = "continual"
-    # A task that is over cannot get more steps, so the tasks' budgets would differ.
-    free_on_resume: ClassVar[tuple[str, ...]] = tuple(
-        name for name in SACSettings.free_on_resume if name not in ("total_steps", "max_seconds")
+    # Tasks that are over cannot get another budget, or be scored on other episodes.
+    free_on_resume: ClassVar[tuple[str, ...]] = (
+        *(x for x in SACSettings.free_on_resume if x not in ("total_steps", "max_seconds", "eval")),
+        "eval.every",
     )
 
     scenario: str
@@ -59,17 +64,22 @@ class ContinualSettings(SACSettings):
     @classmethod
     def completed(cls, layers: list[Layer]) -> list[Layer]:
         """Add TD3's defaults if it is chosen, and the scenario under the layer that names it."""
-        algorithm = [layer["algorithm"] for layer in layers if "algorithm" in layer][-1]
-        layers = [layers[0], packaged("continual_td3") if algorithm == "td3" else {}, *layers[1:]]
+        layers = list(layers)
         position = max(index for index, layer in enumerate(layers) if "scenario" in layer)
         if "tasks" not in layers[position]:
             layers.insert(max(1, position), _scenario(str(layers[position]["scenario"])))
+        if [layer["algorithm"] for layer in layers if "algorithm" in layer][-1] == "td3":
+            layers.insert(1, packaged("continual_td3"))
         return layers
 
     def check(self) -> None:
         super().check()
         if not self.tasks:
             raise InputError("A scenario needs at least one task.")
+        usual = packaged(self.recipe)
+        for name in _ONLY_FOR["sac" if self.algorithm == "td3" else "td3"]:
+            if asdict(self)[name] != usual[name]:
+                raise InputError(f"{name} has no effect with algorithm={self.algorithm}.")
 
     def env_factory(self, task: int | None = None) -> Callable[..., gym.Env]:
         """Makes the environment of `task`, by default the last."""

@@ -17,6 +17,7 @@ from hydra.errors import HydraException
 from trl_components.assembly.arguments import Arguments
 from trl_components.assembly.settings import Settings
 from trl_components.errors import InputError, import_extra
+from trl_components.runs.run import Interrupted
 
 
 def run_sweep(
@@ -40,8 +41,17 @@ def run_sweep(
     for job, folder in zip(jobs, folders, strict=True):
         job["run_dir"] = str(folder.absolute()).replace("${", r"\${")
 
+    stops: list[Interrupted] = []
+
     def run_job(config: Any) -> None:
-        launch(load(jobs[config.job]))
+        # After a failed job Hydra goes on to the next, which is wrong if a signal ended it.
+        if stops:
+            raise stops[0]
+        try:
+            launch(load(jobs[config.job]))
+        except Interrupted as stop:
+            stops.append(stop)
+            raise
 
     # Hydra sweeps over job numbers only, so values need not pass through its grammar again.
     own = {"sweep": {"dir": str(root / ".hydra")}, "job": {"name": checked[0].recipe}}

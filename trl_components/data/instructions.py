@@ -142,4 +142,4 @@ def _succeeded(stored: Columns, slots: np.ndarray) -> np.ndarray:
     paths = [path for path in _SUCCESS if path in stored.tensors]
     if not paths:
         raise InputError("Hindsight needs the collector's info_keys to hold is_success or success.")
-    return np.logical_or.reduce([_flags(stored, path, slots) for path in paths])
+    return np.sum([_flags(stored, path, slots) for path in paths], axis=0) > 0

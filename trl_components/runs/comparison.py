@@ -1,7 +1,7 @@
 """Reading many runs, and grouping them by the settings that differ."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ from trl_components.runs.metrics import Row, parse_metrics
 
 # These say where and how a run was made, not what was learnt.
 _INCIDENTAL = ("seed", "compile", "cuda_graphs", "threads", "rank_timeout", "replay.memmap")
+_NEEDED = ("seed", "recipe", "env.id")
 _INCIDENTAL_ENDS = ("device", "subprocesses")
 _INCIDENTAL_STARTS = ("log.", "checkpoint.", "eval.every")
 
@@ -36,8 +37,11 @@ class FinishedRun:
         return {**chosen, "processes": self.summary["processes"]}
 
 
-def read_runs(paths: Iterable[str | Path]) -> list[FinishedRun]:
-    """The finished runs in or under `paths`. Each unfinished one gets a warning."""
+def read_runs(paths: Iterable[str | Path], ignore: Collection[str] = ()) -> list[FinishedRun]:
+    """The finished runs in or under `paths`, without the settings in `ignore`.
+
+    Each unfinished one gets a warning.
+    """
     folders: dict[Path, RunFolder] = {}
     for path in (Path(path).expanduser() for path in paths):
         found = [RunFolder(file.parent) for file in sorted(path.rglob("metrics.csv"))]
@@ -48,6 +52,7 @@ def read_runs(paths: Iterable[str | Path]) -> list[FinishedRun]:
     runs = []
     for folder in folders.values():
         config, summary = flatten(folder.read_config()), folder.read_summary()
+        config.update({name: None for name in ignore if name not in _NEEDED})
         if summary is None:
             warnings.warn(f"{folder.path} is unfinished, and is left out.", stacklevel=2)
             continue

@@ -1,6 +1,7 @@
 """The part of a report that is about runs over several tasks."""
 
 import textwrap
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +12,32 @@ from trl_components.runs.comparison import FinishedRun
 from trl_components.runs.statistics import interquartile_mean
 from trl_components.runs.transfer import forward_transfer
 
-# What must be equal for training from scratch to be a run's reference.
-_COMPARABLE = ("env.id", "tasks", "algorithm", "total_steps", "max_seconds")
+# Only in these may a run differ from the `scratch` run that is its reference.
+_OF_THE_METHOD = (
+    "method",
+    "reset_critics",
+    "finetune_updates",
+    "fisher_states",
+    "l2_coefficient",
+    "ewc_coefficient",
+    "init_from",
+    "preset",
+    "scenario",
+)
 
 
 def transfer_of(run: FinishedRun, others: list[FinishedRun]) -> float | None:
     """Forward transfer against the `scratch` runs among `others`: that of its seed, if any."""
-    references = [
-        other
-        for other in others
-        if other.config.get("method") == "scratch"
-        and all(other.config.get(name) == run.config.get(name) for name in _COMPARABLE)
-    ]
+
+    def experiment(of: FinishedRun) -> dict[str, Any]:
+        return {name: x for name, x in of.settings.items() if name not in _OF_THE_METHOD}
+
+    from_scratch = [other for other in others if other.config.get("method") == "scratch"]
+    references = [other for other in from_scratch if experiment(other) == experiment(run)]
     references = [x for x in references if x.config["seed"] == run.config["seed"]] or references
     if not references:
+        if from_scratch:
+            warnings.warn(f"No scratch run has the settings of {run.path}.", stacklevel=2)
         return None
     scratch = np.mean([other.summary["returns"] for other in references], axis=0)
     return forward_transfer(run.summary["returns"], scratch, run.summary["random_returns"])

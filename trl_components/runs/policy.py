@@ -19,8 +19,9 @@ from trl_components.runs.transfer import weights_of
 class Policy(TensorDictModuleBase):
     """A trained actor that is always deterministic. `load_policy` makes one."""
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, task: int = 0) -> None:
         super().__init__()
+        self.task = task
         self.actor = actor.eval().requires_grad_(False)
         self.in_keys, self.out_keys = actor.in_keys, actor.out_keys
         self.observation_space = actor.encoder.observation_space
@@ -69,7 +70,7 @@ def load_policy(run_dir: str | Path, task: int | None = None) -> Policy:
         )
     actor = build_actor(stored["actor"])
     actor.load_state_dict(weights_of(stored["weights"], task))
-    return Policy(actor)
+    return Policy(actor, stored["weights"]["count"] - 1 if task is None else task)
 
 
 def load_weights(run_dir: str | Path, module: nn.Module, task: int | None = None) -> None:

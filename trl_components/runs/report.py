@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,9 @@ _NOTE = (
 )
 
 
-def write_report(paths: Iterable[str | Path], out: Path) -> str:
+def write_report(paths: Iterable[str | Path], out: Path, ignore: Collection[str] = ()) -> str:
     """Write report.md, report.csv and curves.png into `out`. Returns the table."""
-    finished = read_runs(paths)
+    finished = read_runs(paths, ignore)
     for run in finished:
         if "returns" in run.summary:
             run.summary["forward_transfer"] = transfer_of(run, finished)

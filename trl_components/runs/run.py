@@ -144,7 +144,7 @@ class Run:
         score: Callable[[nn.Module], Evaluation] | None = None,
         probe: Callable[[], Row] | None = None,
         stage: int = 0,
-        task_weights: Callable[[], tuple[nn.Module, dict[str, Any]]] | None = None,
+        task_weights: Callable[[], tuple[nn.Module, Any]] | None = None,
         **others: Any,
     ) -> None:
         """Name the parts of the loop. When the run resumes, this loads their state.
