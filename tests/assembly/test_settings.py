@@ -74,10 +74,8 @@ def test_a_run_without_updates_says_so(tmp_path):
 
 
 def test_a_signal_ends_a_whole_sweep(tmp_path, monkeypatch, capsys):
-    report = Run.report
-    monkeypatch.setattr(
-        Run, "report", lambda run: (signal.raise_signal(signal.SIGTERM), report(run))
-    )
+    report, stop = Run.report, signal.SIGTERM
+    monkeypatch.setattr(Run, "report", lambda run: (signal.raise_signal(stop), report(run)))
     refusal(capsys, arguments("sac", tmp_path, "-m seed=0,1"), code=143)
     assert [folder.name for folder in tmp_path.glob("seed*")] == ["seed=0"]
 

@@ -129,6 +129,8 @@ def test_rewards_that_need_info_get_the_stored_info():
 
 def test_a_function_that_is_wrong_on_batches_is_called_row_by_row():
     function = RowFunction(lambda a, d, _: a[..., 0] * 0 + np.linalg.norm(a - d))
+    for _ in range(600):
+        function(np.ones((1, 1)), np.ones((1, 1)), np.array([{}]))
     assert function(np.array([[3.0], [4.0]]), np.zeros((2, 1)), np.array([{}, {}])).tolist() == [
         3,
         4,
@@ -170,6 +172,15 @@ def test_the_steps_before_a_wrong_object_are_replayed_as_a_success_within_the_ca
         (2, 2, 4, 5, 7),
         (50, 2, 3, 0, 7),
     }
+
+
+def test_hindsight_that_has_nothing_to_go_on_says_so():
+    with pytest.warns(match="not known whether success ends"):
+        relabelled(walk(2), 0)
+    buffer = ReplayBuffer(ReplayStorage(9, hindsight=InstructionHindsight()))
+    with pytest.warns(match="idle after 200 episodes: none has had is_success"):
+        for traj in range(200):
+            buffer.extend(spoken([0], traj=traj, hindsight=(4, 0, 0)))
 
 
 def test_overwritten_steps_lose_their_hindsight():

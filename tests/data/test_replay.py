@@ -70,6 +70,7 @@ def test_n_step_agrees_with_a_slow_reference(steps, capacity, n, chunk, reload):
     ids, rows = [0, 1, 2], []
     for time, (env, end) in enumerate(steps):
         rows.append(episode([time], traj=ids[env], end=end, start=time))
+        rows[-1].rename_key_("observation", "time")
         ids[env] += 3 * (end is not None)
     buffer = filled(torch.cat(rows), capacity, chunk, n_step=n, gamma=0.5)
     if reload:
@@ -79,7 +80,7 @@ def test_n_step_agrees_with_a_slow_reference(steps, capacity, n, chunk, reload):
         )
         buffer.load_state_dict(state)
     for sample in buffer.storage[:]:
-        start = int(sample["observation"])
+        start = int(sample["time"])
         traj = rows[start]["collector", "traj_ids"]
         window = [t for t in range(start, len(rows)) if rows[t]["collector", "traj_ids"] == traj][
             :n
@@ -230,6 +231,20 @@ def test_torchrls_dumps_and_loads_keep_everything(tmp_path):
     first.dumps(tmp_path)
     second.loads(tmp_path)
     assert (first.storage[:] == second.storage[:]).all() and len(second.sample(4)) == 4
+
+
+def test_another_collectors_episode_is_not_joined_to_an_open_one():
+    buffer = filled(episode([1, 1], end=None), n_step=3, gamma=1.0)
+    with pytest.raises(InputError, match="do not continue it"):
+        buffer.extend(episode([100]))
+    buffer.extend(episode([1], start=2))
+    assert buffer.storage[0]["next", "reward"] == 3
+
+
+def test_a_column_of_integers_widens_for_fractions():
+    buffer = filled(episode([0]).set("cost", torch.tensor([2])))
+    buffer.extend(episode([0]).set("cost", torch.tensor([0.25])))
+    assert buffer.storage[:]["cost"].tolist() == [2, 0.25]
 
 
 def test_bad_input_is_refused_and_changes_nothing():

@@ -89,6 +89,17 @@ def test_compiled_adam_is_torchs_and_sees_scheduled_values():
     assert_close(*results)
 
 
+def test_a_parameter_that_is_frozen_later_stops_moving_when_compiled():
+    loss = Linear()
+    learner = Learner(
+        loss, {"all": Group("loss_b", torch.optim.SGD(loss.parameters(), 1.0))}, compile=True
+    )
+    learner.update(x(1.0, 0.0))
+    loss.a.requires_grad_(False)
+    learner.update(x(1.0, 0.0))
+    assert (loss.a[0], loss.b[0]) == (-1, -2)
+
+
 def test_torchrls_own_sac_compiles_and_matches_a_plain_loop():
     results = []
     for ours in (False, True):

@@ -45,6 +45,13 @@ def test_a_fit_that_only_gets_worse_stops_early_and_restores_the_best_weights():
     assert torch.equal(network.net[0].weight, before[0])
 
 
+def test_a_gain_of_one_percent_leaves_out_the_likelihoods_constant():
+    constant = 4 * 0.9189385
+    plain = LikelihoodLoss(model(head="deterministic"))
+    assert plain.one_percent_of(torch.tensor(constant + 2)).item() == pytest.approx(0.02)
+    assert LikelihoodLoss(model()).one_percent_of(torch.tensor(-99.0)).item() == pytest.approx(0.02)
+
+
 def test_the_mixture_head_recovers_two_peaks():
     rows = transitions(1000, actions=1)
     peaks = torch.where(torch.rand(1000, 1) < 0.3, -2.0, 2.0)

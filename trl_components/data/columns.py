@@ -46,6 +46,8 @@ class Columns:
 
     def write(self, slots: np.ndarray, entries: dict[Path, Tensor]) -> None:
         self._check(entries)
+        if self._by_episode and self.size:
+            self._check_continuity(entries)
         self._overwriting = slots
         for name, stack in self._stacks.items():
             images = torch.stack([entries[name,], entries["next", name]], 1)
@@ -56,6 +58,11 @@ class Columns:
             self._allocate(entries)
         where = self.index(slots)
         for path, column in self.tensors.items():
+            if not torch.can_cast(entries[path].dtype, column.dtype):
+                # Say, an info entry that was the integer 0 until now.
+                wider = self._allocator.empty(column.shape, entries[path].dtype)
+                wider[: self.size] = column[: self.size]
+                column = self.tensors[path] = wider
             column.index_copy_(0, where, entries[path].detach().to(column.device, column.dtype))
             if _is_instruction(path, column):
                 self.note_instructions(entries[path])
@@ -83,6 +90,22 @@ class Columns:
         for path, column in self.tensors.items():
             if self._pool_of(path) is None and entries[path].shape[1:] != column.shape[1:]:
                 raise InputError(f"The entry {path} has another shape than the stored one.")
+
+    def _check_continuity(self, entries: dict[Path, Tensor]) -> None:
+        """Steps that continue a stored episode must start where it left off."""
+        flags = ("done", "terminated", "truncated", INSTRUCTION)
+        observed = [p for p in entries if ("next", *p) in entries and p[-1] not in flags]
+        ids, rows = np.unique(_host(entries[TRAJ_IDS]), return_index=True)
+        newest = self.episodes.newest(ids)
+        if not observed or (newest < 0).all():
+            return
+        path = max(observed, key=lambda path: entries[path][0].numel())
+        left_off = self.read(("next", *path), newest[newest >= 0])
+        if not torch.equal(entries[path][rows[newest >= 0]].to(left_off), left_off):
+            raise InputError(
+                "These steps have the traj_ids of a stored episode, but do not continue it. If "
+                "they come from another collector, add an offset to their traj_ids."
+            )
 
     def _allocate(self, entries: Mapping[Path, Tensor]) -> None:
         # Sorted, so that batches have one layout before and after a resume.

@@ -35,6 +35,14 @@ class EpisodeIndex:
         for start, end in zip([0, *ends[:-1]], ends, strict=True):
             self._append(int(traj_ids[start]), slots[start:end], bool(done[end - 1]))
 
+    def newest(self, traj_ids: np.ndarray) -> np.ndarray:
+        """The slot of each trajectory's latest step, or -1 unless it is open and still stored."""
+        slots = np.full(len(traj_ids), -1)
+        for position, episode in enumerate(map(self._open.get, traj_ids.tolist())):
+            if episode is not None and self._end[episode] > self._first[episode]:
+                slots[position] = self._arena[self._base[episode] + self._end[episode] - 1]
+        return slots
+
     def extent(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """How many stored steps of its episode come before each slot, and how many after."""
         episode, step = self._episode[slots], self._step[slots]

@@ -33,7 +33,7 @@ class RowFunction:
             ) from error
         apart = np.array(rows, np.float32).reshape(len(achieved))
         self._vectorised = together is not None and np.allclose(together, apart, atol=1e-5)
-        self._rows_to_check -= len(achieved)
+        self._rows_to_check -= len(achieved) - 1  # A single row proves nothing.
         # Once checked, `together`: a resumed run checks again, and must round as before.
         return together if together is not None and self._vectorised else apart
 

@@ -1,5 +1,6 @@
 """Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495)."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
@@ -75,6 +76,12 @@ class GoalHindsight(Hindsight):
         rows = np.flatnonzero(draw(len(windows)) < self._probability)
         if not len(rows):
             return None
+        if not (self._terminated or self._setting != "auto" or any(self._seen.values())):
+            warnings.warn(
+                "No episode has succeeded yet, so it is not known whether success ends one. "
+                "Until then, hindsight assumes not. Set ends_on_success to say.",
+                stacklevel=1,
+            )
         windows = windows[rows]
         before, after = stored.episodes.extent(windows[:, 0])
         earliest = {"future": 0, "final": after, "episode": -before}[self._strategy]

@@ -1,5 +1,6 @@
 """Hindsight instructions (Röder, Eppe and Wermter 2022, arXiv:2204.04308)."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_components.data.columns import REWARD, TERMINATED, Columns
+from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns
 from trl_components.data.hindsight import Hindsight, Relabeled
 from trl_components.errors import InputError
 from trl_components.spaces import INSTRUCTION
 
+_PATIENCE = 200
 _EXPERT = ("next", "info", "hindsight_instruction")
 _SUCCESS = [("next", "info", "is_success"), ("next", "info", "success")]
 
@@ -47,6 +49,7 @@ class InstructionHindsight(Hindsight):
         # For each slot, the slot of the event that it leads to, or -1; and each event's words.
         self._event = np.zeros(0, np.int64)
         self._words: dict[int, Tensor] = {}
+        self._episodes = 0
 
     @property
     def events(self) -> int:
@@ -77,6 +80,24 @@ class InstructionHindsight(Hindsight):
             written = self.writer.write(self._states(stored, events)) if len(events) else []
         for event, words in zip(events.tolist(), written, strict=True):
             self._label(stored, event, words.cpu().clone())
+        self._warn_if_idle(stored, slots)
+
+    def _warn_if_idle(self, stored: Columns, slots: np.ndarray) -> None:
+        before = self._episodes
+        self._episodes += int(_flags(stored, DONE, slots).sum())
+        if not before < _PATIENCE <= self._episodes:
+            return
+        if self._success_reward is None:
+            cause = "none has had is_success or success in its info; success_reward says what pays"
+        elif not self._words and self.writer is None:
+            cause = "none has had a hindsight_instruction in its info"
+        elif (
+            self.writer is not None and not _flags(stored, TERMINATED, np.arange(stored.size)).any()
+        ):
+            cause = "none has terminated, which is how HIPSS knows of a wrong object"
+        else:
+            return
+        warnings.warn(f"Hindsight is idle after {_PATIENCE} episodes: {cause}.", stacklevel=1)
 
     def _states(self, stored: Columns, ends: np.ndarray) -> dict[Any, Tensor]:
         """The observations up to each of `ends`. A short episode repeats its first."""

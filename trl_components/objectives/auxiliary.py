@@ -106,7 +106,7 @@ class CombinedLoss(LossModule):
 
     Args:
         main: any LossModule.
-        auxiliary: the weight of each `AuxiliaryLoss`. One of weight zero is dropped.
+        auxiliary: the weight of each `AuxiliaryLoss`. They are fixed, and zero drops a loss.
         shift_main: also shift the images that the main loss sees, as DrQ does.
     """
 
@@ -124,7 +124,7 @@ class CombinedLoss(LossModule):
             raise InputError("shift_main takes its shift from an auxiliary loss, of any weight.")
         self.main = main
         self.auxiliary: Any = nn.ModuleDict({x.name: x for x, w in auxiliary.items() if w != 0})
-        self.weights = {loss.name: weight for loss, weight in auxiliary.items()}
+        self._weights = {loss.name: weight for loss, weight in auxiliary.items()}
         first = next(iter(auxiliary)) if shift_main else None
         self._shift = first and (first.encoder.in_keys[0], first.layout, first.shift)
         self._tensor_keys = main.tensor_keys
@@ -149,7 +149,7 @@ class CombinedLoss(LossModule):
             views = shared.setdefault((id(loss.encoder), loss.shift), Views(tensordict, loss))
             value = loss(tensordict, views)[f"loss_{name}"]
             outputs.update(
-                {f"loss_{name}": self.weights[name] * value, name: value.detach().mean()}
+                {f"loss_{name}": self._weights[name] * value, name: value.detach().mean()}
             )
         return TensorDict(outputs)
 

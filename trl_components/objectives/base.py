@@ -39,7 +39,7 @@ class TransitionLoss(LossModule):
         """Weight and reduce a per-sample loss. Weights are not divided by their sum."""
         weight = batch.get(self.tensor_keys.priority_weight, None)
         if weight is not None:
-            loss = loss * weight.reshape(loss.shape)
+            loss = loss * weight.to(loss.device).reshape(loss.shape)
         return self._reduce_loss(loss, batch)
 
     def _transition_keys(self, observation_keys: list[Key]) -> list[Key]:

@@ -1,7 +1,9 @@
 """The plain likelihood of a dynamics model."""
 
+import math
 from dataclasses import dataclass
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -60,6 +62,13 @@ class LikelihoodLoss(TransitionLoss):
         self.model.standardize(*self._transition(rows))
         self.model.stochastic = self.trains_spread
         return rows.select(*self.in_keys, self.tensor_keys.row_weight, strict=False)
+
+    def one_percent_of(self, loss: Tensor) -> Tensor:
+        """The fall in `loss` that 1% less squared error gives. A likelihood has no natural zero."""
+        outputs = len(self.model.changes.mean) + self.reward_weight
+        if self.model.head == "deterministic":
+            return 0.01 * (loss - 0.5 * math.log(2 * math.pi) * outputs).abs()
+        return torch.full_like(loss, 0.005 * outputs)
 
     def per_member(self, tensordict: TensorDictBase) -> Tensor:
         """The weighted loss [members, N] of each row of the flattened batch."""

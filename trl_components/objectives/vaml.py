@@ -78,6 +78,9 @@ class VAMLLoss(LikelihoodLoss):
     def prepared(self, rows: TensorDictBase) -> TensorDictBase:
         return super().prepared(rows).set(_GRADIENT, self.value_gradients(rows))
 
+    def one_percent_of(self, loss: Tensor) -> Tensor:
+        return 0.01 * loss.abs()
+
     def value_gradients(self, tensordict: TensorDictBase) -> Tensor:
         """g [..., V, S], clipped over the whole of `tensordict`."""
         chunks = tensordict["next"].reshape(-1).split(8_192)

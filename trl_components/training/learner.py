@@ -73,6 +73,7 @@ class Learner:
             raise InputError(f"Cannot compile: {reason}. Install one, or set compile=false.")
         self._compile, self._cuda_graphs = compile, cuda_graphs
         self._compile_from = _first_compiled_update(compile, total_updates)
+        self._parameters = list(loss.parameters())
         self._cannot_compile = False
         self.updates = 0
         self.compile_seconds = 0.0
@@ -103,10 +104,19 @@ class Learner:
         for key, value in batch.items(True, True):
             if isinstance(value, Tensor):
                 keys.append(key)
-                tensors.append(value.to(self._device, non_blocking=True).contiguous())
+                tensors.append(value.to(self._device, non_blocking=value.is_cpu).contiguous())
         due = tuple(n for n, group in self.groups.items() if (self.updates + 1) % group.period == 0)
+        trainable = tuple(parameter.requires_grad for parameter in self._parameters)
         layout = [(tensor.shape, tensor.dtype) for tensor in tensors]
-        signature = (due, self.compiled, self.loss.training, batch.batch_size, *keys, *layout)
+        signature = (
+            due,
+            self.compiled,
+            self.loss.training,
+            trainable,
+            batch.batch_size,
+            *keys,
+            *layout,
+        )
         if signature not in self._steps:
             gradient_pass = GradientPass(self.loss, self.groups, due, keys, batch.batch_size)
             self._steps[signature] = gradient_pass, self._build(gradient_pass, tensors)

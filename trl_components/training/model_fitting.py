@@ -11,14 +11,15 @@ from trl_components import distributed
 from trl_components.errors import InputError
 from trl_components.training.learner import Learner
 
-_HOLD_OUT_EVERY, _MAX_HELD_OUT, _GAIN = 5, 5_000, 0.01
+_HOLD_OUT_EVERY, _MAX_HELD_OUT = 5, 5_000
 
 
 class ModelFitter:
     """Runs a `Learner` over a `LikelihoodLoss` or a `VAMLLoss` until the holdout stops improving.
 
-    Every fifth row is held out, up to 5,000. So a row that keeps its position, as it does in a
-    replay ring, is never trained on in one fit and held out in another.
+    Every fifth row is held out, and later every tenth, twentieth and so on, to stay within 5,000.
+    So a row that keeps its position, as it does in a replay ring, is never held out once it has
+    been trained on.
 
     Args:
         patience: stop after this many epochs in which no member gained 1%.
@@ -51,9 +52,10 @@ class ModelFitter:
         # Value gradients are computed here, once for the whole fit.
         rows = self._loss.prepared(transitions.reshape(-1).to(model.inputs.mean.device))
         position = torch.arange(len(rows))
-        is_held_out = (position % _HOLD_OUT_EVERY == 0) & (
-            position < _HOLD_OUT_EVERY * _MAX_HELD_OUT
-        )
+        stride = _HOLD_OUT_EVERY
+        while len(rows) > stride * _MAX_HELD_OUT:
+            stride *= 2
+        is_held_out = position % stride == 0
         held_out, training = rows[position[is_held_out]], rows[position[~is_held_out]]
 
         parameters = [parameter.detach() for parameter in model.parameters()]
@@ -66,7 +68,7 @@ class ModelFitter:
             scores = self._score(held_out)
             for kept, parameter in zip(best_weights, parameters, strict=True):
                 kept[scores < best] = parameter[scores < best]
-            gained = scores < to_beat - _GAIN * to_beat.abs()
+            gained = scores < to_beat - self._loss.one_percent_of(to_beat)
             best, to_beat = torch.minimum(best, scores), torch.where(gained, scores, to_beat)
             epochs, stale = epochs + 1, 0 if gained.any() else stale + 1
         torch._foreach_copy_(parameters, best_weights)
