@@ -30,6 +30,14 @@ def test_examples_learn_a_toy_task(name, options):
     )
 
 
+@pytest.mark.parametrize("kind", ["processes", "ray"])
+def test_torchrls_collectors_feed_our_replay_and_learner(kind):
+    if kind == "ray":
+        pytest.importorskip("ray")
+    actor = example("torchrl_collectors")(kind, "tests.toys:Mimic-v0", frames=300)
+    assert evaluate("Mimic-v0", actor, episodes=30).mean_return > -0.2
+
+
 def test_the_plain_loop_clones_its_teacher():
     assert example("collector_in_plain_loop")() > 300
 

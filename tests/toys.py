@@ -59,6 +59,9 @@ class Mimic(gym.Env):
     observation_space = spaces.Box(-1, 1, (1,))
     action_space = spaces.Box(-1.5, 1.5, (1,))
 
+    def __init__(self):  # TorchRL learns from this signature's error that there is no frameskip.
+        pass
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.target = self.np_random.uniform(-1, 1, 1).astype(np.float32)

@@ -60,8 +60,13 @@ def trained(name, extra):
 
 @pytest.mark.parametrize("name", ["sac", "td3", "language", "rainbow"])
 def test_compiled_agrees_with_eager(name):
+    # Compiling all five auxiliary losses takes minutes. This one has shifts and a momentum copy.
+    fewer = ALL_FIVE.replace("=1", "=0") + " auxiliary.byol=1" if name == "rainbow" else ""
     assert_close(
-        trained(name, "compile=true"), trained(name, "compile=false"), rtol=1e-3, atol=1e-4
+        trained(name, f"compile=true {fewer}"),
+        trained(name, f"compile=false {fewer}"),
+        rtol=1e-3,
+        atol=1e-4,
     )
 
 

@@ -82,7 +82,8 @@ def test_compiled_adam_is_torchs_and_sees_scheduled_values():
             learner.update(x(step - 2.0, 0.01))
             if step == 2:
                 learner.load_state_dict(copy.deepcopy(learner.state_dict()))
-        results.append((loss.state_dict(), learner.metrics(), optimizers[1].state[loss.b]))
+        state = loss.state_dict(), learner.metrics(), optimizers[1].state[loss.b]
+        results.append(copy.deepcopy(state))
         learner.update(x(torch.inf, 0.0))
         with pytest.raises(NonFiniteError, match="update 7"):
             learner.check_finite()

@@ -67,7 +67,9 @@ def group_runs(runs: list[FinishedRun]) -> list[tuple[dict[str, Any], list[Finis
     """(the settings that tell a group from the others, its runs), one run for each seed."""
     groups: dict[str, dict[int, FinishedRun]] = {}
     for run in runs:
-        by_seed = groups.setdefault(repr(sorted(run.settings.items())), {})
+        # A setting that an earlier release lacked is the same as one that is not set.
+        given = sorted(item for item in run.settings.items() if item[1] is not None)
+        by_seed = groups.setdefault(repr(given), {})
         twin = by_seed.setdefault(run.config["seed"], run)
         if twin is not run:
             warnings.warn(

@@ -55,7 +55,7 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             step(inputs)  # Losses build some parts on first use, which must not be traced.
-            graph = make_fx(step)(inputs)
+            graph = make_fx(lambda tensors: step(tensors))(inputs)  # It miscounts a method's self.
     finally:
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
