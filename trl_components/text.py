@@ -21,7 +21,7 @@ class Vocabulary:
         max_words: the most distinct words, which sets the size of embeddings.
     """
 
-    def __init__(self, *, max_length: int = 16, max_words: int = 256) -> None:
+    def __init__(self, *, max_length: int = 32, max_words: int = 256) -> None:
         self.max_length, self.max_words = max_length, max_words
         self.agree: Callable[[set[str]], set[str]] | None = None
         """Set in data-parallel training, to merge the new words of all processes."""

@@ -22,7 +22,11 @@ def test_a_stored_run_acts_resumes_and_reports(recipe, tmp_path):
     rows, before = metrics(run), summary(run)
     longer = [] if recipe == "continual" else [f"total_steps={2 * before['env_steps']}"]
     cli.main(["resume", str(run), *longer])
-    assert [row["env_steps"] for row in metrics(run)][: len(rows)] == [row["env_steps"] for row in rows]
-    assert metrics(run)[0] == rows[0] and (summary(run)["updates"] > before["updates"]) == bool(longer)
+    assert [row["env_steps"] for row in metrics(run)][: len(rows)] == [
+        row["env_steps"] for row in rows
+    ]
+    assert metrics(run)[0] == rows[0] and (summary(run)["updates"] > before["updates"]) == bool(
+        longer
+    )
     cli.main(["report", str(run), "--out", str(tmp_path / "report")])
     assert (tmp_path / "report/curves.png").exists()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.testing import assert_close
+from torchrl.objectives import SoftUpdate
 
 from trl_components import assembly, modules
 from trl_components.assembly import actor_critic, rainbow
@@ -54,17 +55,27 @@ def batches(cfg, actor, count):
 
 def trained(name, extra):
     cfg, actor, learner = build(name, extra)
-    outputs = [learner.update(batch).to_dict() for batch in batches(cfg, actor, 8)]
+    outputs = []
+    for batch in batches(cfg, actor, 8):
+        for target in learner._targets:  # A large tau that changes, so that a frozen one shows.
+            if isinstance(target.updater, SoftUpdate):
+                target.updater.eps *= 0.9
+        outputs.append(learner.update(batch).to_dict())
     return outputs, learner.state_dict()["loss"]
 
 
 @pytest.mark.parametrize("name", ["sac", "td3", "language", "rainbow"])
-def test_compiled_agrees_with_eager(name):
+def test_compiled_agrees_with_eager(name, request):
     # Compiling all five auxiliary losses takes minutes. This one has shifts and a momentum copy.
     fewer = ALL_FIVE.replace("=1", "=0") + " auxiliary.byol=1" if name == "rainbow" else ""
+    settings = fewer
+    if name == "sac":  # Large enough for its products to be split between threads.
+        settings = "batch_size=128 hidden=[64,64]"
+        torch.set_num_threads(2)
+        request.addfinalizer(lambda: torch.set_num_threads(1))
     assert_close(
-        trained(name, f"compile=true {fewer}"),
-        trained(name, f"compile=false {fewer}"),
+        trained(name, f"compile=true {settings}"),
+        trained(name, f"compile=false {settings}"),
         rtol=1e-3,
         atol=1e-4,
     )

@@ -156,7 +156,7 @@ class InstructionHindsight(Hindsight):
 
 
 def _flags(stored: Columns, path: tuple[str, ...], slots: np.ndarray) -> np.ndarray:
-    return stored.read(path, slots).reshape(len(slots), -1).cpu().numpy().any(1)
+    return stored.read(path, slots).reshape(len(slots), -1).bool().any(1).cpu().numpy()
 
 
 def _succeeded(stored: Columns, slots: np.ndarray) -> np.ndarray:

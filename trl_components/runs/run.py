@@ -2,33 +2,28 @@
 
 import contextlib
 import dataclasses
-import importlib.metadata
-import platform
 import signal
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
 from trl_components import distributed
 from trl_components.collectors import Evaluation, GymCollector
-from trl_components.collectors.episodes import success_rate
 from trl_components.errors import InputError, NonFiniteError, RunError
-from trl_components.runs import resuming
+from trl_components.runs import resuming, rows
 from trl_components.runs.checkpoints import Checkpoints
 from trl_components.runs.clock import Clock
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.metrics import Row
 from trl_components.runs.policy import save_policy
+from trl_components.runs.progress import Position, Progress
 from trl_components.runs.recorder import Recorder
 from trl_components.training import ControlRollouts, Learner
 from trl_components.training.learner import NonFiniteUpdate
 from trl_components.training.schedule import Schedule
-
-_LIBRARIES = ("trl-components", "torch", "torchrl", "tensordict", "gymnasium", "numpy")
 
 
 class Interrupted(RunError):
@@ -37,20 +32,7 @@ class Interrupted(RunError):
     exit_code = 128 + signal.SIGTERM
 
 
-@dataclasses.dataclass
-class _Position:
-    """Where the run stands, beyond the counters of its parts."""
-
-    stage: int = 0
-    earlier_steps: int = 0
-    earlier_updates: int = 0
-    stage_start_s: float = 0.0
-    reported_steps: int = 0
-    """The step at which the last whole round ended."""
-    recorded: Row = dataclasses.field(default_factory=dict)
-
-
-class Run:
+class Run(Progress):
     """Schedules, evaluates, logs and checkpoints a loop. `assembly.open_run` makes one.
 
     with open_run(cfg) as run:
@@ -62,8 +44,6 @@ class Run:
             run.report()
         run.finish()
     """
-
-    _collector: GymCollector
 
     def __init__(
         self,
@@ -79,12 +59,13 @@ class Run:
         max_seconds: float | None,
         make_recorder: Callable[..., Recorder],
     ) -> None:
+        super().__init__(schedule)
         self._folder, self._config, self._free = RunFolder(run_dir), config, free_settings
-        self._resume, self._schedule, self._default_score = resume, schedule, score
+        self._resume, self._default_score = resume, score
         self._every, self._max_seconds, self._make_recorder = every, max_seconds, make_recorder
         self._checkpoints = Checkpoints(self._folder.checkpoints, keep_checkpoints)
-        self._processes, self._is_first = distributed.world_size(), distributed.rank() == 0
-        self._clock, self._position, self._stop = Clock(), _Position(), StopOnSignal()
+        self._is_first = distributed.rank() == 0
+        self._clock, self._stop = Clock(), StopOnSignal()
         self._exits = contextlib.ExitStack()
         self._parts: dict[str, Any] = {}
         self._recorder: Recorder | None = None
@@ -104,7 +85,7 @@ class Run:
                 )
             if self._stored is not None:
                 resuming.check_settings(self._stored["config"], self._config, self._free)
-                self._position = _Position(**self._stored["position"])
+                self._position = Position(**self._stored["position"])
                 self._clock.load_state_dict(self._stored["clock"])
         except BaseException:
             self._exits.close()
@@ -128,11 +109,6 @@ class Run:
     @property
     def path(self) -> Path:
         return self._folder.path
-
-    @property
-    def stage(self) -> int:
-        """The stage that was last tracked. When a run resumes, the one to start with."""
-        return self._position.stage
 
     def track(
         self,
@@ -159,7 +135,7 @@ class Run:
         if stage > self.stage:
             self._collector.shutdown()
             start = self._clock.wall_s
-            self._position = _Position(stage, self.steps, self._updates, start, self.steps)
+            self._position = Position(stage, self.steps, self._updates, start, self.steps)
         self._to_store: Callable[[], tuple] = task_weights or (lambda: (policy, None))
         self._policy, self._collector, self._learner = policy, collector, learner
         self._control, self._score, self._probe = control, score or self._default_score, probe
@@ -191,36 +167,6 @@ class Run:
         if self._collector.frames >= self._schedule.total_frames + self._schedule.num_envs:
             done = self._collector.frames * self._processes
             raise InputError(f"The run has made {done:,} steps already. Set total_steps to more.")
-
-    @property
-    def steps(self) -> int:
-        """Environment steps so far, over all processes and stages."""
-        return self._position.earlier_steps + self._collector.frames * self._processes
-
-    @property
-    def active(self) -> bool:
-        return self.frames_due > 0 and not self._out_of_time
-
-    @property
-    def frames_due(self) -> int:
-        """How many steps to collect in this round."""
-        charged = self._control.steps if self._control and self._control.charge else 0
-        return self._schedule.frames_due(self._collector.frames, charged // self._processes)
-
-    @property
-    def updates_due(self) -> int:
-        """How many updates the steps collected so far have earned."""
-        return max(0, self._schedule.updates_by(self._collector.frames) - self._learner.updates)
-
-    @property
-    def round_is_whole(self) -> bool:
-        """False only where the budget cut a round short. Such a round earns no updates."""
-        return self._collector.frames % self._schedule.round_frames == 0
-
-    def passed(self, every: int) -> bool:
-        """Whether this round is whole, and reached a multiple of `every` steps. 0 is never."""
-        before = self._position.reported_steps
-        return self.round_is_whole and every > 0 and self.steps // every > before // every
 
     def record(self, **metrics: float) -> None:
         """Add numbers of the recipe's own to the next row of metrics."""
@@ -277,10 +223,7 @@ class Run:
             row.update(self._probe() if self._probe is not None else {})
             self._clock.skip()
         episodes = [e for part in distributed.gather(self._collector.pop_episodes()) for e in part]
-        if episodes:
-            row["train_return"] = float(np.mean([episode.total_reward for episode in episodes]))
-            row["train_length"] = float(np.mean([episode.length for episode in episodes]))
-            row.update(_measured(train_success=success_rate(episodes)))
+        row.update(rows.training_row(episodes))
         row.update({**learnt, **self._position.recorded, "wall_s": round(self._clock.wall_s, 2)})
         self._position.recorded = {}
         if self._recorder is not None:
@@ -289,17 +232,8 @@ class Run:
     def _evaluation(self) -> Row:
         if self._scored[0] != self._moment:
             result = distributed.on_first(lambda: self._score(self._policy))
-            row = {"eval_return": result.mean_return, "eval_return_std": result.std_return}
-            self._scored = self._moment, row | _measured(eval_success=result.success_rate)
+            self._scored = self._moment, rows.evaluation_row(result)
         return self._scored[1]
-
-    @property
-    def _updates(self) -> int:
-        return self._position.earlier_updates + self._learner.updates
-
-    @property
-    def _moment(self) -> tuple[int, int]:
-        return self.steps, self._updates
 
     def _save(self) -> None:
         # A round that the budget cut short is not kept: an extended run plays it again, whole.
@@ -349,7 +283,7 @@ class Run:
             "compiled": self._learner.compiled,
             "processes": self._processes,
             **results,
-            "versions": _versions(),
+            "versions": rows.library_versions(),
         }
         if self._recorder is not None:
             save_policy(self._folder.policy, *self._to_store())
@@ -361,15 +295,3 @@ class Run:
             print(f"Return {summary['eval_return']:.1f}{rate} after {self.steps:,} steps.")
             print(f"Run folder: {self.path}")
         return summary
-
-
-def _measured(**values: float | None) -> Row:
-    return {name: value for name, value in values.items() if value is not None}
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[name] = importlib.metadata.version(name)
-    return versions

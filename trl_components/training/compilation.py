@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trl_components.training.products import split_products
+
 Step = Callable[[list[Tensor]], list[Tensor]]
 
 _OPTIONS: dict[str, Any] = {
@@ -16,6 +18,12 @@ _OPTIONS: dict[str, Any] = {
     "fallback_random": True,
     # The Learner keys its graphs by the shapes of their inputs, so these checks would repeat it.
     "size_asserts": False,
+}
+_CPU_OPTIONS: dict[str, Any] = {
+    # Moving images to channels-last costs more than the convolutions gain.
+    "layout_optimization": False,
+    # Call the kernels from C++ and not from Python. We have tested that on Linux only.
+    "cpp_wrapper": sys.platform == "linux",
 }
 
 
@@ -60,9 +68,10 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
+    if device.type == "cpu":
+        split_products(graph, torch.get_num_threads())
     graph, captured = _lift_captured_tensors(graph)
-    # On a CPU, moving images to channels-last costs more than the convolutions gain.
-    options = {**_OPTIONS, "layout_optimization": device.type != "cpu"}
+    options = _OPTIONS | (_CPU_OPTIONS if device.type == "cpu" else {})
     with torch.no_grad():
         compiled = torch._inductor.compile(graph, [*inputs, *captured], options)
 

@@ -77,7 +77,7 @@ class Learner:
         self._cannot_compile = False
         self.updates = 0
         self.compile_seconds = 0.0
-        self._steps: dict[tuple, tuple[GradientPass, Step]] = {}
+        self._steps: dict[tuple, tuple[GradientPass, Step, list[TargetStep]]] = {}
         self._adams: dict[str, TraceableAdam] = {}
         self._latest: dict[str, Tensor] = {}
         # One slot for each group's losses and one for its gradient.
@@ -108,8 +108,10 @@ class Learner:
         due = tuple(n for n, group in self.groups.items() if (self.updates + 1) % group.period == 0)
         trainable = tuple(parameter.requires_grad for parameter in self._parameters)
         layout = [(tensor.shape, tensor.dtype) for tensor in tensors]
+        moving = tuple(t for t in self._targets if (self.updates + 1) % t.period == 0)
         signature = (
             due,
+            *(target for target in moving if target.is_traceable),
             self.compiled,
             self.loss.training,
             trainable,
@@ -119,25 +121,35 @@ class Learner:
         )
         if signature not in self._steps:
             gradient_pass = GradientPass(self.loss, self.groups, due, keys, batch.batch_size)
-            self._steps[signature] = gradient_pass, self._build(gradient_pass, tensors)
-        gradient_pass, step = self._steps[signature]
+            self._steps[signature] = gradient_pass, *self._build(gradient_pass, moving, tensors)
+        gradient_pass, step, inside = self._steps[signature]
         for adam in self._adams.values():
             adam.refresh()
+        for target in inside:
+            target.refresh()
         outputs = step(tensors)
         self.updates += 1
-        for target in self._targets:
-            if self.updates % target.period == 0:
+        for target in moving:
+            if target not in inside:
                 target.step()
         metrics = dict(zip(gradient_pass.metric_names, outputs, strict=True))
         self._latest.update(metrics)
         return TensorDict(metrics)
 
-    def _build(self, gradient_pass: GradientPass, example: list[Tensor]) -> Step:
+    def _build(
+        self, gradient_pass: GradientPass, moving: Sequence[TargetStep], example: list[Tensor]
+    ) -> tuple[Step, list[TargetStep]]:
+        """The update, and the targets that it moves by itself."""
+        inside: list[TargetStep] = []
+
         def finish(computed: list[Tensor]) -> list[Tensor]:
             return gradient_pass.finish(computed, self._watch)
 
         def whole(tensors: list[Tensor], adams: Mapping[str, TraceableAdam]) -> list[Tensor]:
-            return gradient_pass.apply(finish(gradient_pass.compute(tensors)), adams)
+            metrics = gradient_pass.apply(finish(gradient_pass.compute(tensors)), adams)
+            for target in inside:
+                target.traceable_step()
+            return metrics
 
         step: Step | None
         if distributed.world_size() > 1:
@@ -145,13 +157,15 @@ class Learner:
             local = self._compiled(gradient_pass.compute, example) or gradient_pass.compute
             step = lambda x: gradient_pass.apply(finish(gradient_pass.average(local(x))))  # noqa: E731
         elif self.compiled and (adams := self._traceable_adams()):
+            inside += [target for target in moving if target.is_traceable]
             state = [tensor for adam in adams.values() for tensor in adam.state()]
+            state += [tensor for target in inside for tensor in target.state()]
             step = self._compiled(lambda x: whole(x, adams), example, state)
         else:
             graph = self._compiled(lambda x: finish(gradient_pass.compute(x)), example)
             step = graph and (lambda x: gradient_pass.apply(graph(x)))
         step = step or (lambda x: whole(x, {}))
-        return CudaGraphModule(step, device=self._device) if self._cuda_graphs else step
+        return (CudaGraphModule(step, device=self._device) if self._cuda_graphs else step), inside
 
     def _traceable_adams(self) -> dict[str, TraceableAdam]:
         """One for each group, or none."""

@@ -22,6 +22,29 @@ class TargetStep:
                 pair = self._weights if source.requires_grad else self._buffers
                 pair[0].append(targets.get(key).detach())
                 pair[1].append(source.detach())
+        self._eps: float | None = None
+        self._tau = self._weights[0][0].new_zeros(()) if self.is_traceable else torch.zeros(())
+
+    @property
+    def is_traceable(self) -> bool:
+        return type(self.updater) is SoftUpdate and bool(self._weights[0])
+
+    def state(self) -> list[Tensor]:
+        """Every tensor that a step changes."""
+        return [*self._weights[0], *self._buffers[0]]
+
+    def refresh(self) -> None:
+        """Hand any change of tau to the graph."""
+        if self.updater.eps != self._eps:
+            self._eps = self.updater.eps
+            self._tau.fill_(1 - self._eps)
+
+    def traceable_step(self) -> None:
+        """A soft update in operations that compile into the update's graph."""
+        for target, source in zip(*self._weights, strict=True):
+            target.copy_(target + self._tau * (source - target))
+        for target, source in zip(*self._buffers, strict=True):
+            target.copy_(source)
 
     def step(self) -> None:
         updater = self.updater
