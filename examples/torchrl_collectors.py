@@ -4,9 +4,15 @@ python torchrl_collectors.py processes
 python torchrl_collectors.py ray          # needs Ray, which is started on this machine
 """
 
+import contextlib
 import functools
 import os
+import site
 import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import torch
@@ -24,6 +30,22 @@ def torchrl_env(env_id: str) -> GymWrapper:
     return GymWrapper(gym.make(env_id))
 
 
+@contextlib.contextmanager
+def local_ray() -> Iterator[None]:
+    """A Ray that is started inside stays on the loopback interface, and reports nothing."""
+    # Even with its statistics off, Ray asks the clouds' metadata servers where it is running,
+    # unless this file in the home folder tells it. It reads the file some time after it starts.
+    home = Path(tempfile.mkdtemp(prefix="ray-home-"))
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
+    with (
+        mock.patch.dict(os.environ, HOME=str(home), PYTHONUSERBASE=site.getuserbase()),
+        # Ray reads the first variable when it is imported, which may have happened already.
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
 def main(kind: str, env_id: str = "Pendulum-v1", frames: int = 10_000) -> torch.nn.Module:
     env = gym.make(env_id)
     spaces = env.observation_space, env.action_space
@@ -36,18 +58,17 @@ def main(kind: str, env_id: str = "Pendulum-v1", frames: int = 10_000) -> torch.
     workers = [functools.partial(torchrl_env, env_id)] * 2
     sizes = {"frames_per_batch": 100, "total_frames": frames}
     if kind == "ray":
-        # Keep Ray on the loopback interface, and send no usage statistics.
-        os.environ.update(RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0", RAY_USAGE_STATS_ENABLED="0")
-        from torchrl.collectors.distributed import RayCollector
+        with local_ray():
+            from torchrl.collectors.distributed import RayCollector
 
-        collector = RayCollector(
-            workers,
-            actor,
-            sync=True,
-            ray_init_config={"address": "local", "num_cpus": 2, "include_dashboard": False},
-            remote_configs={"num_cpus": 1, "num_gpus": 0},
-            **sizes,
-        )
+            collector = RayCollector(
+                workers,
+                actor,
+                sync=True,
+                ray_init_config={"address": "local", "num_cpus": 2, "include_dashboard": False},
+                remote_configs={"num_cpus": 1, "num_gpus": 0},
+                **sizes,
+            )
     else:
         collector = MultiSyncCollector(workers, actor, **sizes)
     for workspace in collector:
