@@ -169,3 +169,19 @@ def test_wrong_groups_are_named():
     for key, message in (("loss_c", "no output 'loss_c'"), ("loss_a", "reaches no parameter")):
         with pytest.raises(InputError, match=message):
             Learner(loss, {"b": Group(key, torch.optim.SGD([loss.b]))}).update(x(1.0, 1.0))
+
+
+def test_a_weight_without_gradient_never_gets_subnormal_moments():
+    loss = Linear()
+    adam, reference = torch.optim.Adam([loss.a]), nn.Parameter(torch.zeros(2))
+    plain = torch.optim.Adam([reference])
+    learner = Learner(loss, {"a": Group("loss_a", adam)}, compile=False)
+    smallest = torch.finfo(torch.float32).tiny
+    for update in range(900):
+        batch = x(float(update == 0), 1e-9)
+        learner.update(batch)
+        reference.grad = batch["x"]
+        plain.step()
+        assert not 0 < adam.state[loss.a]["exp_avg"][0] < smallest
+    assert 0 < plain.state[reference]["exp_avg"][0] < smallest
+    assert torch.equal(loss.a, reference)

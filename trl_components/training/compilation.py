@@ -71,9 +71,16 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
     if device.type == "cpu":
         split_products(graph, torch.get_num_threads())
     graph, captured = _lift_captured_tensors(graph)
-    options = _OPTIONS | (_CPU_OPTIONS if device.type == "cpu" else {})
+    # Kernels are made for a number of threads, so that has to be in the key of torch's cache.
+    on_cpu = _CPU_OPTIONS | {"cpp.threads": torch.get_num_threads()}
     with torch.no_grad():
-        compiled = torch._inductor.compile(graph, [*inputs, *captured], options)
+        # Unlike `torch._inductor.compile`, this finds a cached graph without tracing it again.
+        compiled = torch._inductor.standalone_compile(
+            graph,
+            [*inputs, *captured],
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": _OPTIONS | (on_cpu if device.type == "cpu" else {})},
+        )
 
     def run(tensors: list[Tensor]) -> list[Tensor]:
         with torch.no_grad():

@@ -16,7 +16,12 @@ from trl_components.errors import InputError, NonFiniteError, RunError, check_ch
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import Step, compile_step, missing_compiler
 from trl_components.training.gradients import GradientPass, Group
-from trl_components.training.optimizer_state import load_optimizer_state, optimizer_state
+from trl_components.training.optimizer_state import (
+    DROP_PERIOD,
+    drop_vanishing_moments,
+    load_optimizer_state,
+    optimizer_state,
+)
 from trl_components.training.targets import TargetStep
 
 BREAK_EVEN_UPDATES = 8_000
@@ -132,6 +137,9 @@ class Learner:
         for target in moving:
             if target not in inside:
                 target.step()
+        if self.updates % DROP_PERIOD == 0:
+            for group in self.groups.values():
+                drop_vanishing_moments(group.optimizer)
         metrics = dict(zip(gradient_pass.metric_names, outputs, strict=True))
         self._latest.update(metrics)
         return TensorDict(metrics)

@@ -1,13 +1,18 @@
-"""Optimiser state that moves between devices."""
+"""An optimiser's state: moving it between devices, and keeping it cheap to compute with."""
 
 import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 # These say how an optimiser runs on a device, not what it computes.
 _LOCAL_OPTIONS = ("capturable", "fused", "foreach")
+
+DROP_PERIOD = 100
+# Far too small to move a weight, yet still normal after `DROP_PERIOD` updates of the usual decay.
+_FLOORS = {"exp_avg": 1e-30, "momentum_buffer": 1e-30, "exp_avg_sq": 1e-34, "square_avg": 1e-34}
 
 
 def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
@@ -23,3 +28,15 @@ def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None
     groups = [{**own, **stored} for own, stored in pairs]
     # A copy, because torch would keep the given tensors and step them in place.
     optimizer.load_state_dict({"state": copy.deepcopy(state["state"]), "param_groups": groups})
+
+
+def drop_vanishing_moments(optimizer: Optimizer) -> None:
+    """Zero the running averages that are about to become subnormal numbers.
+
+    A weight without gradient, as behind a dead ReLU, has averages that decay until rounding holds
+    them just above zero. Arithmetic on those is many times slower on Intel processors.
+    """
+    for state in optimizer.state.values():
+        for name, floor in _FLOORS.items():
+            if isinstance(moment := state.get(name), torch.Tensor) and moment.is_cpu:
+                moment.masked_fill_(moment.abs() < floor, 0)
