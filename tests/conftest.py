@@ -10,6 +10,7 @@ os.environ.update(
     SDL_VIDEODRIVER="dummy",
     SDL_AUDIODRIVER="dummy",
     RL_WARNINGS="0",
+    TORCHINDUCTOR_VEC_ISA_OK="1",  # Skips torch's slow trial builds.
 )
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 
@@ -26,3 +27,9 @@ def _seeded(request):
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _no_curves(monkeypatch):
+    """Drawing takes half the time of a tiny run. Runs that a module's fixtures make still draw."""
+    monkeypatch.setattr("trl_components.runs.recorder.Recorder.draw", lambda self: None)

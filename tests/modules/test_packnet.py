@@ -2,10 +2,12 @@ import io
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torch import nn
 
 from trl_components.errors import InputError
 from trl_components.modules import PackNet
+from trl_components.training import Group, Learner
 
 
 def network():
@@ -57,3 +59,27 @@ def test_pruning_keeps_the_largest_free_weights():
     assert packnet.policy(0)[0].weight[0].tolist() == [0, -4, 3, 0]
     with pytest.raises(InputError, match="The order is"):
         packnet.prune()
+
+
+class Regression(nn.Sequential):
+    def forward(self, batch):
+        return TensorDict(loss=(super().forward(batch["x"]) - batch["y"]).square().mean())
+
+
+def test_a_compiled_learner_follows_pruning_as_an_eager_one_does():
+    def outputs(compile):
+        torch.manual_seed(0)
+        net, x = Regression(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1)), torch.randn(16, 3)
+        group = Group("loss", torch.optim.SGD(net.parameters(), 0.1))
+        packnet = PackNet(net, tasks=2)
+        learner, losses = Learner(net, {"all": group}, compile=compile), []
+        batches = [TensorDict(x=x, y=y) for y in torch.randn(2, 16, 1)]
+        for batch in batches:
+            packnet.start_task()
+            for next_phase in (packnet.prune, packnet.finish_task):
+                losses += [learner.update(batch)["loss"] for _ in range(5)]
+                next_phase()
+        assert learner.compiled == compile
+        return losses + [packnet.policy(k)(batches[k])["loss"] for k in range(2)]
+
+    torch.testing.assert_close(outputs(True), outputs(False))

@@ -27,19 +27,15 @@ def runs(tmp_path_factory):
     root = tmp_path_factory.mktemp("continual")
     (root / "mine.yaml").write_text(SCENARIO)
     settings = f"{FAST} scenario={root}/mine.yaml finetune_updates=100 l2_coefficient=100"
-    extra = {"packnet": "compile=true"}
     methods = ("finetune", "packnet", "scratch", "l2")
-    return root, {
-        m: train("continual", root / m, f"{settings} method={m} {extra.get(m, '')}")
-        for m in methods
-    }
+    return root, {m: train("continual", root / m, f"{settings} method={m}") for m in methods}
 
 
-def test_compiled_packnet_learns_both_tasks_where_fine_tuning_forgets(runs):
+def test_packnet_learns_both_tasks_where_fine_tuning_forgets(runs):
     results = runs[1]
     for method in ("packnet", "scratch"):
         assert min(results[method]["returns"][-1]) > -0.25 and results[method]["forgetting"] == 0
-    assert results["packnet"]["compiled"] and results["packnet"]["stored_size"] < 1.5
+    assert results["packnet"]["stored_size"] < 1.5
     assert (results["finetune"]["stored_size"], results["scratch"]["stored_size"]) == (1, 2)
     assert results["finetune"]["forgetting"] > 0.2 > results["l2"]["forgetting"]
 
