@@ -64,8 +64,8 @@ def compare(commands: dict[str, list[str]], repeats: int) -> dict[str, float]:
                 print(file=worker.stdin, flush=True)
                 rates[name].append(_answer(name, worker))
     first = statistics.median(next(iter(rates.values())))
-    print(f"{'':<18}{'median/s':>9}{'range':>14}{'first / this':>14}")
+    print(f"{'':<18}{'median/s':>9}{'range':>18}{'first / this':>14}")
     for name, values in rates.items():
         median, spread = statistics.median(values), f"{min(values):.0f} to {max(values):.0f}"
-        print(f"{name:<18}{median:>9.1f}{spread:>14}{first / median:>14.2f}")
+        print(f"{name:<18}{median:>9.1f}{spread:>18}{first / median:>14.2f}")
     return {name: statistics.median(values) for name, values in rates.items()}

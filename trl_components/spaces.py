@@ -1,5 +1,6 @@
 """How Gymnasium spaces map to TensorDict entries, for collectors and networks alike."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -27,7 +28,7 @@ class Entry:
     kind: Literal["vector", "image", "category", "text", "tokens"]
     space: Any
 
-    @property
+    @functools.cached_property
     def dtype(self) -> type:
         return {"vector": np.float32, "image": np.uint8}.get(self.kind, np.int64)
 

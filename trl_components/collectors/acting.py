@@ -78,6 +78,7 @@ class ActionSource:
             )
             self._policy = copy.deepcopy(policy).to(device) if moved else policy
             self._call = _direct_call(self._policy, explore)
+            self._trims_text = isinstance(policy, Actor) and _reads_to_last_word(policy.encoder)
 
     def sync(self) -> None:
         """Bring the copy of a policy that acts on another device up to date."""
@@ -89,6 +90,7 @@ class ActionSource:
         """Acting happens inside: no gradients, and no change to running statistics."""
         self.sync()
         self._device = _device_of(self._policy)
+        self._on_cpu = self._device.type == "cpu"
         layers = self._policy.modules() if self._policy is not None else ()
         held = [x for x in layers if x.training and (isinstance(x, _NormBase) or not self._explore)]
         mode = ExplorationType.RANDOM if self._explore else ExplorationType.DETERMINISTIC
@@ -114,26 +116,27 @@ class ActionSource:
         return self._fit(self.generator.uniform(space.low, space.high, shape))
 
     def from_policy(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray:
-        if isinstance(self._policy, Actor) and _reads_to_last_word(self._policy.encoder):
+        if self._trims_text:
             tokens = observations[INSTRUCTION]
             length = np.flatnonzero(tokens.any(0)).max(initial=0) + 1
             observations = {**observations, INSTRUCTION: tokens[:, :length]}
         inputs = {key: torch.from_numpy(value) for key, value in observations.items()}
-        if self._device.type != "cpu":
+        if not self._on_cpu:
             inputs = {key: value.to(self._device) for key, value in inputs.items()}
         try:
-            actions = self._call(inputs, count).cpu().numpy()
+            chosen = self._call(inputs, count)
         except KeyError as error:
             raise InputError(
                 f"The policy reads {self._policy.in_keys} and writes {self._policy.out_keys}. "
                 f"The observation has {list(inputs)}, and the policy must write 'action'."
             ) from error
+        actions = (chosen if chosen.is_cpu else chosen.cpu()).numpy()
         shape = (count, *self._space.shape)
         if actions.shape != shape:
             if actions.size != np.prod(shape):
                 raise InputError(f"The policy gave actions of shape {actions.shape}, not {shape}.")
             actions = actions.reshape(shape)
-        if not np.isfinite(actions).all():
+        if np.count_nonzero(np.isfinite(actions)) != actions.size:  # Quicker than `all`.
             bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
             culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"
             raise NonFiniteError(f"{culprit} is not finite")
@@ -156,7 +159,7 @@ class ActionSource:
     def _fit(self, actions: np.ndarray) -> np.ndarray:
         # Cast first: rounding could carry a clipped value past a bound.
         space = self._space
-        return np.minimum(np.maximum(actions.astype(space.dtype), space.low), space.high)
+        return np.minimum(np.maximum(np.asarray(actions, space.dtype), space.low), space.high)
 
 
 def _reads_to_last_word(encoder: nn.Module) -> bool:
@@ -182,5 +185,6 @@ def _direct_call(policy: Any, explore: bool) -> Callable[[dict[Key, Tensor], int
     if plain and type(policy) is TensorDictModule and isinstance(policy.module, nn.Sequential):
         positional = policy._kwargs is None and policy.method is None and not policy.method_kwargs
         if positional and policy.out_keys_source == ["action"] and len(policy.in_keys) == 1:
-            return lambda inputs, count: policy.module(inputs[policy.in_keys[0]])
+            module, key = policy.module, policy.in_keys[0]
+            return lambda inputs, count: module(inputs[key])
     return through_tensordict

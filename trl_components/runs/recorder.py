@@ -1,5 +1,6 @@
 """What a person sees of a run: the progress bar, metrics.csv, the curve and external loggers."""
 
+import gc
 import sys
 from typing import Any
 
@@ -59,6 +60,7 @@ class Recorder:
 
     def draw(self) -> None:
         draw_curve(self._table.rows, self._title, self._folder.curve)
+        gc.collect()  # A figure is a megabyte in reference cycles, and full collections are rare.
 
     def state_dict(self) -> dict[str, Any]:
         # As bytes in a tensor, because a file's metadata is limited in size.
