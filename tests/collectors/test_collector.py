@@ -236,3 +236,17 @@ def test_the_collector_imports_no_training_code():
     assert not loaded & {
         f"trl_components.{name}" for name in ("objectives", "training", "runs", "assembly")
     }
+
+
+@pytest.mark.parametrize("num_envs", [1, 2])
+def test_policy_actions_are_clipped_and_never_infinite(num_envs):
+    def first_action(value):
+        space = spaces.Box(-0.5, np.inf, (1,))
+        env = functools.partial(Counter, action_space=space)
+        collector = GymCollector(env, constant(value), frames_per_batch=2, num_envs=num_envs)
+        return collector.collect()["action"][0, 0].item()
+
+    assert [first_action(value) for value in (-3.0, 0.25, 8.0)] == [-0.5, 0.25, 8]
+    for value in (np.inf, np.nan):
+        with pytest.raises(NonFiniteError, match="action is not finite"):
+            first_action(value)

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -70,6 +71,7 @@ class ActionSource:
             low, high = action_bounds(action_space)
             self._noise = noise * (high - low).numpy() / 2
         self._noisy = bool(noise)
+        self._limits = None if self._discrete else _finite_limits(action_space)
         self.generator = np.random.default_rng()
         self._source = self._policy = policy
         if policy is not None:
@@ -136,15 +138,18 @@ class ActionSource:
             if actions.size != np.prod(shape):
                 raise InputError(f"The policy gave actions of shape {actions.shape}, not {shape}.")
             actions = actions.reshape(shape)
-        if np.count_nonzero(np.isfinite(actions)) != actions.size:  # Quicker than `all`.
+        if self._noisy:
+            actions = actions + self._noise * self.generator.standard_normal(shape)
+        if count == 1 and self._limits is not None:
+            # For one short action, Python checks the bounds in a fraction of NumPy's time.
+            values, (low, high) = actions.ravel().tolist(), self._limits
+            if all(map(operator.le, low, values)) and all(map(operator.le, values, high)):
+                return actions.astype(self._space.dtype)
+        if not np.isfinite(actions).all():
             bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
             culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"
             raise NonFiniteError(f"{culprit} is not finite")
-        if self._discrete:
-            return self._checked_choices(actions)
-        if self._noisy:
-            actions = actions + self._noise * self.generator.standard_normal(shape)
-        return self._fit(actions)
+        return self._checked_choices(actions) if self._discrete else self._fit(actions)
 
     def _checked_choices(self, actions: np.ndarray) -> np.ndarray:
         first, last = self._space.start, self._space.start + self._space.n - 1
@@ -160,6 +165,13 @@ class ActionSource:
         # Cast first: rounding could carry a clipped value past a bound.
         space = self._space
         return np.minimum(np.maximum(np.asarray(actions, space.dtype), space.low), space.high)
+
+
+def _finite_limits(space: Any) -> tuple[list[float], list[float]] | None:
+    """The bounds of a small `Box` as flat lists, with the largest numbers for infinite ones."""
+    if space.low.size > 32:
+        return None
+    return np.nan_to_num(space.low).ravel().tolist(), np.nan_to_num(space.high).ravel().tolist()
 
 
 def _reads_to_last_word(encoder: nn.Module) -> bool:
