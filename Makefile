@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint unit wheel format
+.PHONY: demo test lint unit slow wheel format
 
 demo: $(VENV)/.core
 	$(BIN)/trl-components sac total_steps=5000 eval.every=1000
@@ -19,7 +19,10 @@ lint: $(VENV)/.dev
 	$(BIN)/lint-imports
 
 unit: $(VENV)/.dev
-	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
+
+slow: $(VENV)/.dev
+	$(BIN)/pytest --quiet --numprocesses 2 -m slow
 
 wheel: $(VENV)/.dev
 	$(BIN)/python tests/check_installs.py

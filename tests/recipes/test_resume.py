@@ -29,7 +29,7 @@ RUNS = {
 MORE = [
     ("sac", "env.id=HalfCheetah-v5"),
     ("sac", "compile=true"),
-    ("sac", "env.id=HalfCheetah-v5 compile=true"),
+    pytest.param("sac", "env.id=HalfCheetah-v5 compile=true", marks=pytest.mark.slow),
     ("td3", "env.id=tests.toys:PointGoal-v0 her.strategy=future replay.n_step=2 env.num_envs=3"),
     ("language_sac", "hindsight.method=hipss hindsight.fit_every=80"),
 ]

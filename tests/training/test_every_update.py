@@ -64,7 +64,10 @@ def trained(name, extra):
     return outputs, learner.state_dict()["loss"]
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "language", "rainbow"])
+@pytest.mark.parametrize(
+    "name",
+    ["sac", *(pytest.param(x, marks=pytest.mark.slow) for x in ("td3", "language", "rainbow"))],
+)
 def test_compiled_agrees_with_eager(name, request):
     # Compiling all five auxiliary losses takes minutes. This one has shifts and a momentum copy.
     fewer = ALL_FIVE.replace("=1", "=0") + " auxiliary.byol=1" if name == "rainbow" else ""
