@@ -1,18 +1,23 @@
-"""The public interface may grow, but nothing in public_interface.txt may go or change.
+"""The public interface may grow, but nothing that a release had may go or change.
 
 After adding to it, run `python tests/test_public_interface.py > tests/public_interface.txt`.
 """
 
+import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
 from pathlib import Path
 
+import pytest
+
 import trl_components
-from trl_components import cli
+from trl_components import cli, errors
 from trl_components.assembly.loading import load_settings, presets
 
+HERE = Path(__file__).parent
+FIRST_RECIPES = "sac td3 goal_sac language_sac rainbow vaml continual"
 # Builders and loaders make these, so their constructors are not public.
 MADE_BY_THE_LIBRARY = {"Run", "Policy", "Episode", "Evaluation"}
 # Members that only the library's other parts call.
@@ -52,13 +57,39 @@ def describe(path, value):
     return lines
 
 
-def setting_names(settings, prefix=""):
-    for field in dataclasses.fields(settings):
-        value = getattr(settings, field.name)
-        if dataclasses.is_dataclass(value):
-            yield from setting_names(value, f"{prefix}{field.name}.")
+def setting_values(settings, prefix=""):
+    for name, value in settings.items():
+        if isinstance(value, dict) and name != "kwargs":
+            yield from setting_values(value, f"{prefix}{name}.")
         else:
-            yield prefix + field.name
+            yield prefix + name, value
+
+
+def loaded(recipe, **overrides):
+    cfg = load_settings(cli._recipe(recipe).main.settings, overrides)
+    return dict(setting_values(dataclasses.asdict(cfg)))
+
+
+def values_and_errors():
+    """Each recipe's defaults, what each preset changes, and what the exceptions derive from."""
+    lines, defaults = [], {}
+    for recipe in cli.RECIPES:
+        usual = loaded(recipe)
+        for name, value in usual.items():
+            defaults.setdefault(f"{name}={value!r}", []).append(recipe)
+        for preset in presets(recipe):
+            changed = {k: v for k, v in loaded(recipe, preset=preset).items() if v != usual[k]}
+            del changed["preset"]
+            lines.append(f"values {recipe} {preset} {dict(sorted(changed.items()))}")
+    lines += [f"default {text}: {listed(recipes)}" for text, recipes in sorted(defaults.items())]
+    for name in errors.__all__:
+        bases = [cls.__name__ for cls in getattr(errors, name).__mro__[1:-3]]
+        lines.append(f"error {name}: {' '.join(bases)}")
+    return lines
+
+
+def listed(recipes):
+    return "all" if recipes == [*cli.RECIPES] else " ".join(recipes)
 
 
 def interface():
@@ -74,16 +105,70 @@ def interface():
     settings = {}
     for recipe in cli.RECIPES:
         lines += [f"preset {recipe} {name}" for name in presets(recipe)]
-        cfg = load_settings(cli._recipe(recipe).main.settings, {})
-        for name in setting_names(cfg):
+        for name in loaded(recipe):
             settings.setdefault(name, []).append(recipe)
-    for name, recipes in sorted(settings.items()):
-        lines.append(f"setting {name}: {'all' if recipes == [*cli.RECIPES] else ' '.join(recipes)}")
-    return lines
+    lines += [f"setting {name}: {listed(recipes)}" for name, recipes in sorted(settings.items())]
+    return lines + values_and_errors()
 
 
 def test_the_interface_is_the_pinned_one():
-    assert interface() == Path(__file__).with_name("public_interface.txt").read_text().splitlines()
+    assert interface() == (HERE / "public_interface.txt").read_text().splitlines()
+
+
+def parameters(line):
+    """(name, default) of the positional parameters and of the keyword ones, and the starred."""
+    found = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
+    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
+    positional, keyword = (
+        [(name.arg, default and ast.unparse(default)) for name, default in zip(*pair, strict=True)]
+        for pair in ((found.args, defaults), (found.kwonlyargs, found.kw_defaults))
+    )
+    return positional, set(keyword), {x for x in ("vararg", "kwarg") if getattr(found, x)}
+
+
+def keeps(new, old):
+    """Whether all that works with the line `old` works with the line `new`."""
+    if old.startswith(("setting ", "default ", "error ")):
+        (name, _, now), (was, _, before) = new.rpartition(": "), old.rpartition(": ")
+        before = FIRST_RECIPES if before == "all" else before
+        return name == was and (now == "all" or set(before.split()) <= set(now.split()))
+    if " " in old.partition("(")[0] or "(" not in old:
+        return new == old or new.startswith(f"{old}(")
+    if not new.startswith(old[: old.index("(") + 1]):
+        return False
+    (positional, keyword, starred), was = parameters(new), parameters(old)
+    added = {*positional[len(was[0]) :], *keyword}
+    return (
+        positional[: len(was[0])] == was[0]
+        and was[1] <= added
+        and was[2] <= starred
+        and all(default is not None for _, default in added - was[1])
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "old", "kept"),
+    [
+        ("f(a, b=1, *, c=2, d=3)", "f(a, *, c=2)", True),
+        ("f(a, b)", "f(a)", False),
+        ("f(b=1, a=0)", "f(a=0)", False),
+        ("f(*, c=3)", "f(*, c=2)", False),
+        ("f(a)", "f(a, **options)", False),
+        ("default lr=0.01: all", "default lr=0.001: sac", False),
+        ("setting tau: sac", "setting tau: sac td3", False),
+    ],
+)
+def test_what_counts_as_a_break(new, old, kept):
+    assert keeps(new, old) == kept
+
+
+@pytest.mark.parametrize(
+    "file", sorted(HERE.glob("fixtures/release-*/*.txt")), ids=lambda f: f.name
+)
+def test_all_that_a_release_had_is_kept(file):
+    now = (HERE / "public_interface.txt").read_text().splitlines()
+    lines = file.read_text().splitlines()
+    assert lines and [old for old in lines if not any(keeps(new, old) for new in now)] == []
 
 
 if __name__ == "__main__":

@@ -117,6 +117,26 @@ class Talker(Counter):
         return {"state": state, "order": self.texts[int(state[0])]}, *rest
 
 
-for env in (Counter, Faulty, Mimic):
+class Signpost(gym.Env):
+    """One step, which pays for going the way that the words say. Ignoring them scores 0."""
+
+    observation_space = spaces.Dict(place=spaces.Box(-1, 1, (1,)), order=spaces.Text(9))
+    action_space = spaces.Box(-1, 1, (1,))
+    orders = {-1: "go left", 1: "go right"}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.way = int(self.np_random.choice([-1, 1]))
+        return {"place": np.zeros(1, np.float32), "order": self.orders[self.way]}, {}
+
+    def step(self, action):
+        reward = float(action[0]) * self.way
+        info = {"is_success": reward > 0}
+        if reward <= 0:
+            info["hindsight_instruction"] = self.orders[-self.way]
+        return {"place": np.sign(action), "order": self.orders[self.way]}, reward, True, False, info
+
+
+for env in (Counter, Faulty, Mimic, Signpost):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("PointGoal-v0", PointGoal, max_episode_steps=10)

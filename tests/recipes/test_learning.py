@@ -1,6 +1,8 @@
 """Toy tasks that are learnt in seconds, also by combinations of parts."""
 
+import numpy as np
 import pytest
+from gymnasium.wrappers import OrderEnforcing
 
 from tests.helpers import metrics, train
 from trl_components import load_policy
@@ -16,6 +18,11 @@ TASKS = {
     "td3": ("td3", f"{MIMIC} replay.prioritized=true", -0.15),
     "goal_sac": ("goal_sac", f"{GOAL} alpha.init=0.05", -4),
     "td3 with HER and n-step": ("td3", f"{GOAL} her.strategy=future replay.n_step=2", -4),
+    "language_sac": (
+        "language_sac",
+        f"{FAST} env.id=tests.toys:Signpost-v0 total_steps=400 eval.episodes=40",
+        0.8,
+    ),
     "rainbow from pixels": (
         "rainbow",
         f"{CATCH} atoms=11 v_min=-1 v_max=1 target_period=20 replay.n_step=3 total_steps=1600",
@@ -72,24 +79,29 @@ def test_a_run_stops_at_its_limit_in_seconds(tmp_path):
         ("sac", "Pendulum-v1"),
         ("goal_sac", "FetchReach-v4"),
         ("language_sac", "trl/LanguageReach-v0"),
+        ("language_sac", "tests.toys:Signpost-v0"),
         ("rainbow", "MiniGrid-GoToDoor-5x5-v0"),
     ],
 )
-def test_the_saved_policy_repeats_the_evaluation_from_raw_observations(recipe, env_id, tmp_path):
+def test_the_saved_policy_repeats_the_evaluation_from_raw_observations(
+    recipe, env_id, tmp_path, monkeypatch
+):
+    # Untrained policies score 0 on the sparse tasks, so their actions are compared too.
+    taken, step = [], OrderEnforcing.step
+    monkeypatch.setattr(OrderEnforcing, "step", lambda env, a: taken.append(a) or step(env, a))
     exact = "eval_epsilon=0" if recipe == "rainbow" else "normalize=true"
     summary = train(recipe, tmp_path, f"env.id={env_id} {exact}")
-    policy, env = load_policy(tmp_path), make_env(env_id)
-    observation, total, done = (
-        env.reset(seed=derive_seed(derive_seed(0, "evaluation"), 0))[0],
-        0,
-        False,
-    )
+    evaluated, policy, env = taken.copy(), load_policy(tmp_path), make_env(env_id)
+    observation, _ = env.reset(seed=derive_seed(derive_seed(0, "evaluation"), 0))
+    actions, total, done = [], 0, False
     while not done:
-        action = policy.act(observation)
-        assert env.action_space.contains(action)
-        observation, reward, *ends, _ = env.step(action)
+        actions.append(policy.act(observation))
+        assert env.action_space.contains(actions[-1])
+        observation, reward, *ends, _ = env.step(actions[-1])
         total, done = total + reward, any(ends)
+    np.testing.assert_allclose(actions, evaluated[-len(actions) :], atol=1e-5)
     assert total == pytest.approx(summary["eval_return"], rel=1e-5)
+    assert total != 0 or env_id.startswith(("trl/", "MiniGrid"))
 
 
 def test_a_saved_language_policy_keeps_its_words(tmp_path):

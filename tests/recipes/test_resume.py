@@ -31,7 +31,6 @@ MORE = [
     ("sac", "compile=true"),
     pytest.param("sac", "env.id=HalfCheetah-v5 compile=true", marks=pytest.mark.slow),
     ("td3", "env.id=tests.toys:PointGoal-v0 her.strategy=future replay.n_step=2 env.num_envs=3"),
-    ("language_sac", "hindsight.method=hipss hindsight.fit_every=80"),
 ]
 
 
@@ -49,6 +48,23 @@ def test_400_steps_equal_200_and_200_more_in_a_new_process(recipe, settings, tmp
     resumed = helpers.summary(tmp_path / "parts")
     assert all(resumed[key] == whole[key] for key in ("eval_return", "env_steps", "updates"))
     assert whole["updates"] > 0 and whole["compiled"] == ("compile=true" in settings)
+
+
+def test_hipss_resumes_with_a_writer_that_is_training_and_labelling(tmp_path):
+    settings = f"{COMMON} env.id=tests.toys:Signpost-v0 hindsight.method=hipss"
+    settings += " hindsight.fit_every=40 hindsight.fit_updates=8"
+
+    def writer_updates_and_labels():
+        state = helpers.newest_checkpoint(tmp_path / "parts")["parts"]["replay"]["storage"]
+        state = state["hindsight"]
+        return state["writer"]["optimizer"]["state"][0]["step"], len(state["slots"])
+
+    train("language_sac", tmp_path / "whole", f"{settings} total_steps=480")
+    train("language_sac", tmp_path / "parts", f"{settings} total_steps=320")
+    before = writer_updates_and_labels()
+    in_new_process("resume", tmp_path / "parts", "total_steps=480")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert all(0 < old < new for old, new in zip(before, writer_updates_and_labels(), strict=True))
 
 
 @pytest.mark.parametrize(
