@@ -11,7 +11,7 @@ import time
 import timing
 
 from trl_components import assembly
-from trl_components.assembly.loading import load_settings
+from trl_components.settings.loading import load_settings
 
 
 def measure(preset: str, compile: bool, device: str, rounds: int) -> None:

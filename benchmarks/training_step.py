@@ -32,7 +32,7 @@ Train = Callable[[int], Any]
 def ours(options: argparse.Namespace) -> Train:
     """The loop of the recipe, with its `Run`."""
     from trl_components import assembly, modules
-    from trl_components.assembly.loading import load_settings
+    from trl_components.settings.loading import load_settings
 
     kind = {
         "sac": assembly.SACSettings,

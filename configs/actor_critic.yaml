@@ -6,10 +6,20 @@ tau: 0.005              # how far targets move at each of their updates
 policy_delay: 1         # update the actor at every n-th update
 target_delay: null      # null: policy_delay
 reward_scale: 1.0
+unit_norm: false        # keep each unit's incoming weights at a norm of 1
+actor:
+  hidden: null          # null: hidden
+  backbone: plain       # plain, batch_norm or residual
 critic:
+  hidden: null
+  backbone: plain
   members: 2
   layer_norm: false
-  loss: l2              # l2, l1 or smooth_l1 (Huber)
+  loss: l2              # l2, l1 or smooth_l1 (Huber), for a scalar head
+  head: scalar          # scalar, categorical or quantile
+  atoms: 101            # the outputs of a categorical or quantile head
+  v_min: -5.0           # a categorical head's support, which suits normalize_rewards
+  v_max: 5.0
 control:
   every: 0              # steps between control rollouts; 0: none
   episodes: 5

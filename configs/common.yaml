@@ -13,9 +13,16 @@ round_steps: 10         # steps that a process collects between bursts of update
 updates_per_step: 1.0
 batch_size: 256
 hidden: [256, 256]
+activation: relu        # relu, silu, elu, gelu, tanh, mish or leaky_relu
 lr: 0.001               # for each optimiser that has no rate of its own
+lr_schedule:
+  kind: constant        # constant, linear or cosine
+  updates: null         # the rate falls until this update; null: the last of the planned run
+  warmup_updates: 0     # it first rises over this many
+  final: 0.0            # the share of the rate that is left at the end
 gamma: 0.99
 normalize: false        # standardise vector observations by running statistics
+normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within 5
 trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
 text:
   key: instruction      # the entry that holds token ids; a string is found under any name
@@ -42,9 +49,12 @@ eval:
   every: 5000           # 0: only at the end
   episodes: 10
   max_steps: 30000      # an episode is cut here
+  stop_return: null     # stop at the first evaluation with this return
+  stop_success: null    # or with this success rate
 checkpoint:
   every: 25000          # 0: only at the end, and on a signal
   keep: 2
+  policy_every: 0       # steps between snapshots of the policy, which are all kept
 log:
   every: 1000
   logger: null          # tensorboard, wandb or mlflow

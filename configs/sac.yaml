@@ -2,6 +2,7 @@ defaults: [actor_critic, _self_]
 
 target_delay: 1
 subset_size: null       # the target's minimum is over this many random critics; null: all
+min_log_std: -20.0
 alpha:
   init: 1.0
   fixed: false

@@ -1,12 +1,41 @@
 """python continual.py scenario=pendulum method=packnet algorithm=sac"""
 
-from trl_components import assembly
+from __future__ import annotations
+
+from gymnasium import Space
+
+from trl_components import assembly, modules, objectives
+from trl_components.settings import ContinualSettings
 
 
-@assembly.recipe(assembly.ContinualSettings)
-def main(cfg: assembly.ContinualSettings) -> None:
+def make_policy(
+    cfg: ContinualSettings, observation_space: Space, action_space: Space
+) -> modules.Actor:
+    encoder = assembly.build_encoder(cfg, observation_space)
+    backbone = assembly.build_backbone(cfg, "actor")
+    if cfg.algorithm == "td3":
+        return modules.DeterministicActor(encoder, action_space, backbone=backbone)
+    return modules.SquashedGaussianActor(
+        encoder, action_space, backbone=backbone, min_log_std=cfg.min_log_std
+    )
+
+
+def make_loss(cfg: ContinualSettings, actor: modules.Actor) -> objectives.BootstrapLoss:
+    critics = modules.CriticEnsemble(
+        actor.encoder.sibling(),
+        actor.action_space,
+        members=cfg.critic.members,
+        backbone=assembly.build_backbone(cfg, "critic"),
+        head=assembly.build_head(cfg),
+    )
+    loss = objectives.SACLoss if cfg.algorithm == "sac" else objectives.TD3Loss
+    return loss(actor, critics, **cfg.loss_options())
+
+
+@assembly.recipe(ContinualSettings, policy=make_policy)
+def main(cfg: ContinualSettings) -> None:
     """SAC or TD3 over a sequence of tasks, by fine-tuning, anchoring or pruning."""
-    sequence = assembly.TaskSequence(cfg)
+    sequence = assembly.TaskSequence(cfg, make_policy, make_loss)
     with assembly.open_run(cfg, stages=len(cfg.tasks)) as run:
         for task in range(run.stage, len(cfg.tasks)):
             parts = sequence.start(task)

@@ -1,13 +1,28 @@
 """python rainbow.py preset=atari100k env.id=ALE/Alien-v5"""
 
-from trl_components import assembly
+from __future__ import annotations
+
+from gymnasium import Space
+
+from trl_components import assembly, modules, objectives
+from trl_components.settings import RainbowSettings
 
 
-@assembly.recipe(assembly.RainbowSettings)
-def main(cfg: assembly.RainbowSettings) -> None:
+def make_policy(
+    cfg: RainbowSettings, observation_space: Space, action_space: Space
+) -> modules.RainbowNetwork:
+    if cfg.kaixhin_weights is not None:
+        return assembly.build_rainbow_network(cfg, observation_space, action_space)
+    encoder = assembly.build_encoder(cfg, observation_space)
+    return modules.RainbowNetwork(encoder, action_space, **cfg.network_options())
+
+
+@assembly.recipe(RainbowSettings, policy=make_policy)
+def main(cfg: RainbowSettings) -> None:
     """Rainbow with optional auxiliary losses, for discrete actions."""
-    network = assembly.build_rainbow_network(cfg, *assembly.env_spaces(cfg))
-    learner = assembly.build_rainbow(cfg, network)
+    network = make_policy(cfg, *assembly.env_spaces(cfg))
+    loss = objectives.RainbowLoss(network, gamma=cfg.gamma)
+    learner = assembly.build_learner(cfg, loss)
     lost_life = "lost_life" if cfg.life_loss_terminal else None
     collector = assembly.build_collector(cfg, network, terminal_info_key=lost_life)
     replay = assembly.build_replay(cfg, collector)

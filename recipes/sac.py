@@ -1,14 +1,34 @@
 """python sac.py env.id=Hopper-v5 seed=1"""
 
-from trl_components import assembly
-from trl_components.modules import SquashedGaussianActor
+from __future__ import annotations
+
+from gymnasium import Space
+
+from trl_components import assembly, modules, objectives
+from trl_components.settings import SACSettings
 
 
-@assembly.recipe(assembly.SACSettings)
-def main(cfg: assembly.SACSettings) -> None:
+def make_policy(cfg: SACSettings, observation_space: Space, action_space: Space) -> modules.Actor:
+    encoder = assembly.build_encoder(cfg, observation_space)
+    backbone = assembly.build_backbone(cfg, "actor")
+    return modules.SquashedGaussianActor(
+        encoder, action_space, backbone=backbone, min_log_std=cfg.min_log_std
+    )
+
+
+@assembly.recipe(SACSettings, policy=make_policy)
+def main(cfg: SACSettings) -> None:
     """Soft actor-critic, for continuous actions."""
-    actor, critics = assembly.build_networks(cfg, SquashedGaussianActor, *assembly.env_spaces(cfg))
-    learner = assembly.build_sac(cfg, actor, critics)
+    actor = make_policy(cfg, *assembly.env_spaces(cfg))
+    critics = modules.CriticEnsemble(
+        actor.encoder.sibling(),
+        actor.action_space,
+        members=cfg.critic.members,
+        backbone=assembly.build_backbone(cfg, "critic"),
+        head=assembly.build_head(cfg),
+    )
+    loss = objectives.SACLoss(actor, critics, **cfg.loss_options())
+    learner = assembly.build_learner(cfg, loss)
     collector = assembly.build_collector(cfg, actor)
     replay = assembly.build_replay(cfg, collector)
     control = assembly.build_control(cfg, actor, learner)

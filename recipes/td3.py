@@ -1,14 +1,32 @@
 """python td3.py env.id=Hopper-v5 seed=1"""
 
-from trl_components import assembly
-from trl_components.modules import DeterministicActor
+from __future__ import annotations
+
+from gymnasium import Space
+
+from trl_components import assembly, modules, objectives
+from trl_components.settings import TD3Settings
 
 
-@assembly.recipe(assembly.TD3Settings)
-def main(cfg: assembly.TD3Settings) -> None:
+def make_policy(cfg: TD3Settings, observation_space: Space, action_space: Space) -> modules.Actor:
+    encoder = assembly.build_encoder(cfg, observation_space)
+    backbone = assembly.build_backbone(cfg, "actor")
+    return modules.DeterministicActor(encoder, action_space, backbone=backbone)
+
+
+@assembly.recipe(TD3Settings, policy=make_policy)
+def main(cfg: TD3Settings) -> None:
     """Twin delayed DDPG, for continuous actions."""
-    actor, critics = assembly.build_networks(cfg, DeterministicActor, *assembly.env_spaces(cfg))
-    learner = assembly.build_td3(cfg, actor, critics)
+    actor = make_policy(cfg, *assembly.env_spaces(cfg))
+    critics = modules.CriticEnsemble(
+        actor.encoder.sibling(),
+        actor.action_space,
+        members=cfg.critic.members,
+        backbone=assembly.build_backbone(cfg, "critic"),
+        head=assembly.build_head(cfg),
+    )
+    loss = objectives.TD3Loss(actor, critics, **cfg.loss_options())
+    learner = assembly.build_learner(cfg, loss)
     hindsight, info_keys = assembly.build_her(cfg)
     collector = assembly.build_collector(
         cfg, actor, exploration_noise=cfg.exploration_noise, info_keys=info_keys

@@ -1,20 +1,39 @@
 """python vaml.py preset=hopper model.loss=vagram"""
 
-from trl_components import assembly
-from trl_components.data import mixed_batches
-from trl_components.modules import SquashedGaussianActor
+from __future__ import annotations
+
+from gymnasium import Space
+
+from trl_components import assembly, data, modules, objectives
+from trl_components.settings import VAMLSettings
 
 
-@assembly.recipe(assembly.VAMLSettings)
-def main(cfg: assembly.VAMLSettings) -> None:
+def make_policy(cfg: VAMLSettings, observation_space: Space, action_space: Space) -> modules.Actor:
+    encoder = assembly.build_encoder(cfg, observation_space)
+    backbone = assembly.build_backbone(cfg, "actor")
+    return modules.SquashedGaussianActor(
+        encoder, action_space, backbone=backbone, min_log_std=cfg.min_log_std
+    )
+
+
+@assembly.recipe(VAMLSettings, policy=make_policy)
+def main(cfg: VAMLSettings) -> None:
     """SAC that learns from short rollouts of a value-aware dynamics model."""
     spaces = assembly.env_spaces(cfg)
-    actor, critics = assembly.build_networks(cfg, SquashedGaussianActor, *spaces)
-    learner = assembly.build_sac(cfg, actor, critics)
+    actor = make_policy(cfg, *spaces)
+    critics = modules.CriticEnsemble(
+        actor.encoder.sibling(),
+        actor.action_space,
+        members=cfg.critic.members,
+        backbone=assembly.build_backbone(cfg, "critic"),
+        head=assembly.build_head(cfg),
+    )
+    loss = objectives.SACLoss(actor, critics, **cfg.loss_options())
+    learner = assembly.build_learner(cfg, loss)
     collector = assembly.build_collector(cfg, actor)
     replay = assembly.build_replay(cfg, collector)
     dreamer, imagined = assembly.build_imagination(cfg, actor, *spaces)
-    early_fitter, fitter = assembly.build_fitters(cfg, dreamer.model, learner.loss)
+    early_fitter, fitter = assembly.build_fitters(cfg, dreamer.model, loss)
 
     with assembly.open_run(cfg) as run:
         run.track(
@@ -38,7 +57,7 @@ def main(cfg: assembly.VAMLSettings) -> None:
                 starts = replay.sample(cfg.rollout.per_step * collector.frames_per_batch)
                 imagined.extend(dreamer.collect(starts, run.steps))
             fresh = cfg.rollout.per_step * cfg.rollout.keep_steps * dreamer.length_at(run.steps)
-            for batch in mixed_batches(
+            for batch in data.mixed_batches(
                 replay, imagined, run.updates_due, real_share=share, newest=fresh
             ):
                 learner.update(batch)

@@ -90,7 +90,8 @@ def start_process(function, *args):
     """A new process, forked from one that has done the slow imports and nothing else."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        ["trl_components.assembly", "matplotlib.figure", "torch._dynamo"]
+        [f"trl_components.assembly.{name}" for name in ("runs", "continual", "vaml", "hindsight")]
+        + ["matplotlib.figure", "torch._dynamo"]
     )
     process = context.Process(target=function, args=args)
     process.start()

@@ -14,19 +14,21 @@ import pytest
 
 import trl_components
 from trl_components import cli, errors
-from trl_components.assembly.loading import load_settings, presets
+from trl_components.settings.loading import load_settings
+from trl_components.settings.sources import presets
 
 HERE = Path(__file__).parent
 FIRST_RECIPES = "sac td3 goal_sac language_sac rainbow vaml continual"
 # Builders and loaders make these, so their constructors are not public.
-MADE_BY_THE_LIBRARY = {"Run", "Policy", "Episode", "Evaluation"}
+MADE_BY_THE_LIBRARY = {"Recipe", "Policy", "Episode", "Evaluation"}
 # Members that only the library's other parts call.
 BETWEEN_OUR_PARTS = {
     *("check_filled", "head", "observe", "relabel"),
     *("describe", "from_description", "images", "packed", "task_weights"),
     *("get_extra_state", "set_extra_state", "standardize"),
     *("one_percent_of", "online_params", "per_member", "value_gradients"),
-    *("keys", "label", "parameters"),
+    *("keys", "label", "parameters", "completed", "has_checkpoint", "entries", "scale"),
+    *("frames_at", "round_frames", "total_frames", "updates_by", "warmup_frames", "begin"),
 }
 
 
@@ -38,14 +40,14 @@ def signature(function):
 
 def describe(path, value):
     if not inspect.isclass(value):
-        return [path + signature(value)]
-    if path.endswith("Settings"):
-        return [path]
-    lines = [path if value.__name__ in MADE_BY_THE_LIBRARY else path + signature(value.__init__)]
+        return [path + signature(value) if inspect.isfunction(value) else path]
+    if path.startswith("assembly") and path.endswith("Settings"):
+        return [path]  # It is described under `settings`.
+    is_made = value.__name__ in MADE_BY_THE_LIBRARY or path.startswith(("settings", "protocols"))
+    lines = [path if is_made else path + signature(value.__init__)]
     ours = [cls for cls in value.__mro__ if cls.__module__.startswith("trl_components")]
-    fields = (
-        {f.name for f in dataclasses.fields(value)} if dataclasses.is_dataclass(value) else set()
-    )
+    has_fields = dataclasses.is_dataclass(value) and not path.startswith("settings")
+    fields = {field.name for field in dataclasses.fields(value)} if has_fields else set()
     for name in sorted(fields | {name for cls in ours for name in vars(cls)}):
         member = getattr(value, name, None)
         if name.startswith("_") or name in BETWEEN_OUR_PARTS:
@@ -66,7 +68,7 @@ def setting_values(settings, prefix=""):
 
 
 def loaded(recipe, **overrides):
-    cfg = load_settings(cli._recipe(recipe).main.settings, overrides)
+    cfg = load_settings(cli._recipe(recipe).settings, overrides)
     return dict(setting_values(dataclasses.asdict(cfg)))
 
 
@@ -95,7 +97,7 @@ def listed(recipes):
 def interface():
     lines = describe("load_policy", trl_components.load_policy)
     for package in pkgutil.iter_modules(trl_components.__path__):
-        if package.ispkg:
+        if package.ispkg or package.name == "protocols":
             module = importlib.import_module(f"trl_components.{package.name}")
             for name in getattr(module, "__all__", ()):
                 lines += describe(f"{package.name}.{name}", getattr(module, name))
@@ -137,7 +139,9 @@ def keeps(new, old):
     if not new.startswith(old[: old.index("(") + 1]):
         return False
     (positional, keyword, starred), was = parameters(new), parameters(old)
-    added = {*positional[len(was[0]) :], *keyword}
+    # A keyword argument that was required may have gained a default.
+    required = {name for name, default in was[1] if default is None}
+    added = {*positional[len(was[0]) :], *((n, None if n in required else x) for n, x in keyword)}
     return (
         positional[: len(was[0])] == was[0]
         and was[1] <= added
@@ -150,6 +154,7 @@ def keeps(new, old):
     ("new", "old", "kept"),
     [
         ("f(a, b=1, *, c=2, d=3)", "f(a, *, c=2)", True),
+        ("f(*, a=None)", "f(*, a)", True),
         ("f(a, b)", "f(a)", False),
         ("f(b=1, a=0)", "f(a=0)", False),
         ("f(*, c=3)", "f(*, c=2)", False),

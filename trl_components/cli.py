@@ -8,10 +8,17 @@ import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trl_components.errors import InputError, suggest
+from trl_components.runs.folder import RunFolder
 
+if TYPE_CHECKING:
+    from trl_components.assembly import Recipe
+    from trl_components.runs import Policy
+    from trl_components.settings import Settings
+
+ENTRY_POINTS = "trl_components.recipes"
 RECIPES = {
     "sac": "soft actor-critic, for continuous actions",
     "td3": "TD3, for continuous actions",
@@ -25,7 +32,7 @@ _TOOLS = {
     "resume": "RUN_DIR [total_steps=N]: continue or extend a run",
     "eval": "RUN_DIR [--episodes N] [--video FILE]: score or film a run's policy",
     "report": "RUN_DIR... [--out DIR]: a table and curves over seeds",
-    "export": "RUN_DIR [--out FILE]: the policy as a torch.export program",
+    "export": "RUN_DIR [--out FILE]: the policy as a torch.export program, or ONNX",
 }
 
 
@@ -35,10 +42,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(_usage())
     elif command == "--version":
         print(importlib.metadata.version("trl-components"))
-    elif command in RECIPES:
-        _recipe(command).main(rest)
     elif command in _TOOLS:
-        # Imported late, like all that needs torch, so that --help answers at once.
+        # Imported late, as most is here, so that --help answers at once.
         from trl_components.assembly.command import messages
 
         options = _parser(command).parse_intermixed_args(rest)
@@ -46,19 +51,22 @@ def main(argv: Sequence[str] | None = None) -> None:
             {"resume": _resume, "eval": _eval, "report": _report, "export": _export}[command](
                 options
             )
+    elif command in RECIPES or command in _registered():
+        _recipe(command)(rest)
     else:
-        hint = suggest(command, [*RECIPES, *_TOOLS])
+        hint = suggest(command, [*RECIPES, *_TOOLS, *_registered()])
         print(f"error: There is no command {command!r}.{hint}\n\n{_usage()}", file=sys.stderr)
         raise SystemExit(2)
 
 
 def _usage() -> str:
     def listed(commands: dict[str, str]) -> str:
-        return "\n".join(f"  {name:<14}{text}" for name, text in commands.items())
+        return "\n".join(f"  {name:<13} {text}" for name, text in commands.items())
 
+    others = {name: f"from {point.module}" for name, point in _registered().items()}
     return (
         "usage: trl-components RECIPE [name=value ...]    (RECIPE --help lists the settings)\n\n"
-        f"Recipes:\n{listed(RECIPES)}\n\nCommands on run folders:\n{listed(_TOOLS)}"
+        f"Recipes:\n{listed(RECIPES | others)}\n\nCommands on run folders:\n{listed(_TOOLS)}"
     )
 
 
@@ -74,12 +82,15 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument("--video", type=_path, metavar="FILE", help="a .gif or .mp4 to write")
     if command in ("eval", "export"):
         parser.add_argument("--task", type=int, help="of a run over several tasks, from 0")
+        parser.add_argument("--step", type=int, help="the snapshot that was taken at this step")
     if command == "report":
         parser.add_argument("--out", type=_path, metavar="DIR", default=Path("report"))
         ignored = "a setting that is not to tell runs apart, such as init_from"
         parser.add_argument("--ignore", action="append", default=[], metavar="NAME", help=ignored)
     if command == "export":
-        parser.add_argument("--out", type=_path, metavar="FILE", help="default: RUN_DIR/policy.pt2")
+        parser.add_argument(
+            "--out", type=_path, metavar="FILE", help="RUN_DIR/policy.pt2, or a .onnx file"
+        )
     return parser
 
 
@@ -87,49 +98,91 @@ def _path(text: str) -> Path:
     return Path(text).expanduser()
 
 
-def _recipe(name: str) -> Any:
-    if name not in RECIPES:
-        raise InputError(f"This release has no recipe {name!r}. Upgrade trl-components.")
-    return importlib.import_module(f"trl_components.recipes.{name}")
+def _registered() -> dict[str, importlib.metadata.EntryPoint]:
+    """The recipes of other packages. They cannot take the name of one of our commands."""
+    points = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    return {point.name: point for point in points if point.name not in {*RECIPES, *_TOOLS}}
+
+
+def _recipe(name: str) -> "Recipe":
+    if name in RECIPES:
+        return importlib.import_module(f"trl_components.recipes.{name}").main
+    if name not in _registered():
+        raise InputError(f"There is no recipe {name!r}. Install it, or upgrade trl-components.")
+    return _registered()[name].load()
+
+
+def _recipe_of(run_dir: Path, config: dict[str, Any]) -> "Recipe | None":
+    """The recipe that made a run, or None if it is a script that the folder does not hold."""
+    from trl_components.assembly import Recipe
+    from trl_components.assembly.command import allow_local_modules
+    from trl_components.assembly.scripts import Origin
+
+    if "recipe" not in config:
+        raise InputError(f"{run_dir} was made without a recipe, so only its own program knows it.")
+    allow_local_modules()
+    if "script" not in config:
+        return _recipe(config["recipe"])
+    origin = Origin.read(RunFolder(run_dir))
+    found = origin and origin.import_recipe()
+    return found if isinstance(found, Recipe) else None
 
 
 def _resume(options: argparse.Namespace) -> None:
-    from trl_components.runs.folder import RunFolder
-
     config = RunFolder(options.run_dir).read_config()
-    if "script" in config:
+    recipe = _recipe_of(options.run_dir, config)
+    if recipe is None:
         raise InputError(
             f"This run was made by your own recipe, so only that can continue it:\n"
             f"  python {config['script']} run_dir={shlex.quote(str(options.run_dir))} resume=true"
         )
     folder = str(options.run_dir).replace("${", r"\${")
-    _recipe(config["recipe"]).main([*options.overrides, f"run_dir='{folder}'", "resume=true"])
+    recipe([*options.overrides, f"run_dir='{folder}'", "resume=true"])
+
+
+def _policy(
+    options: argparse.Namespace, recipe: "Recipe | None", cfg: "Settings | None"
+) -> "Policy":
+    """The stored policy, in the recipe's own network if the library cannot rebuild it."""
+    from trl_components.assembly import env_spaces
+    from trl_components.runs.policy import load_policy, read_policy
+
+    actor = None
+    if read_policy(options.run_dir, options.step)["actor"] is None:
+        if recipe is None or recipe.make_policy is None or cfg is None:
+            raise InputError(
+                f"The policy in {options.run_dir} is not one of the library's networks, and its "
+                "recipe does not say how to build it. Give assembly.recipe a `policy` function, "
+                "and run the script once more with resume=true."
+            )
+        actor = recipe.make_policy(cfg, *env_spaces(cfg))
+    return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 
 
 def _eval(options: argparse.Namespace) -> None:
-    from trl_components.assembly.command import allow_local_modules
-    from trl_components.assembly.loading import stored_settings
     from trl_components.assembly.parts import scorer
-    from trl_components.runs import load_policy
-    from trl_components.runs.folder import RunFolder
+    from trl_components.assembly.scripts import Origin
     from trl_components.runs.video import check_video_path, record_video
     from trl_components.seeding import derive_seed
+    from trl_components.settings import ContinualSettings
+    from trl_components.settings.loading import stored_settings
 
     if options.video is not None:
         check_video_path(options.video)
-    config = RunFolder(options.run_dir).read_config()
+    folder = RunFolder(options.run_dir)
+    config = folder.read_config()
+    recipe, origin = _recipe_of(options.run_dir, config), Origin.read(folder)
     changes = {"seed": options.seed, "eval.episodes": options.episodes}
-    cfg = stored_settings(_recipe(config["recipe"]).main.settings, config, changes)
-    policy = load_policy(options.run_dir, options.task)
-    allow_local_modules()
-    if "script" in config:
+    cfg = stored_settings((recipe or _recipe(config["recipe"])).settings, config, changes)
+    policy = _policy(options, recipe, cfg)
+    if recipe is None or (origin is not None and origin.own_score):
         warnings.warn(
-            f"{config['script']} made this run. If it changes the environment in code, this "
-            f"score is of the plain {cfg.env.id}, and not comparable with the run's.",
+            f"{config['script']} made this run. If it changes the environment or the scoring in "
+            f"code, this score is of the plain {cfg.env.id}, and not comparable with the run's.",
             stacklevel=1,
         )
     make = cfg.env_factory(policy.task)
-    if cfg.recipe == "continual":
+    if isinstance(cfg, ContinualSettings):
         print(f"Task {policy.task}.")
     result = scorer(cfg, env=make)(policy)
     success = "" if result.success_rate is None else f", success {result.success_rate:.0%}"
@@ -143,20 +196,28 @@ def _eval(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from trl_components.runs.report import write_report
+    from trl_components.reports.report import write_report
 
     print(write_report(options.run_dir, options.out, options.ignore))
     print(f"\nWrote the report to {options.out}.")
 
 
 def _export(options: argparse.Namespace) -> None:
-    from trl_components.runs import load_policy
-    from trl_components.runs.export import export_policy
+    from trl_components.runs import export_policy
+    from trl_components.runs.policy import read_policy
+    from trl_components.settings.loading import stored_settings
 
+    folder, recipe, cfg = RunFolder(options.run_dir), None, None
     path = options.out or options.run_dir / "policy.pt2"
-    inputs = export_policy(load_policy(options.run_dir, options.task), path)
-    print(f"Wrote {path}. torch.export.load(path).module() takes, in this order:")
-    print("\n".join(f"  {line}" for line in inputs))
+    if folder.holds(path):
+        raise InputError(f"{path} is one of the run's own files. Choose another name for --out.")
+    if read_policy(options.run_dir, options.step)["actor"] is None:
+        recipe = _recipe_of(options.run_dir, config := folder.read_config())
+        cfg = stored_settings(recipe.settings, config, {}) if recipe else None
+    inputs = export_policy(_policy(options, recipe, cfg), path)
+    is_onnx = path.suffix.lower() == ".onnx"
+    user = "Its inputs are" if is_onnx else "torch.export.load(path).module() takes, in this order"
+    print(f"Wrote {path}. {user}:", *inputs, sep="\n  ")
 
 
 if __name__ == "__main__":

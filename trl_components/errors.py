@@ -2,10 +2,11 @@
 
 import difflib
 import importlib
+import signal
 from collections.abc import Iterable
 from types import ModuleType
 
-__all__ = ["InputError", "NonFiniteError", "RunError"]
+__all__ = ["InputError", "Interrupted", "NonFiniteError", "RunError"]
 
 
 class InputError(ValueError):
@@ -18,6 +19,12 @@ class RunError(RuntimeError):
 
 class NonFiniteError(RunError):
     """An observation, action, reward, loss or gradient is NaN or infinite."""
+
+
+class Interrupted(RunError):
+    """A signal stopped the run, after a checkpoint."""
+
+    exit_code = 128 + signal.SIGTERM
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

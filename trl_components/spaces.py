@@ -1,21 +1,25 @@
 """How Gymnasium spaces map to TensorDict entries, for collectors and networks alike."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch
 from gymnasium import spaces
+from torchrl import data as specs
 
 from trl_components.errors import InputError
 
 Key = str | tuple[str, ...]
+Observation = Mapping[Any, torch.Tensor]
+"""A TensorDict, or a plain dict with the same keys."""
+Space: TypeAlias = spaces.Space | specs.TensorSpec
 
 INSTRUCTION = "instruction"
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
-_RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error"}
+_RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error", "n_step"}
 
 
 @dataclass(frozen=True)
@@ -36,10 +40,13 @@ class Entry:
         """This entry of a raw observation, as a new array (text stays a string)."""
         for name in self.path:
             observation = observation[name]
+        return self.convert(observation)
+
+    def convert(self, value: Any) -> Any:
         if self.kind == "text":
-            return observation
+            return value
         # Always a copy: some environments write every observation into the same array.
-        array: np.ndarray = np.array(observation, dtype=self.dtype)
+        array: np.ndarray = np.array(value, dtype=self.dtype)
         if array.shape != self.space.shape:
             raise InputError(
                 f"The observation entry {self.key!r} has shape {array.shape}, "
@@ -48,12 +55,12 @@ class Entry:
         return array
 
 
-def observation_entries(space: spaces.Space, text_key: str | None = None) -> list[Entry]:
+def observation_entries(space: Space, text_key: str | None = None) -> list[Entry]:
     """The entries of an observation space.
 
     Text goes under `instruction`. So does the entry `text_key`, which may hold token ids.
     """
-    entries = list(_entries(space, (), text_key))
+    entries = list(_entries(as_space(space), (), text_key))
     keys = [entry.key for entry in entries]
     if keys.count(INSTRUCTION) > 1:
         raise InputError("An observation may hold one instruction, but this one holds several.")
@@ -89,17 +96,52 @@ def _entries(space: Any, path: tuple[str, ...], text_key: str | None) -> Iterato
         )
 
 
-def action_bounds(space: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The finite float32 bounds of a Gymnasium `Box` or a TorchRL `Bounded` spec."""
-    box = getattr(space, "space", space)
-    if not hasattr(box, "low"):
-        raise InputError(f"Continuous actions with bounds are needed here, not {space}.")
-    if isinstance(space, spaces.Box) and not np.issubdtype(space.dtype, np.floating):
-        raise InputError(f"Continuous actions are needed here, but {space} holds integers.")
+def as_space(space: Space) -> spaces.Space:
+    """A Gymnasium space as it is, or the one that says what a TorchRL spec says."""
+    if isinstance(space, spaces.Space):
+        return space
+    spec = space
+    if isinstance(spec, specs.Composite):
+        while spec.ndim:  # The leading dimensions count environments.
+            spec = spec[0]
+        return spaces.Dict([(key, as_space(x)) for key, x in spec.items() if x is not None])
+    if isinstance(spec, specs.OneHot | specs.Binary):
+        return spaces.MultiBinary(list(spec.shape))
+    if isinstance(spec, specs.MultiCategorical):
+        return spaces.MultiDiscrete(spec.nvec.cpu().numpy())
+    if isinstance(spec, specs.Categorical):
+        return (
+            spaces.MultiDiscrete(np.full(spec.shape, spec.n))
+            if spec.ndim
+            else spaces.Discrete(spec.n)
+        )
+    if not isinstance(spec, specs.Bounded | specs.Unbounded):
+        raise InputError(f"A Gymnasium space or a TorchRL spec is needed here, not {spec!r}.")
+    low, high = (bound.cpu().numpy() for bound in (spec.space.low, spec.space.high))
+    if isinstance(spec, specs.Unbounded) and low.dtype.kind == "f":
+        return spaces.Box(-np.inf, np.inf, tuple(spec.shape), low.dtype.type)
+    return spaces.Box(low, high, tuple(spec.shape), low.dtype.type)
+
+
+def as_action_space(space: Space) -> spaces.Space:
+    """Like `as_space`, and of a composite spec it takes the one entry, or the one named action."""
+    if not isinstance(space, specs.Composite):
+        return as_space(space)
+    while space.ndim:
+        space = space[0]
+    leaves = [spec for spec in space.values(True, True) if spec is not None]
+    return as_space(leaves[0] if len(leaves) == 1 else space.get("action", None))
+
+
+def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
+    """The finite float32 bounds of continuous actions."""
+    box = as_action_space(space)
+    if not isinstance(box, spaces.Box) or box.dtype.kind != "f":
+        fits = " Use the rainbow recipe." if isinstance(box, spaces.Discrete) else ""
+        raise InputError(f"This method needs continuous actions, and they are {box}.{fits}")
     low, high = (
         torch.as_tensor(x).to("cpu", torch.float32, copy=True) for x in (box.low, box.high)
     )
-    # TorchRL writes "unbounded" as the largest float, whose range overflows.
     if not torch.isfinite(high - low).all():
         raise InputError(
             f"Action bounds must be finite, but they are {low.tolist()} to {high.tolist()}. "

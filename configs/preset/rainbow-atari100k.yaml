@@ -1,6 +1,6 @@
 # @package _global_
 # Data-efficient Rainbow (van Hasselt et al. 2019).
-defaults: [preset/rainbow-atari, _self_]
+defaults: [rainbow-atari, _self_]
 
 trunk: data_efficient
 hidden: [256]

@@ -1,5 +1,5 @@
 # @package _global_
-defaults: [preset/vaml-halfcheetah, _self_]
+defaults: [vaml-halfcheetah, _self_]
 
 env: {id: Hopper-v5}
 total_steps: 125000

@@ -63,7 +63,7 @@ REFUSALS = [
     ("continual", "tasks=[{name:a},{gravty:2}]", r"tasks\[1\].gravty"),
     ("continual", "tasks=[{name:a},{gravity:2}]", "apply to MuJoCo"),
     ("continual", "tasks=[{zero_actions:[1]}]", "indices 0 to 0"),
-    ("continual", "policy_noise=0.5", "policy_noise has no effect with algorithm=sac"),
+    ("continual", "policy_noise=0.5", "Nothing in this run applies policy_noise=0.5"),
     ("sac", "init_from=nowhere", "no saved policy in nowhere"),
     ("sak", "", "no command 'sak'. Did you mean 'sac'"),
 ]

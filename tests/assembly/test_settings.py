@@ -1,21 +1,25 @@
+import dataclasses
 import importlib
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import hydra
+import pydantic
 import pytest
 import torch
 import yaml
 
 from tests.helpers import TINY, arguments, assert_same_run, refusal, summary, train
-from trl_components import cli, load_policy
+from trl_components import assembly, cli, load_policy
 from trl_components.assembly import ContinualSettings, SACSettings
-from trl_components.assembly.arguments import parse_arguments
-from trl_components.assembly.loading import load_settings, presets
 from trl_components.errors import InputError
 from trl_components.modules import SquashedGaussianActor
 from trl_components.runs import Run, load_weights
+from trl_components.settings.arguments import parse_arguments
+from trl_components.settings.loading import load_settings
+from trl_components.settings.sources import packaged, presets
 
 ROOT = Path(__file__).parents[2]
 
@@ -122,19 +126,72 @@ def test_a_sweep_gives_each_run_a_folder(launcher, tmp_path, monkeypatch):
     assert summary(folders[-1])["env_steps"] == 100
 
 
-def test_a_copied_recipe_with_its_own_network_resumes_by_being_run_again(tmp_path, capsys):
-    source = (ROOT / "recipes/sac.py").read_text()
+def test_a_copied_recipe_with_a_swapped_layer_resumes_and_asks_for_its_module(tmp_path):
+    source = (ROOT / "tests/fixtures/release-1/recipes/sac.py").read_text()
     edit = "    import torch\n    actor.net[1] = torch.nn.Tanh()\n    learner = "
     (tmp_path / "mine.py").write_text(source.replace("    learner = ", edit))
-    for extra in ([], ["resume=true", "total_steps=120"]):
-        command = [sys.executable, "mine.py", *TINY.split(), "run_dir=run", *extra]
-        subprocess.run(command, cwd=tmp_path, check=True)
+    subprocess.run(
+        [sys.executable, "mine.py", *TINY.split(), "run_dir=run"], cwd=tmp_path, check=True
+    )
+    cli.main(["resume", str(tmp_path / "run"), "total_steps=120"])
     assert summary(tmp_path / "run")["updates"] == 70
-    assert "python mine.py" in refusal(capsys, ["resume", tmp_path / "run"])
-    with pytest.raises(InputError, match="load_weights"):
+    with pytest.raises(InputError, match="actor="):
         load_policy(tmp_path / "run")
     env = settings().env_factory()()
     actor = SquashedGaussianActor(env.observation_space, env.action_space, hidden=[16])
     before = actor.net[0].weight.clone()
     load_weights(tmp_path / "run", actor)
     assert not torch.equal(actor.net[0].weight, before)
+
+
+@pytest.mark.parametrize("decorate", [dataclasses.dataclass, pydantic.dataclasses.dataclass, None])
+def test_a_subclass_gives_new_defaults(decorate):
+    class Mine(SACSettings):
+        gamma: float = 0.5
+        tau = 0.25
+        alpha = {"init": 0.125}
+        widths: list[int] = dataclasses.field(default_factory=lambda: [3])
+
+    kind = assembly.recipe(decorate(Mine) if decorate else Mine)(lambda cfg: None).settings
+    cfg = load_settings(kind, {})
+    assert (cfg.gamma, cfg.tau, cfg.alpha.init, cfg.alpha.fixed, cfg.widths) == (
+        0.5,
+        0.25,
+        0.125,
+        False,
+        [3],
+    )
+    assert load_settings(kind, {"gamma": 0.75, "preset": "redq"}).gamma == 0.75
+
+
+@pytest.mark.parametrize("recipe", cli.RECIPES)
+def test_help_and_mistakes_are_answered_without_torch(recipe):
+    code = f"""
+import contextlib, runpy, sys
+from trl_components import cli
+for argv in ("--help", "{recipe} --help", "{recipe} lrr=1", "{recipe} -m lr=1,x"):
+    with contextlib.suppress(SystemExit):
+        cli.main(argv.split())
+runpy.run_path("{ROOT}/recipes/{recipe}.py")["main"](["-h"])
+assert "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+    assert done.stdout.count("total_steps:") == 2 and done.stderr.count("error: ") == 2
+
+
+def test_settings_load_inside_a_users_own_hydra_application():
+    with hydra.initialize(version_base="1.3"):
+        assert packaged("td3", "preset/td3-paper")["lr"] == 0.0003
+        assert hydra.compose(overrides=["+mine=1"]).mine == 1
+
+
+def test_optuna_looks_for_the_highest_return(tmp_path):
+    search = "-m hydra/sweeper=optuna hydra.sweeper.n_trials=3 hydra.sweeper.sampler.seed=0"
+    search += f" hydra.sweeper.storage='sqlite:///{tmp_path}/study.db'"
+    search += " lr=tag(log,interval(1e-4,1e-1)) activation=choice(elu,tanh) seed=3"
+    cli.main(arguments("sac", tmp_path, search))
+    configs = [yaml.safe_load(x.read_text()) for x in sorted(tmp_path.glob("trial-*/config.yaml"))]
+    assert len({config["lr"] for config in configs}) == 3
+    assert all(x["activation"] in ("elu", "tanh") and x["seed"] == 3 for x in configs)
+    best = yaml.safe_load((tmp_path / ".hydra/optimization_results.yaml").read_text())["best_value"]
+    assert best == max(summary(folder)["eval_return"] for folder in tmp_path.glob("trial-*"))

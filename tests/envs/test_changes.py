@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from trl_components.assembly import ContinualSettings
-from trl_components.assembly.loading import CONFIGS, load_settings
 from trl_components.envs import change_env, make_env
 from trl_components.errors import InputError
+from trl_components.settings.loading import load_settings
+from trl_components.settings.sources import CONFIGS
 
 
 def moved(env_id, changes, *, height=0.0, speed=0.0, steps=1, torque=0.0):

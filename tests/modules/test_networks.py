@@ -10,7 +10,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from tests.helpers import box, transitions
 from trl_components import modules
 from trl_components.errors import InputError
-from trl_components.modules.description import describe_actor
+from trl_components.modules.description import describe_network
 from trl_components.modules.images import ImageLayout
 from trl_components.modules.rainbow import NoisyLinear
 from trl_components.modules.recurrent import InstructionEncoder
@@ -141,6 +141,6 @@ def test_both_forms_of_the_noisy_layer_agree():
 
 def test_an_altered_actor_is_not_described_as_the_librarys():
     actor = modules.DeterministicActor(box(3), box(2), hidden=[4])
-    assert describe_actor(actor)["kind"] == "deterministic"
+    assert describe_network(actor)["kind"] == "deterministic"
     actor.net[1] = nn.Tanh()
-    assert describe_actor(actor) is None
+    assert describe_network(actor) is None

@@ -6,13 +6,15 @@ import sys
 
 import imageio.v2 as imageio
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 
 from tests.helpers import refusal, train
 from trl_components import cli, load_policy
+from trl_components.collectors import GymCollector
+from trl_components.reports.statistics import bootstrap_interval, interquartile_mean
 from trl_components.runs.folder import RunFolder
-from trl_components.runs.statistics import bootstrap_interval, interquartile_mean
 
 
 @pytest.mark.parametrize("suffix", ["gif", "mp4"])
@@ -56,6 +58,33 @@ def test_exported_policies_run_without_this_library(tmp_path):
         "    torch.testing.assert_close(policy(*inputs), actions)"
     )
     subprocess.run([sys.executable, "-c", code, *inputs], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("sac", "normalize=true actor.backbone=batch_norm"),
+        ("language_sac", "text.max_length=4"),
+        ("rainbow", "env.id=trl/Catch-v0"),
+    ],
+)
+def test_onnxruntime_acts_as_the_policy_does(recipe, settings, tmp_path):
+    train(recipe, tmp_path, settings)
+    cli.main(["export", str(tmp_path), "--out", str(tmp_path / "new folder/p.onnx")])
+    session = onnxruntime.InferenceSession(tmp_path / "new folder/p.onnx")
+    policy, env_id = load_policy(tmp_path), RunFolder(tmp_path).read_config()["env"]["id"]
+    steps = GymCollector(
+        env_id, frames_per_batch=7, seed=0, vocabulary=policy.vocabulary
+    ).collect()[0]
+    for rows in (steps, steps[:1]):
+        (actions,) = session.run(["action"], {key: rows[key].numpy() for key in policy.in_keys})
+        np.testing.assert_allclose(actions, policy(rows.copy())["action"], atol=1e-5)
+
+
+def test_export_does_not_overwrite_the_run(tmp_path, capsys):
+    train("sac", tmp_path)
+    for name in ("policy.safetensors", "checkpoints/../metrics.csv", "checkpoints/p.pt2"):
+        assert "run's own files" in refusal(capsys, ["export", tmp_path, "--out", tmp_path / name])
 
 
 def test_interquartile_mean_and_its_interval():

@@ -6,9 +6,9 @@ from torch.testing import assert_close
 from torchrl.objectives import SoftUpdate
 
 from trl_components import assembly, modules
-from trl_components.assembly import actor_critic, rainbow
-from trl_components.assembly.arguments import parse_arguments
-from trl_components.assembly.loading import load_settings
+from trl_components.assembly import learners
+from trl_components.settings.arguments import parse_arguments
+from trl_components.settings.loading import load_settings
 
 ALL_FIVE = " ".join(
     f"auxiliary.{x}=1" for x in ("future", "reward", "byol", "autoencoder", "rotation")
@@ -88,8 +88,7 @@ def test_compiled_agrees_with_eager(name, request):
 def test_no_update_reads_from_the_device(name, monkeypatch):
     cfg, actor, _ = build(name)
     data = batches(cfg, actor, 2)
-    for module in (actor_critic, rainbow):
-        monkeypatch.setattr(module, "learner_device", lambda cfg: torch.device("meta"))
+    monkeypatch.setattr(learners, "learner_device", lambda cfg: torch.device("meta"))
     # Neither this check of TorchRL's updaters nor fused Adam has a kernel for the device.
     monkeypatch.setattr(torch.Tensor, "is_set_to", lambda *_: False)
     parts = [

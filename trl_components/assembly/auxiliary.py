@@ -1,38 +1,37 @@
-"""Settings and wiring of auxiliary losses, for any recipe whose encoder reads an image."""
+"""Auxiliary losses, from settings, for any recipe whose encoder reads an image."""
 
+import dataclasses
 import functools
 from typing import Any
 
-from pydantic.dataclasses import dataclass
-from torchrl.objectives import LossModule, SoftUpdate
+from torch import nn
 
 from trl_components import objectives
-from trl_components.assembly import settings as types
-from trl_components.assembly.settings import RULES
 from trl_components.errors import InputError
-from trl_components.modules.images import SMALL_IMAGE
+from trl_components.modules import Encoder
+from trl_components.modules.images import SMALL_IMAGE, ImageLayout
+from trl_components.settings.base import AuxiliarySettings
+from trl_components.training.groups import critics_of, innermost
 
 
-@dataclass(config=RULES)
-class AuxiliarySettings:
-    coefficient: types.NonNegative
-    future: types.NonNegative
-    reward: types.NonNegative
-    byol: types.NonNegative
-    autoencoder: types.NonNegative
-    rotation: types.NonNegative
-    shift: types.CountOrZero | None
-    shift_main: bool
-
-    @property
-    def needs_one_step(self) -> bool:
-        return self.coefficient * (self.future + self.reward) > 0
-
-
-def with_auxiliary(
-    settings: AuxiliarySettings, main: LossModule, encoder: Any, action_space: Any
-) -> tuple[LossModule, list[str], list[Any], list[SoftUpdate]]:
-    """The loss to train, and the loss keys, parameters and target updaters that were added."""
+def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
+    """`loss`, joined by the auxiliary losses that have a weight."""
+    values = dataclasses.asdict(settings)
+    coefficient, shift, shift_main = (values.pop(x) for x in ("coefficient", "shift", "shift_main"))
+    weights = {
+        name: coefficient * weight for name, weight in values.items() if coefficient * weight
+    }
+    if not weights and not shift_main:
+        return loss
+    main = innermost(loss)
+    valuing = getattr(main, critics_of(main) or "", main)
+    images = [x for x in valuing.modules() if isinstance(x, Encoder) and hasattr(x, "image_space")]
+    if len(images) != 1:
+        raise InputError(f"The auxiliary settings need one image to observe, not {len(images)}.")
+    (image,) = images
+    action_space = next(
+        (x.action_space for x in main.modules() if hasattr(x, "action_space")), None
+    )
     makers: dict[str, Any] = {
         "future": functools.partial(objectives.FutureLoss, action_space=action_space),
         "reward": objectives.RewardLoss,
@@ -40,20 +39,7 @@ def with_auxiliary(
         "autoencoder": objectives.AutoencoderLoss,
         "rotation": objectives.RotationLoss,
     }
-    weights = {name: settings.coefficient * getattr(settings, name) for name in makers}
-    chosen = [name for name, weight in weights.items() if weight]
-    if not chosen and not settings.shift_main:
-        return main, [], [], []
-    images = getattr(encoder, "images", [encoder] if hasattr(encoder, "image_space") else [])
-    if len(images) != 1:
-        raise InputError(f"The auxiliary settings need one image to observe, not {len(images)}.")
-    (image,) = images
-    usual_shift = 4 if image.layout.height >= SMALL_IMAGE else 1
-    shift = usual_shift if settings.shift is None else settings.shift
-    device = next(image.parameters()).device
-    losses = {makers[n](image, shift=shift).to(device): weights[n] for n in chosen or ["reward"]}
-    loss = objectives.CombinedLoss(main, losses, shift_main=settings.shift_main)
-    known = set(main.parameters())
-    heads = [parameter for parameter in loss.auxiliary.parameters() if parameter not in known]
-    updaters = [SoftUpdate(loss.auxiliary["byol"], eps=0.999)] if "byol" in chosen else []
-    return loss, [f"loss_{name}" for name in chosen], heads, updaters
+    if shift is None:
+        shift = 4 if ImageLayout(image.image_space).height >= SMALL_IMAGE else 1
+    losses = {makers[n](image, shift=shift): w for n, w in (weights or {"reward": 0.0}).items()}
+    return objectives.CombinedLoss(loss, losses, shift_main=shift_main)

@@ -1,31 +1,33 @@
-"""Running a recipe's function as a command."""
+"""A recipe's function as a command. Nothing here imports torch before training starts."""
 
 import contextlib
-import dataclasses
 import functools
-import importlib.resources
 import inspect
 import os
-import random
+import shlex
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-import numpy as np
-import torch
 import yaml
 
-from trl_components import distributed
-from trl_components.assembly.arguments import parse_arguments
-from trl_components.assembly.devices import learner_device
-from trl_components.assembly.loading import load_settings, presets
-from trl_components.assembly.settings import Settings
-from trl_components.assembly.sweeps import run_sweep
+from trl_components.assembly.scripts import Script, stop_if_only_importing
 from trl_components.errors import InputError, RunError
-from trl_components.runs.loggers import check_logger
-from trl_components.seeding import derive_seed
+from trl_components.settings import Settings
+from trl_components.settings.arguments import Arguments, parse_arguments
+from trl_components.settings.loading import as_dataclass, base_recipe, load_settings
+from trl_components.settings.sources import presets
+from trl_components.settings.sweeps import run_sweep
+from trl_components.settings.usage import values_of
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+    from torch import nn
+
+S = TypeVar("S", bound=Settings)
+MakePolicy = Callable[[S, "Space", "Space"], "nn.Module"]
 
 _USAGE = """\
 Arguments:
@@ -38,31 +40,67 @@ Settings:
 """
 
 
-def recipe(kind: type[Settings]) -> Callable[[Callable[[Any], Any]], Callable[..., None]]:
-    """Turn `main(cfg)` into a command whose arguments are settings of `kind`.
+def recipe(
+    kind: type[S], *, policy: MakePolicy[S] | None = None
+) -> Callable[[Callable[[S], object]], "Recipe[S]"]:
+    """Turn `main(cfg)` into a `Recipe` whose arguments are settings of `kind`.
 
-    The command seeds the process, joins torchrun's job if there is one, and prints bad input as
-    a message. It reads `sys.argv`, or the list of arguments that it is called with.
+    Args:
+        policy: builds the untrained actor from `(cfg, observation_space, action_space)`. With it,
+            `eval` and `export` work on runs whose networks the library cannot rebuild.
     """
+    return lambda function: Recipe(function, as_dataclass(kind), policy)
 
-    def decorate(function: Callable[[Any], Any]) -> Callable[..., None]:
-        @functools.wraps(function)
-        def command(argv: Sequence[str] | None = None) -> None:
-            with messages():
-                arguments = parse_arguments(kind, sys.argv[1:] if argv is None else argv)
-                load = functools.partial(load_settings, kind, file=arguments.file)
-                launch = functools.partial(_launch, function, _script_of(function))
-                if arguments.help:
-                    _print_help(function, load(arguments.overrides))
-                elif arguments.multirun:
-                    run_sweep(arguments, load, launch)
-                else:
-                    launch(load(arguments.overrides))
 
-        command.settings = kind  # type: ignore[attr-defined]
-        return command
+class Recipe(Generic[S]):
+    """A training script's `main`. It seeds the process, and joins any job of torchrun."""
 
-    return decorate
+    def __init__(
+        self, function: Callable[[S], object], settings: type[S], policy: MakePolicy[S] | None
+    ) -> None:
+        functools.update_wrapper(self, function)
+        self.function, self.settings, self.make_policy = function, settings, policy
+        self.script = Script.of(function)
+
+    def __call__(self, argv: Sequence[str] | None = None) -> None:
+        """Run as a command, on `argv` or `sys.argv`. Bad input prints a message and exits."""
+        stop_if_only_importing(self)
+        with messages():
+            arguments = parse_arguments(self.settings, sys.argv[1:] if argv is None else argv)
+            if arguments.help:
+                self._print_help(self._load(arguments, arguments.overrides))
+            elif arguments.multirun:
+                run_sweep(arguments, functools.partial(self._load, arguments), self._launch)
+            else:
+                self._launch(self._load(arguments, arguments.overrides))
+
+    def run(self, argv: Sequence[str] | str = ()) -> dict[str, Any]:
+        """Make one run from arguments such as "lr=1e-3". Returns its summary, or raises."""
+        stop_if_only_importing(self)
+        arguments = parse_arguments(
+            self.settings, shlex.split(argv) if isinstance(argv, str) else argv
+        )
+        if arguments.help or arguments.multirun:
+            raise InputError("run() makes one run. For --help or -m, call the recipe itself.")
+        summary = self._launch(self._load(arguments, arguments.overrides))
+        if summary is None:
+            raise RunError("The recipe ended without run.finish(), so there is no summary.")
+        return summary
+
+    def _load(self, arguments: Arguments, overrides: dict[str, Any]) -> S:
+        return load_settings(self.settings, overrides, arguments.file)
+
+    def _launch(self, cfg: Any) -> dict[str, Any] | None:
+        from trl_components.assembly.launch import launch
+
+        allow_local_modules()
+        return launch(self.function, self.script, cfg)
+
+    def _print_help(self, cfg: S) -> None:
+        print(f"{inspect.getdoc(self.function) or cfg.recipe}\n")
+        known = presets(base_recipe(self.settings))
+        print(_USAGE.format(presets=", ".join(known) or "(none)"), end="")
+        print(yaml.safe_dump(values_of(cfg), sort_keys=False, default_flow_style=None))
 
 
 @contextlib.contextmanager
@@ -89,33 +127,3 @@ def allow_local_modules() -> None:
     """Let `env.id=module:Name-v0` find a module in the working directory."""
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-
-
-def _launch(function: Callable[[Any], Any], script: str | None, cfg: Settings) -> None:
-    allow_local_modules()
-    device = learner_device(cfg)
-    if cfg.log.logger is not None:
-        check_logger(cfg.log.logger)
-    if cfg.threads is not None:
-        torch.set_num_threads(cfg.threads)
-    cfg.script = script  # type: ignore[misc]
-    with distributed.joined(device, cfg.rank_timeout):
-        seed = derive_seed(cfg.seed, "process", distributed.rank())
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
-        function(cfg)
-
-
-def _script_of(function: Callable) -> str | None:
-    """The file name of a user's recipe, or None for one of the library's."""
-    file = Path(inspect.getfile(function))
-    own = Path(str(importlib.resources.files("trl_components.recipes"))) / file.name
-    unchanged = own.exists() and file.exists() and own.read_bytes() == file.read_bytes()
-    return None if unchanged else file.name
-
-
-def _print_help(function: Callable, cfg: Settings) -> None:
-    print(f"{inspect.getdoc(function) or cfg.recipe}\n")
-    print(_USAGE.format(presets=", ".join(presets(cfg.recipe)) or "(none)"), end="")
-    print(yaml.safe_dump(dataclasses.asdict(cfg), sort_keys=False, default_flow_style=None))

@@ -1,50 +1,25 @@
-"""Settings and wiring of goal and language conditioning."""
+"""Hindsight for goals and for language, from settings."""
 
-from typing import Any, ClassVar, Literal
+import dataclasses
+from typing import Any
 
 import numpy as np
-from pydantic.dataclasses import dataclass
 
-from trl_components.assembly import settings as types
-from trl_components.assembly.actor_critic import HERSettings, SACSettings, TD3Settings
-from trl_components.assembly.settings import RULES
+from trl_components.assembly.networks import build_vocabulary, text_key
+from trl_components.assembly.parts import env_spaces
 from trl_components.data import GoalHindsight, InstructionHindsight
 from trl_components.data.goal_rules import GOAL_KEYS, info_keys_read
 from trl_components.errors import InputError
-from trl_components.modules import ObservationEncoder
+from trl_components.modules import Encoder
 from trl_components.modules.encoders import token_count
-from trl_components.spaces import INSTRUCTION
+from trl_components.settings import GoalSACSettings, LanguageSACSettings, TD3Settings
+from trl_components.spaces import INSTRUCTION, observation_entries
 from trl_components.training import InstructionLearner
-
-
-@dataclass(config=RULES)
-class GoalSACSettings(SACSettings):
-    recipe: ClassVar[str] = "goal_sac"
-
-    her: HERSettings
-
-
-@dataclass(config=RULES)
-class InstructionSettings:
-    method: Literal["none", "heir", "hipss"]
-    share: types.PositiveShare
-    horizon: types.Count
-    success_reward: types.Number | None
-    threshold: types.Share
-    fit_every: types.Count
-    fit_updates: types.Count
-
-
-@dataclass(config=RULES)
-class LanguageSACSettings(SACSettings):
-    recipe: ClassVar[str] = "language_sac"
-
-    hindsight: InstructionSettings
 
 
 def build_her(cfg: GoalSACSettings | TD3Settings) -> tuple[GoalHindsight | None, list[str]]:
     """The relabeller, or None if HER is off, and the info keys that the collector must store."""
-    her = cfg.her
+    her = dataclasses.replace(cfg.her)
     if her.strategy == "none":
         return None, []
     env = cfg.env_factory()()
@@ -61,16 +36,21 @@ def build_her(cfg: GoalSACSettings | TD3Settings) -> tuple[GoalHindsight | None,
 
 
 def build_instruction_hindsight(
-    cfg: LanguageSACSettings, encoder: ObservationEncoder
+    cfg: LanguageSACSettings, encoder: Encoder
 ) -> tuple[InstructionHindsight | None, dict[str, Any]]:
     """The relabeller, or None, and the info keys that the collector must store."""
-    entry = next((entry for entry in encoder.entries if entry.key == INSTRUCTION), None)
+    space = getattr(encoder, "observation_space", None)
+    space = env_spaces(cfg)[0] if space is None else space
+    key = encoder.text_key or text_key(cfg, space)
+    entry = next(
+        (entry for entry in observation_entries(space, key) if entry.key == INSTRUCTION), None
+    )
     if entry is None:
         raise InputError(
             f"{cfg.env.id} has no instruction: its observation holds {encoder.in_keys}. Name the "
             "entry with text.key, or use the sac or goal_sac recipe."
         )
-    settings, is_text = cfg.hindsight, entry.kind == "text"
+    settings, is_text = dataclasses.replace(cfg.hindsight), entry.kind == "text"
     if settings.method == "none":
         return None, {}
     info_keys: dict[str, Any] = {"is_success": False, "success": False}
@@ -81,9 +61,9 @@ def build_instruction_hindsight(
         )
     else:
         writer = InstructionLearner(
-            encoder.observation_space,
-            encoder.vocabulary.size if is_text else token_count(entry),
-            text_key=encoder.text_key,
+            space,
+            (encoder.vocabulary or build_vocabulary(cfg)).size if is_text else token_count(entry),
+            text_key=key,
             threshold=settings.threshold,
         )
     hindsight = InstructionHindsight(

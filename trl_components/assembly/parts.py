@@ -1,32 +1,28 @@
-"""The parts that every recipe needs, from settings."""
+"""The collector and the evaluations, from settings."""
 
-import contextlib
 import dataclasses
-import itertools
-import math
-import re
-import time
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+from gymnasium import Space
 from torch import nn
 
 from trl_components import distributed
 from trl_components.assembly.devices import resolve_device
-from trl_components.assembly.settings import Settings
+from trl_components.assembly.networks import build_vocabulary
 from trl_components.collectors import Evaluation, GymCollector, evaluate
-from trl_components.modules import ObservationNormalizer
-from trl_components.runs import Run
-from trl_components.runs.recorder import Recorder
+from trl_components.modules import ObservationNormalizer, RainbowNetwork
+from trl_components.modules.base import share_text, text_use
 from trl_components.seeding import derive_seed
-from trl_components.training.schedule import Schedule
+from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
+from trl_components.spaces import INSTRUCTION
+from trl_components.training import ControlRollouts, Learner, Schedule
+from trl_components.training.probes import HeldOutValues
 
 _EVALUATION_ENVS = 5
 
 
-def env_spaces(cfg: Settings) -> tuple[Any, Any]:
+def env_spaces(cfg: Settings) -> tuple[Space, Space]:
     """The observation space and the action space."""
     with cfg.env_factory()() as env:
         spaces = env.observation_space, env.action_space
@@ -34,13 +30,12 @@ def env_spaces(cfg: Settings) -> tuple[Any, Any]:
 
 
 def schedule_of(cfg: Settings) -> Schedule:
-    processes, envs = distributed.world_size(), cfg.env.num_envs
     return Schedule(
-        total_frames=math.ceil(cfg.total_steps / processes),
-        warmup_frames=math.ceil(cfg.warmup_steps / processes),
-        updates_per_frame=cfg.updates_per_step,
-        round_frames=cfg.round_steps + -cfg.round_steps % envs,
-        num_envs=envs,
+        total_steps=cfg.total_steps,
+        warmup_steps=cfg.warmup_steps,
+        updates_per_step=cfg.updates_per_step,
+        round_steps=cfg.round_steps,
+        num_envs=cfg.env.num_envs,
     )
 
 
@@ -49,7 +44,7 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
 
     If the policy has a normaliser, the collector shows it every workspace.
     """
-    schedule = schedule_of(cfg)
+    schedule, declared = schedule_of(cfg), text_use(policy)
     usual = {
         "env": cfg.env_factory(),
         "frames_per_batch": schedule.round_frames,
@@ -58,8 +53,11 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         "init_random_frames": schedule.warmup_frames,
         "subprocesses": cfg.env.subprocesses,
         "policy_device": cfg.act_device and resolve_device("act_device", cfg.act_device),
+        "vocabulary": declared.vocabulary or build_vocabulary(cfg),
+        "text_key": declared.key or (None if cfg.text.key == INSTRUCTION else cfg.text.key),
     }
     collector = GymCollector(policy=policy, **{**usual, **options})
+    share_text(policy, collector.text_key, collector.vocabulary)
     for module in policy.modules():
         if isinstance(module, ObservationNormalizer):
             collector.post_collect_hook = module.update
@@ -82,51 +80,23 @@ def scorer(
     return lambda policy: evaluate(policy=policy, **{**usual, **options})
 
 
-def open_run(cfg: Settings, *, stages: int = 1) -> Run:
-    """The `Run` that the settings describe. Nothing is written until it is entered."""
-    schedule = schedule_of(cfg)
-    if schedule.updates_by(schedule.total_frames) == 0:
-        warnings.warn(
-            f"total_steps={cfg.total_steps} leaves no update after warmup_steps="
-            f"{cfg.warmup_steps}, so the policy will be untrained.",
-            stacklevel=2,
-        )
-    header = {"recipe": cfg.recipe} | ({"script": cfg.script} if cfg.script else {})
-    config = {**header, **dataclasses.asdict(cfg)}
-    # Without these two, the file can start another run, and the folder can move.
-    del config["run_dir"], config["resume"]
-
-    def make_recorder(folder: Any, config: dict, state: dict | None, steps: int) -> Recorder:
-        return Recorder(
-            folder,
-            config,
-            state,
-            title=f"{cfg.recipe} on {cfg.env.id}",
-            steps=(steps, stages * cfg.total_steps),
-            logger=cfg.log.logger,
-            project=cfg.log.project,
-        )
-
-    return Run(
-        cfg.run_dir or distributed.on_first(lambda: _new_folder(cfg)),
-        config=config,
-        free_settings=("script", *cfg.free_on_resume),
-        resume=cfg.resume,
-        schedule=schedule,
-        score=scorer(cfg),
-        every={"eval": cfg.eval.every, "log": cfg.log.every, "checkpoint": cfg.checkpoint.every},
-        keep_checkpoints=cfg.checkpoint.keep,
-        max_seconds=cfg.max_seconds,
-        make_recorder=make_recorder,
+def build_control(
+    cfg: ActorCriticSettings, actor: nn.Module, learner: Learner, **options: Any
+) -> ControlRollouts | None:
+    """Control rollouts of `actor`, or None if they are off. `options` go to `evaluate`."""
+    control = dataclasses.replace(cfg.control)
+    if not control.every:
+        return None
+    score = scorer(cfg, "control", episodes=control.episodes, **options)
+    return ControlRollouts(
+        learner.loss,
+        lambda: distributed.on_first(lambda: score(actor)),
+        every=control.every,
+        keep_best=control.keep == "best",
+        charge=control.charge,
     )
 
 
-def _new_folder(cfg: Settings) -> Path:
-    env = re.sub(r"[^\w.-]", "_", cfg.env.id)
-    name = f"{cfg.recipe}-{env}-seed{cfg.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
-    for attempt in itertools.count(1):
-        path = Path("runs") / (name if attempt == 1 else f"{name}-{attempt}")
-        with contextlib.suppress(FileExistsError):
-            path.mkdir(parents=True)  # Taking it now keeps two launches apart.
-            break
-    return path
+def build_q_probe(cfg: RainbowSettings, network: RainbowNetwork) -> Callable[[], dict[str, float]]:
+    """Measures the mean greedy Q on states from random play that training never sees."""
+    return HeldOutValues(cfg.env_factory(), network, seed=derive_seed(cfg.seed, "held out"))

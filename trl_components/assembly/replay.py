@@ -1,28 +1,29 @@
 """Replay, from settings."""
 
+import dataclasses
 import math
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from trl_components.assembly.devices import check_replay_fits, learner_device, resolve_device
-from trl_components.assembly.settings import Settings
+from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler, sizing
 from trl_components.data.hindsight import Hindsight
 from trl_components.errors import InputError
-from trl_components.spaces import Entry
+from trl_components.modules.base import text_use
+from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
+from trl_components.spaces import INSTRUCTION
 
-_SMALLEST_SHARED_FRAME = 1_024
-"""For a smaller image, in bytes, finding its twin costs more than storing it twice."""
+_RETURN_LIMIT = 5.0
+"""The default support of a categorical critic."""
 
 
 def build_replay(
     cfg: Settings, collector: GymCollector, hindsight: Hindsight | None = None
 ) -> ReplayBuffer:
     """A buffer for what `collector` yields. One that will not fit is refused now."""
-    replay = cfg.replay
+    replay = dataclasses.replace(cfg.replay)
     if hindsight is not None and replay.prioritized:
         raise InputError(
             "Hindsight and replay.prioritized do not combine. A step has one priority but gets "
@@ -30,16 +31,27 @@ def build_replay(
             "others. replay.n_step does combine with hindsight."
         )
     device, scratch_dir = replay_place(cfg)
-    frames = _frame_stacks(cfg, collector.entries)
-    check_replay_fits(replay.capacity * _step_bytes(collector, frames), device, scratch_dir)
-    auxiliary = getattr(cfg, "auxiliary", None)
+    frames = sizing.frame_stacks(collector.entries, stack=1)
+    if frames:
+        with cfg.env_factory()() as env:
+            frames = sizing.frame_stacks(collector.entries, stack=sizing.stack_size(env))
+    step_bytes = sizing.step_bytes(
+        collector.entries,
+        action_size=math.prod(collector.action_space.shape),
+        text_length=collector.vocabulary.max_length,
+        frames=frames,
+    )
+    sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
+    has_auxiliary = isinstance(cfg, ActorCriticSettings | RainbowSettings)
+    has_text = any(entry.kind in ("text", "tokens") for entry in collector.entries)
     storage = ReplayStorage(
         replay.capacity,
         n_step=replay.n_step,
-        gamma=cfg.gamma,
-        one_step=auxiliary is not None and auxiliary.needs_one_step,
+        gamma=cfg.gamma if replay.n_step > 1 else None,
+        one_step=replay.n_step > 1 and has_auxiliary and cfg.auxiliary.needs_one_step,  # type: ignore[attr-defined]
         hindsight=hindsight,
         frames=frames,
+        padded=INSTRUCTION if has_text and text_use(collector.policy).ignores_padding else None,
         device=device,
         scratch_dir=scratch_dir,
     )
@@ -48,7 +60,11 @@ def build_replay(
         sampler = PrioritySampler(
             replay.capacity, alpha=replay.alpha, beta=replay.beta, beta_batches=replay.beta_updates
         )
-    return ReplayBuffer(storage, batch_size=cfg.batch_size, sampler=sampler)
+    scaler = None
+    if cfg.normalize_rewards != "none":
+        limit = _RETURN_LIMIT if cfg.normalize_rewards == "bounded" else None
+        scaler = RewardScaler(cfg.gamma, limit=limit)
+    return ReplayBuffer(storage, batch_size=cfg.batch_size, sampler=sampler, reward_scaler=scaler)
 
 
 def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:
@@ -56,27 +72,3 @@ def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:
     name = cfg.replay.device or ("cpu" if cfg.replay.memmap else str(learner_device(cfg)))
     scratch_dir = Path(cfg.run_dir or "runs").expanduser() if cfg.replay.memmap else None
     return resolve_device("replay.device", name), scratch_dir
-
-
-def _frame_stacks(cfg: Settings, entries: list[Entry]) -> dict[str, int]:
-    images = {
-        entry.key: entry.space.shape
-        for entry in entries
-        if entry.kind == "image" and isinstance(entry.key, str)
-        if math.prod(entry.space.shape) >= _SMALLEST_SHARED_FRAME
-    }
-    if not images:
-        return {}
-    with cfg.env_factory()() as env:
-        stack = env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
-    return {key: stack if shape[0] == stack else 1 for key, shape in images.items()}
-
-
-def _step_bytes(collector: GymCollector, frames: dict[str, int]) -> int:
-    total = 4 * math.prod(collector.action_space.shape) + 15  # Reward, flags and episode id.
-    for entry in collector.entries:
-        shape = [collector.vocabulary.max_length] if entry.kind == "text" else entry.space.shape
-        size = math.prod(shape) * np.dtype(entry.dtype).itemsize
-        stack = frames.get(entry.key)  # type: ignore[arg-type]
-        total += 2 * size if stack is None else size // stack + 16 * stack
-    return total

@@ -10,16 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import spaces
-from tensordict import TensorDict
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_components.errors import InputError, NonFiniteError
-from trl_components.modules import ObservationEncoder
-from trl_components.modules.actors import Actor
-from trl_components.spaces import INSTRUCTION, Entry, Key, action_bounds
+from trl_components.modules import statistics
+from trl_components.modules.actors import act
+from trl_components.spaces import Entry, Key, action_bounds
 from trl_components.text import Vocabulary
 
 
@@ -33,14 +31,6 @@ def stack_observations(
             [vocabulary.encode(text) for text in column] if entry.kind == "text" else column
         )
     return stacked
-
-
-def text_settings(policy: Any, text_key: str | None, vocabulary: Vocabulary | None) -> tuple:
-    """What was given, or else what the policy's encoder was built with."""
-    for module in policy.modules() if isinstance(policy, nn.Module) else ():
-        text_key = text_key or getattr(module, "text_key", None)
-        vocabulary = vocabulary or getattr(module, "vocabulary", None)
-    return text_key, vocabulary or Vocabulary()
 
 
 class ActionSource:
@@ -80,7 +70,7 @@ class ActionSource:
             )
             self._policy = copy.deepcopy(policy).to(device) if moved else policy
             self._call = _direct_call(self._policy, explore)
-            self._trims_text = isinstance(policy, Actor) and _reads_to_last_word(policy.encoder)
+        self._statistics: list[nn.Module] | None = None if explore else []
 
     def sync(self) -> None:
         """Bring the copy of a policy that acts on another device up to date."""
@@ -93,17 +83,19 @@ class ActionSource:
         self.sync()
         self._device = _device_of(self._policy)
         self._on_cpu = self._device.type == "cpu"
-        layers = self._policy.modules() if self._policy is not None else ()
-        held = [x for x in layers if x.training and (isinstance(x, _NormBase) or not self._explore)]
         mode = ExplorationType.RANDOM if self._explore else ExplorationType.DETERMINISTIC
-        try:
-            for layer in held:
-                layer.training = False
-            with torch.no_grad(), set_exploration_type(mode):
-                yield
-        finally:
-            for layer in held:
-                layer.training = True
+        is_greedy = self._policy is not None and not self._explore
+        held = self._policy.modules() if is_greedy else self._statistics or ()
+        with contextlib.ExitStack() as self._held, torch.no_grad(), set_exploration_type(mode):
+            self._held.enter_context(statistics.in_eval_mode(held))
+            yield
+
+    def _hold_statistics(self, inputs: dict[Key, Tensor]) -> None:
+        # Twice the rows, since a norm may refuse a batch of one.
+        doubled = {key: torch.cat([value, value]) for key, value in inputs.items()}
+        policy = self._policy
+        self._statistics = statistics.find_statistics(policy, lambda: act(policy, doubled, False))
+        self._held.enter_context(statistics.in_eval_mode(self._statistics))
 
     def check_random(self) -> None:
         if not self._discrete and not self._space.is_bounded():
@@ -118,15 +110,13 @@ class ActionSource:
         return self._fit(self.generator.uniform(space.low, space.high, shape))
 
     def from_policy(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray:
-        if self._trims_text:
-            tokens = observations[INSTRUCTION]
-            length = np.flatnonzero(tokens.any(0)).max(initial=0) + 1
-            observations = {**observations, INSTRUCTION: tokens[:, :length]}
         inputs = {key: torch.from_numpy(value) for key, value in observations.items()}
         if not self._on_cpu:
             inputs = {key: value.to(self._device) for key, value in inputs.items()}
         try:
-            chosen = self._call(inputs, count)
+            if self._statistics is None:
+                self._hold_statistics(inputs)
+            chosen = self._call(inputs)
         except KeyError as error:
             raise InputError(
                 f"The policy reads {self._policy.in_keys} and writes {self._policy.out_keys}. "
@@ -174,29 +164,17 @@ def _finite_limits(space: Any) -> tuple[list[float], list[float]] | None:
     return np.nan_to_num(space.low).ravel().tolist(), np.nan_to_num(space.high).ravel().tolist()
 
 
-def _reads_to_last_word(encoder: nn.Module) -> bool:
-    return (
-        type(encoder) is ObservationEncoder and (encoder.vocabulary or encoder.text_key) is not None
-    )
-
-
 def _device_of(policy: nn.Module | None) -> torch.device:
     tensors = itertools.chain(policy.parameters(), policy.buffers()) if policy is not None else ()
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
-def _direct_call(policy: Any, explore: bool) -> Callable[[dict[Key, Tensor], int], Tensor]:
+def _direct_call(policy: Any, explore: bool) -> Callable[[dict[Key, Tensor]], Tensor]:
     """The cheapest call that gives what `policy(tensordict)["action"]` would."""
     plain = not (policy._forward_hooks or policy._forward_pre_hooks)
-    if plain and isinstance(policy, Actor) and type(policy).forward is Actor.forward:
-        return lambda inputs, count: policy.choose(inputs, explore)
-
-    def through_tensordict(inputs: dict[Key, Tensor], count: int) -> Tensor:
-        return policy(TensorDict(inputs, [count]))["action"]
-
     if plain and type(policy) is TensorDictModule and isinstance(policy.module, nn.Sequential):
         positional = policy._kwargs is None and policy.method is None and not policy.method_kwargs
         if positional and policy.out_keys_source == ["action"] and len(policy.in_keys) == 1:
             module, key = policy.module, policy.in_keys[0]
-            return lambda inputs, count: module(inputs[key])
-    return through_tensordict
+            return lambda inputs: module(inputs[key])
+    return lambda inputs: act(policy, inputs, explore)

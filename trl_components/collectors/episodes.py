@@ -1,9 +1,12 @@
 """The statistics of a finished episode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+
+from trl_components import protocols
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ def success_of(info: dict[str, Any]) -> bool | None:
     return None if value is None else bool(value)
 
 
-def success_rate(episodes: list[Episode]) -> float | None:
+def success_rate(episodes: Sequence[protocols.Episode]) -> float | None:
     if all(episode.success is None for episode in episodes):
         return None
     return float(np.mean([bool(episode.success) for episode in episodes]))

@@ -10,12 +10,14 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from trl_components.collectors.acting import ActionSource, stack_observations, text_settings
+from trl_components.collectors.acting import ActionSource, stack_observations
 from trl_components.collectors.episodes import Episode, success_of, success_rate
 from trl_components.collectors.runners import Runner
 from trl_components.collectors.sources import EnvSource, open_runner
 from trl_components.errors import InputError, NonFiniteError
+from trl_components.modules.base import text_use
 from trl_components.seeding import derive_seed, preserved_random_state
+from trl_components.spaces import INSTRUCTION
 from trl_components.text import Vocabulary
 
 
@@ -50,6 +52,8 @@ def evaluate(
     seed: int = 0,
     max_steps: int = 30_000,
     epsilon: float = 0.0,
+    text_key: str | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> Evaluation:
     """Play whole episodes with the deterministic policy, or at random if `policy` is None.
 
@@ -60,10 +64,13 @@ def evaluate(
         env: as for `GymCollector`. An environment that is passed in is left open.
         max_steps: an episode is cut here, with a warning, and its return so far counts.
         epsilon: the chance of a random action at each step.
+        text_key, vocabulary: those of the collector that trained the policy. They are needed if
+            the policy reads text and its encoder does not hold them.
     """
     if episodes < 1 or max_steps < 1:
         raise InputError("episodes and max_steps must be at least 1.")
-    text_key, vocabulary = text_settings(policy, None, None)
+    declared = text_use(policy)
+    text_key, vocabulary = text_key or declared.key, vocabulary or declared.vocabulary
     with preserved_random_state():
         # Environments that draw from the global generators repeat too.
         random.seed(seed)
@@ -73,6 +80,18 @@ def evaluate(
         try:
             runner.reset(seed)
             actions = ActionSource(policy, runner.action_space, explore=False)
+            has_text = any(entry.kind == "text" for entry in runner.entries)
+            if (
+                vocabulary is None
+                and has_text
+                and policy is not None
+                and INSTRUCTION in policy.in_keys
+            ):
+                raise InputError(
+                    "The policy reads text, and without its vocabulary every word would be "
+                    "unknown. Pass vocabulary=collector.vocabulary."
+                )
+            vocabulary = vocabulary or Vocabulary()
             actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
             with actions.acting():
                 chance = 1.0 if policy is None else epsilon

@@ -11,12 +11,13 @@ from tensordict import TensorDict, TensorDictBase
 from torch.utils._pytree import tree_map_only
 from torchrl.collectors import BaseCollector
 
-from trl_components.collectors.acting import ActionSource, stack_observations, text_settings
+from trl_components.collectors.acting import ActionSource, stack_observations
 from trl_components.collectors.episodes import Episode, success_of
 from trl_components.collectors.runners import Step
 from trl_components.collectors.sources import EnvSource, open_runner
 from trl_components.collectors.workspace import REQUIRED, build_workspace, chosen_info
 from trl_components.errors import InputError, NonFiniteError, RunError
+from trl_components.modules.base import text_use
 from trl_components.seeding import derive_seed
 from trl_components.text import Vocabulary
 
@@ -66,8 +67,10 @@ class GymCollector(BaseCollector):
         vocabulary: Vocabulary | None = None,
     ) -> None:
         super().__init__()
-        text_key, self.vocabulary = text_settings(policy, text_key, vocabulary)
-        self._runner = runner = open_runner(env, num_envs, subprocesses, text_key)
+        declared = text_use(policy)
+        self.text_key = text_key or declared.key
+        self.vocabulary = vocabulary or declared.vocabulary or Vocabulary()
+        self._runner = runner = open_runner(env, num_envs, subprocesses, self.text_key)
         self.observation_space, self.action_space = runner.observation_space, runner.action_space
         self.policy, self.num_envs = policy, runner.count
         self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch

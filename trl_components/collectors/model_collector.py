@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
-from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_components.errors import InputError
+from trl_components.modules import statistics
+from trl_components.modules.actors import act
 
 
 class ModelCollector:
@@ -45,6 +46,7 @@ class ModelCollector:
             raise InputError(f"A rollout needs at least one step, and length is {length}.")
         self.model, self.policy, self._terminated = model, policy, terminated
         self._next_id = 0
+        self._statistics: list[torch.nn.Module] | None = None
 
     def length_at(self, step: int) -> int:
         first, last, start, end = self._schedule
@@ -59,9 +61,9 @@ class ModelCollector:
         count, steps = len(observation), []
         alive = torch.ones(count, dtype=torch.bool, device=device)
         for _ in range(self.length_at(step)):
-            with set_exploration_type(ExplorationType.RANDOM):
-                acted = self.policy(TensorDict(observation=observation, batch_size=[count]))
-            predicted = self.model(acted.select("observation", "action"))
+            acted = TensorDict(observation=observation, batch_size=[count])
+            acted["action"] = self._explore(acted)
+            predicted = self.model(acted.copy())
             for value in (acted["action"], *predicted["next"].values()):
                 alive = alive & value.reshape(count, -1).isfinite().all(-1)
             following = predicted["next", "observation"]
@@ -72,6 +74,14 @@ class ModelCollector:
             steps.append(predicted.masked_fill(~alive, 0).set(("collector", "mask"), alive))
             observation, alive = steps[-1]["next", "observation"], alive & ~ended.reshape(count)
         return self._finished(torch.stack(steps, 1))
+
+    def _explore(self, states: TensorDict) -> Tensor:
+        if self._statistics is None:
+            self._statistics = statistics.find_statistics(
+                self.policy, lambda: act(self.policy, states, explore=False)
+            )
+        with statistics.in_eval_mode(self._statistics):
+            return act(self.policy, states, explore=True)
 
     def _finished(self, workspace: TensorDict) -> TensorDict:
         mask, ended = workspace["collector", "mask"], workspace["next", "terminated"]

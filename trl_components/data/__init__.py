@@ -1,17 +1,6 @@
 """Replay. The storage and the sampler also plug into TorchRL's own buffers."""
 
-from trl_components.data.buffer import ReplayBuffer
-from trl_components.data.her import GoalHindsight
-from trl_components.data.instructions import InstructionHindsight
-from trl_components.data.mixing import mixed_batches
-from trl_components.data.priorities import PrioritySampler
-from trl_components.data.storage import ReplayStorage
+import lazy_loader
 
-__all__ = [
-    "GoalHindsight",
-    "InstructionHindsight",
-    "PrioritySampler",
-    "ReplayBuffer",
-    "ReplayStorage",
-    "mixed_batches",
-]
+# The names are in __init__.pyi. Each is imported at first use, so that --help needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

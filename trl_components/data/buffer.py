@@ -7,7 +7,9 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
+from torchrl.data.replay_buffers import Sampler
 
+from trl_components.data.reward_scaling import RewardScaler
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
 
@@ -22,10 +24,16 @@ class ReplayBuffer(TensorDictReplayBuffer):
         storage: a `ReplayStorage`, or the capacity of a plain one.
         batch_size: the default size of a sample.
         sampler: by default, uniform.
+        reward_scaler: it sees all that is stored, and scales the rewards of samples.
     """
 
     def __init__(
-        self, storage: ReplayStorage | int, *, batch_size: int | None = None, sampler: Any = None
+        self,
+        storage: ReplayStorage | int,
+        *,
+        batch_size: int | None = None,
+        sampler: Sampler | None = None,
+        reward_scaler: RewardScaler | None = None,
     ) -> None:
         super().__init__(
             storage=storage if isinstance(storage, ReplayStorage) else ReplayStorage(storage),
@@ -33,7 +41,8 @@ class ReplayBuffer(TensorDictReplayBuffer):
             writer=RoundRobinWriter(compilable=True),
             batch_size=batch_size,
         )
-        self._uniform = type(self.sampler) is RandomSampler
+        self.is_uniform = type(self.sampler) is RandomSampler
+        self.reward_scaler = reward_scaler
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
         """Store transitions whose last batch dimension is time. Returns their slots.
@@ -47,10 +56,13 @@ class ReplayBuffer(TensorDictReplayBuffer):
             return torch.zeros(0, dtype=torch.long)
         position = self.writer.state_dict()
         try:
-            return super().extend(rows, update_priority=update_priority)
+            slots = super().extend(rows, update_priority=update_priority)
         except InputError:
             self.writer.load_state_dict(position)  # Or the slots that were refused would be a gap.
             raise
+        if self.reward_scaler is not None:
+            self.reward_scaler.observe(rows if _MASK in tensordicts.keys(True) else tensordicts)
+        return slots
 
     def sample(self, batch_size: int | None = None, *arguments: Any, **options: Any) -> Any:
         if batch_size is not None and not arguments and not options:
@@ -67,7 +79,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
             raise InputError("batches() needs a buffer that was built with a batch_size.")
         while count > 0:
             together = 1
-            if self._uniform:
+            if self.is_uniform:
                 row_bytes = self.storage.nbytes // self.storage.max_size
                 fitting = _BYTES_PER_GATHER // max(1, row_bytes * self.batch_size)
                 together = min(count, max(1, fitting))
@@ -81,13 +93,25 @@ class ReplayBuffer(TensorDictReplayBuffer):
         batch, info = self._sample(size)
         return batch.update(info)
 
+    def _sample(self, batch_size: int) -> tuple[TensorDictBase, dict[str, Tensor]]:
+        batch, info = super()._sample(batch_size)
+        return (self.reward_scaler.scale(batch) if self.reward_scaler else batch), info
+
     def update_tensordict_priority(self, data: TensorDictBase) -> None:
         """Take `td_error` from a sampled batch. TorchRL's own ignores samplers it does not know."""
         self.update_priority(data["index"], data[self.priority_key])
 
     def update_priority(self, index: Tensor, priority: Tensor) -> None:
-        """Set priorities from TD errors. With uniform sampling it quietly does nothing."""
-        if not self._uniform:
+        """Set priorities from TD errors. With uniform sampling it quietly does nothing.
+
+        Rows whose index is -1, as `mixed_batches` marks those of the other buffer, are left out.
+        """
+        if self.is_uniform:
+            return
+        index, priority = torch.as_tensor(index).cpu(), torch.as_tensor(priority)
+        if (index < 0).any():
+            index, priority = index[index >= 0], priority.cpu().reshape(index.shape)[index >= 0]
+        if index.numel():
             super().update_priority(index, priority)
 
     def add(self, data: TensorDictBase) -> int:
@@ -95,9 +119,12 @@ class ReplayBuffer(TensorDictReplayBuffer):
 
     def state_dict(self) -> dict[str, Any]:
         # Our own layout, so that stored runs do not depend on TorchRL's.
-        return {"storage": self.storage.state_dict(), "sampler": self.sampler.state_dict()}
+        state = {"storage": self.storage.state_dict(), "sampler": self.sampler.state_dict()}
+        return state | ({"rewards": self.reward_scaler.state_dict()} if self.reward_scaler else {})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self.storage.load_state_dict(state_dict["storage"])
         self.sampler.load_state_dict(state_dict["sampler"])
         self.writer.load_state_dict({"_cursor": state_dict["storage"]["head"]})
+        if self.reward_scaler is not None:
+            self.reward_scaler.load_state_dict(state_dict["rewards"])

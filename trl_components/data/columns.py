@@ -23,10 +23,16 @@ class Columns:
     """One tensor for each entry. Images named in `frames` are held as ids into a `FramePool`."""
 
     def __init__(
-        self, capacity: int, allocator: Allocator, frames: Mapping[str, int], by_episode: bool
+        self,
+        capacity: int,
+        allocator: Allocator,
+        frames: Mapping[str, int],
+        by_episode: bool,
+        padded: str | None,
     ) -> None:
         self.capacity, self._allocator, self._stacks = capacity, allocator, dict(frames)
         self._by_episode = by_episode
+        self._padded = {(padded,), ("next", padded)}
         self.tensors: dict[Path, Tensor] = {}
         self.clear()
 
@@ -64,7 +70,7 @@ class Columns:
                 wider[: self.size] = column[: self.size]
                 column = self.tensors[path] = wider
             column.index_copy_(0, where, entries[path].detach().to(column.device, column.dtype))
-            if _is_instruction(path, column):
+            if path in self._padded:
                 self.note_instructions(entries[path])
         self.size = max(self.size, int(slots.max()) + 1)
         if self._by_episode:
@@ -132,7 +138,7 @@ class Columns:
         if isinstance(slots, np.ndarray):
             return self.read(path, self.index(slots)).unflatten(0, slots.shape)
         column = self.tensors[path]
-        if _is_instruction(path, column):
+        if path in self._padded:
             column = column[:, : self._longest_instruction]
         pool, values = self._pool_of(path), column.index_select(0, slots)
         return values if pool is None else pool.get(values)
@@ -167,7 +173,3 @@ class Columns:
 
 def _host(values: Tensor) -> np.ndarray:
     return values.cpu().numpy().reshape(-1)
-
-
-def _is_instruction(path: Path, column: Tensor) -> bool:
-    return path[-1].endswith(INSTRUCTION) and column.ndim == 2 and column.dtype == torch.int64

@@ -1,4 +1,4 @@
-"""Batches that mix real and imagined transitions."""
+"""Batches that mix the transitions of two buffers."""
 
 from collections.abc import Iterator
 
@@ -6,6 +6,7 @@ import torch
 from tensordict import TensorDictBase
 
 from trl_components.data.buffer import ReplayBuffer
+from trl_components.errors import InputError
 
 _BATCHES_PER_GATHER = 20
 
@@ -18,21 +19,69 @@ def mixed_batches(
     real_share: float,
     newest: int | None = None,
 ) -> Iterator[TensorDictBase]:
-    """`count` uniform batches of `real`'s batch size, with the keys that both buffers have.
+    """`count` batches of `real`'s batch size, all real while `imagined` is empty.
 
-    Imagined rows come from the `newest` that were stored. While there are none, all are real.
+    Each row comes from its own buffer's sampler, with its own n-step span and importance weight.
+    Of the other entries, a batch has those that both buffers have. `index` is for
+    `real.update_priority` and `imagined_index` for `imagined`'s: each is -1 in the other's rows.
+
+    Args:
+        newest: draw imagined rows, uniformly, from this many of the latest.
     """
-    size, stored = real.batch_size, imagined.storage
-    real_rows = round(size * real_share) if len(stored) else size
-    for first in range(0, count, _BATCHES_PER_GATHER):
-        together = min(_BATCHES_PER_GATHER, count - first)
-        real.storage.check_filled()
-        gathered = real.storage[torch.randint(len(real), (together, real_rows))]
-        if real_rows < size:
-            ages = torch.randint(
-                min(newest or len(stored), len(stored)), (together, size - real_rows)
-            )
-            parts = gathered, stored[(stored.head - 1 - ages) % stored.max_size]
-            keys = sorted(set.intersection(*(set(p.keys(True, True)) for p in parts)), key=str)
-            gathered = torch.cat([part.select(*keys) for part in parts], 1)
-        yield from gathered.unbind(0)
+    size = real.batch_size
+    if size is None or not 0 <= real_share <= 1:
+        raise InputError(
+            "mixed_batches needs a real buffer with a batch_size, and a share in [0, 1]."
+        )
+    if newest is not None and not imagined.is_uniform:
+        raise InputError(
+            "newest draws uniformly, so it would bypass the imagined buffer's sampler."
+        )
+    if imagined.reward_scaler is not None:
+        raise InputError("The real buffer's reward_scaler scales all rows. The other needs none.")
+    real_rows = round(size * real_share) if len(imagined) else size
+    # A sampler with priorities must see those of the batch before.
+    most = _BATCHES_PER_GATHER if real.is_uniform and imagined.is_uniform else 1
+    for first in range(0, count, most):
+        together, parts = min(most, count - first), []
+        if real_rows:
+            parts.append(_indexed(real.sample(together * real_rows), "index"))
+        if rows := together * (size - real_rows):
+            drawn = imagined.sample(rows) if newest is None else _recent(imagined, rows, newest)
+            drawn = real.reward_scaler.scale(drawn) if real.reward_scaler else drawn
+            parts.append(_indexed(drawn, "imagined_index"))
+        yield from torch.cat([part.reshape(together, -1) for part in _alike(parts)], 1).unbind(0)
+
+
+def _recent(buffer: ReplayBuffer, rows: int, newest: int) -> TensorDictBase:
+    ages = torch.randint(min(newest or len(buffer), len(buffer)), (rows,))
+    slots = (buffer.storage.head - 1 - ages) % buffer.storage.max_size
+    return buffer[slots].set("index", slots)
+
+
+def _indexed(rows: TensorDictBase, name: str) -> TensorDictBase:
+    slots = rows["index"].reshape(-1).cpu()
+    none = torch.full_like(slots, -1)
+    return rows.update({"index": none, "imagined_index": none, name: slots})
+
+
+def _alike(parts: list[TensorDictBase]) -> list[TensorDictBase]:
+    """The parts with one layout. What a plain one-step sample leaves unsaid is filled in."""
+    present = {key for part in parts for key in part.keys()}  # noqa: SIM118
+    span = max((p["n_step", "rewards"].shape[-1] for p in parts if "n_step" in p), default=0)
+    for part in parts:
+        reward = part["next", "reward"].reshape(len(part), -1).float()
+        usual = {
+            "steps_to_next_obs": torch.ones_like(reward[:, 0], dtype=torch.long),
+            "priority_weight": torch.ones(len(part)),
+            "one_step": part["next"].copy(),
+            "n_step": {"rewards": reward, "gamma": torch.ones_like(reward[:, 0])},
+        }
+        if "steps_to_next_obs" in part:
+            del usual["one_step"]  # Its `next` is further away.
+        part.update({key: usual[key] for key in (present & usual.keys()) - set(part.keys())})
+        if span:
+            rewards = part["n_step", "rewards"]
+            part["n_step", "rewards"] = torch.nn.functional.pad(rewards, (0, span - len(rewards.T)))
+    keys = sorted(set.intersection(*(set(part.keys(True, True)) for part in parts)), key=str)
+    return [part.select(*keys) for part in parts]

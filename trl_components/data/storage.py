@@ -30,11 +30,14 @@ class ReplayStorage(TensorStorage):
         n_step: samples span up to this many steps, and fewer at an episode's end or at its newest
             step. `next` is the last step's, its reward is the discounted sum, and
             `steps_to_next_obs` is their number.
-        gamma: the loss's discount, which n-step needs.
+        gamma: the discount of that sum. Samples also hold it and the steps' rewards, under
+            `n_step`, so our losses use their own gamma throughout if it differs.
         one_step: with n-step, also give the first step's `next` under `one_step`.
         hindsight: a `GoalHindsight` or an `InstructionHindsight`.
         frames: for each image entry whose frames are to be kept once, how many frames its first
             axis stacks, or 1 if it is a single image.
+        padded: an entry of token ids whose readers ignore trailing zeros. Samples leave out the
+            zeros that all stored rows have, which makes a compiled update much cheaper.
         device: where the data lives.
         scratch_dir: keep the data in memory-mapped files in this folder.
     """
@@ -50,6 +53,7 @@ class ReplayStorage(TensorStorage):
         one_step: bool = False,
         hindsight: Hindsight | None = None,
         frames: Mapping[str, int] | None = None,
+        padded: str | None = None,
         device: torch.device | str = "cpu",
         scratch_dir: str | Path | None = None,
     ) -> None:
@@ -65,7 +69,7 @@ class ReplayStorage(TensorStorage):
         self.hindsight = hindsight
         self._by_episode = n_step > 1 or hindsight is not None
         allocator = Allocator(self.device, scratch_dir)
-        self._columns = Columns(self.max_size, allocator, frames or {}, self._by_episode)
+        self._columns = Columns(self.max_size, allocator, frames or {}, self._by_episode, padded)
 
     @property
     def nbytes(self) -> int:
@@ -157,6 +161,9 @@ class ReplayStorage(TensorStorage):
             returns, steps = functional.n_step_return(rewards, ends, self._gamma)
             entries = self._read(slots, windows[np.arange(len(slots)), _first_or_last(last)])
             entries["steps_to_next_obs",] = steps
+            spanned = torch.arange(self.n_step, device=steps.device) < steps[:, None]
+            entries["n_step", "rewards"] = torch.where(spanned, rewards, 0.0).float()
+            entries["n_step", "gamma"] = torch.full(steps.shape, self._gamma, device=steps.device)
             _set_outcome(entries, "next", returns, ended.gather(1, steps[:, None] - 1))
             if self._one_step:
                 following = [path for path in stored.tensors if path[0] == "next"]

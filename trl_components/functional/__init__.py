@@ -2,6 +2,7 @@
 
 from trl_components.functional.augment import random_shift
 from trl_components.functional.categorical import project_categorical
+from trl_components.functional.quantiles import quantile_huber_loss
 from trl_components.functional.squashed_gaussian import squashed_gaussian
 from trl_components.functional.targets import discount, n_step_return, smoothed_action, td_target
 from trl_components.functional.value_aware import clip_by_quantile, mixture_nll, value_aware_error
@@ -12,6 +13,7 @@ __all__ = [
     "mixture_nll",
     "n_step_return",
     "project_categorical",
+    "quantile_huber_loss",
     "random_shift",
     "smoothed_action",
     "squashed_gaussian",

@@ -1,17 +1,20 @@
 """Categorical distributions of returns (Bellemare et al. 2017)."""
 
-import torch
 from torch import Tensor
 
 
 def project_categorical(atoms: Tensor, probabilities: Tensor, support: Tensor) -> Tensor:
     """Project masses `probabilities` at `atoms`, both [..., M], onto an even `support` [N].
 
-    A triangular kernel splits each mass between its two neighbours. So there is no scatter, and
-    no special case for a mass that lands on an atom.
+    Each mass is split between the atom at or below it and the next one up, by its distance. The
+    top atom counts as the upper neighbour, so a mass that lands on an atom is no special case.
     """
-    spacing = (support[-1] - support[0]) / (len(support) - 1)
-    position = ((atoms - support[0]) / spacing).clamp(0, len(support) - 1)
-    index = torch.arange(len(support), device=support.device, dtype=support.dtype)
-    share = (1 - (position.unsqueeze(-1) - index).abs()).clamp(min=0)
-    return (share * probabilities.unsqueeze(-1)).sum(-2)
+    last = len(support) - 1
+    position = ((atoms - support[0]) / ((support[-1] - support[0]) / last)).clamp(0, last)
+    lower = position.nan_to_num(0).floor().clamp(max=last - 1)  # NaN stays in the masses.
+    upper_mass = probabilities * (position - lower)
+    index, result = lower.long(), upper_mass.new_zeros(*upper_mass.shape[:-1], last + 1)
+    index = index.expand_as(upper_mass)
+    return result.scatter_add(-1, index, probabilities - upper_mass).scatter_add(
+        -1, index + 1, upper_mass
+    )

@@ -1,23 +1,30 @@
 """What every encoder is."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
-from torch import Tensor
+from torch import Tensor, nn
 
-from trl_components.spaces import Key
-
-Observation = Mapping[Any, Tensor]
-"""A TensorDict, or a plain dict with the same keys."""
+from trl_components.errors import InputError
+from trl_components.spaces import Key, Observation
+from trl_components.text import Vocabulary
 
 
 class Encoder(TensorDictModuleBase):
     """Base class. Implement `encode`, and any actor or critic can use the encoder.
 
     Reads `in_keys`. Writes `features` [..., out_features].
+
+    Text arrives as token ids under `instruction`. An encoder that reads them may set `vocabulary`,
+    which collectors then fill, or `text_key`, the observation's entry that holds ids already. It
+    sets `ignores_padding` if trailing zeros change nothing, so that replay may leave them out.
     """
+
+    vocabulary: Vocabulary | None = None
+    text_key: str | None = None
+    ignores_padding = False
 
     def __init__(self, in_keys: Sequence[Key], out_features: int) -> None:
         super().__init__()
@@ -30,3 +37,41 @@ class Encoder(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.set("features", self.encode(tensordict))
+
+    def sibling(self) -> "Encoder":
+        """The encoder for a second network. By default it is this one, which the critics train."""
+        return self
+
+
+class TextUse(NamedTuple):
+    key: str | None
+    vocabulary: Vocabulary | None
+    ignores_padding: bool
+
+
+def text_use(policy: nn.Module | None) -> TextUse:
+    """What a policy and its encoders declare about text."""
+    if policy is None:
+        return TextUse(None, None, False)
+    encoders = [module for module in policy.modules() if isinstance(module, Encoder)]
+    # A policy that is not built on an `Encoder` may have the same attributes itself.
+    keys, vocabularies = (
+        {getattr(part, name, None) for part in (policy, *encoders)} - {None}
+        for name in ("text_key", "vocabulary")
+    )
+    if len(keys) > 1 or len(vocabularies) > 1:
+        raise InputError("The encoders of one policy must share their vocabulary and text_key.")
+    ignores_padding = bool(encoders) and encoders[0].ignores_padding
+    return TextUse(next(iter(keys), None), next(iter(vocabularies), None), ignores_padding)
+
+
+def share_text(policy: nn.Module, key: str | None, vocabulary: Vocabulary) -> None:
+    """Let a policy that declares nothing about text keep what its collector uses.
+
+    Whatever scores or saves the policy then has the ids of training.
+    """
+    declared = text_use(policy)
+    if declared.vocabulary is None:
+        vars(policy)["vocabulary"] = vocabulary
+    if declared.key is None and key is not None:
+        vars(policy)["text_key"] = key

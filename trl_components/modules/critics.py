@@ -2,59 +2,74 @@
 
 import copy
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
-from gymnasium import spaces
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
+from trl_components.modules.backbones import (
+    Backbone,
+    PlainBackbone,
+    build_ensemble,
+    chosen_backbone,
+)
 from trl_components.modules.base import Encoder
 from trl_components.modules.encoders import as_encoder
-from trl_components.modules.layers import ActionScale, stacked_mlp
-from trl_components.spaces import Key
+from trl_components.modules.heads import ValueHead
+from trl_components.modules.layers import ActionScale
+from trl_components.spaces import Key, Observation, Space, as_action_space
 
 
 class CriticEnsemble(TensorDictModuleBase):
-    """Q-functions over one encoder, stacked so that each layer is one batched product.
+    """Q-functions over one encoder. With our backbones, each layer is one batched product.
 
     Reads the encoder's keys and `action`. Writes `state_action_value` [..., members].
 
     Args:
-        encoder: an `Encoder`, or an observation space to build the default one from.
+        encoder: an `Encoder`, or an observation space or spec to build the default one from.
         action_space: a Gymnasium `Box` or a TorchRL `Bounded`, with finite bounds.
         members: the number of critics.
-        hidden: the widths of the hidden layers.
-        layer_norm: whether LayerNorm comes before each activation.
+        hidden, layer_norm: those of a `PlainBackbone`, if there is no `backbone`.
+        backbone: a callable from `(in_features, out_features)` to a module. It is called once
+            for each member.
+        head: a `ValueHead`. Without one, a critic gives one number, and the loss picks the error.
     """
 
     def __init__(
         self,
-        encoder: Encoder | spaces.Space,
-        action_space: Any,
+        encoder: Encoder | Space,
+        action_space: Space,
         *,
         members: int = 2,
         hidden: Sequence[int] = (256, 256),
         layer_norm: bool = False,
+        backbone: Backbone | None = None,
+        head: ValueHead | None = None,
     ) -> None:
         super().__init__()
         if members < 1:
             raise InputError(f"An ensemble needs at least one member, not {members}.")
-        self.members = members
+        self.members, self.action_space = members, as_action_space(action_space)
         self.encoder = as_encoder(encoder)
-        self.scale = ActionScale(action_space)
-        sizes = [self.encoder.out_features + self.scale.size, *hidden, 1]
-        self.net = stacked_mlp(members, sizes, layer_norm=layer_norm)
+        self.scale, self.head = ActionScale(action_space), head
+        self.backbone = chosen_backbone(backbone, PlainBackbone(hidden, layer_norm=layer_norm))
+        sizes = self.encoder.out_features + self.scale.size, 1 if head is None else head.size
+        self.net = build_ensemble(self.backbone, members, *sizes)
         self.in_keys = [*self.encoder.in_keys, "action"]
         self.out_keys = ["state_action_value"]
 
-    def values(self, tensordict: TensorDictBase, action: Tensor, members: int) -> Tensor:
-        """The values [members, ...] that the leading `members` critics give to `action`."""
+    def outputs(self, tensordict: Observation, action: Tensor, members: int) -> Tensor:
+        """What the leading `members` critics give to the head: [members, ..., head.size]."""
         x = torch.cat([self.encoder.encode(tensordict), self.scale.to_unit(action)], -1)
         rows = x.reshape(1, -1, x.shape[-1]).expand(members, -1, -1)
-        return self.net(rows).reshape(members, *x.shape[:-1])
+        return self.net(rows).reshape(members, *x.shape[:-1], -1)
+
+    def values(self, tensordict: TensorDictBase, action: Tensor, members: int) -> Tensor:
+        """The values [members, ...] that the leading `members` critics give to `action`."""
+        outputs = self.outputs(tensordict, action, members)
+        return outputs.squeeze(-1) if self.head is None else self.head.value(outputs)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         values = self.values(tensordict, tensordict["action"], self.members)
@@ -62,13 +77,13 @@ class CriticEnsemble(TensorDictModuleBase):
 
 
 class CriticList(nn.Module):
-    """Any TensorDictModule critics behind `CriticEnsemble.values`, run one after another."""
+    """Any TensorDictModule critics as one `protocols.Critic`, run one after another."""
 
     def __init__(self, critics: Sequence[nn.Module]) -> None:
         super().__init__()
         self.critics = nn.ModuleList(critics)
         self.members = len(critics)
-        self.in_keys = list(critics[0].in_keys)  # type: ignore[arg-type]
+        self.in_keys: Sequence[Key] = list(critics[0].in_keys)  # type: ignore[arg-type]
         self.action_key: Key = "action"
         self.value_key: Key = "state_action_value"
 

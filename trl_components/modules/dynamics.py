@@ -13,7 +13,9 @@ from torch.nn.functional import softplus
 from trl_components import distributed
 from trl_components.errors import InputError, check_choice
 from trl_components.functional import mixture_nll
-from trl_components.modules.layers import ActionScale, stacked_mlp
+from trl_components.modules.backbones import PlainBackbone
+from trl_components.modules.layers import ActionScale
+from trl_components.spaces import Space, as_space
 
 _LOG_STD_RANGE = (-5.0, 1.0)
 
@@ -90,8 +92,8 @@ class DynamicsModel(TensorDictModuleBase):
 
     def __init__(
         self,
-        observation_space: spaces.Box,
-        action_space: Any,
+        observation_space: Space,
+        action_space: Space,
         *,
         head: Literal["mixture", "gaussian", "deterministic"] = "gaussian",
         members: int = 1,
@@ -101,6 +103,11 @@ class DynamicsModel(TensorDictModuleBase):
     ) -> None:
         super().__init__()
         check_choice("head", head, ("mixture", "gaussian", "deterministic"))
+        observation_space = as_space(observation_space)
+        if isinstance(observation_space, spaces.Dict) and list(observation_space) == [
+            "observation"
+        ]:
+            observation_space = observation_space["observation"]
         if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 1:
             raise InputError(f"A dynamics model needs flat vectors, not {observation_space}.")
         self.head, self.members, self.learns_termination = head, members, learn_termination
@@ -110,8 +117,8 @@ class DynamicsModel(TensorDictModuleBase):
         self.changes, self.rewards = Standardizer(size), Standardizer(1)
         parts = {"mixture": 3, "gaussian": 2, "deterministic": 1}[head]
         self._shape = torch.Size([parts, size + 1, components if head == "mixture" else 1])
-        sizes = [size + self.scale.size, *hidden, self._shape.numel() + learn_termination]
-        self.net = stacked_mlp(members, sizes, activation=nn.SiLU)
+        sizes = size + self.scale.size, self._shape.numel() + learn_termination
+        self.net = PlainBackbone(hidden, activation="silu").stacked(members, *sizes)
         self.in_keys = ["observation", "action"]
         self.out_keys = [("next", "observation"), ("next", "reward")]
         self.out_keys += [("next", "terminated")] * learn_termination

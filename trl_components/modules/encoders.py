@@ -9,11 +9,11 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
-from trl_components.modules.base import Encoder, Observation
+from trl_components.modules.base import Encoder
 from trl_components.modules.images import SMALL_IMAGE, ImageEncoder, ImageLayout
 from trl_components.modules.normalizer import ObservationNormalizer
 from trl_components.modules.recurrent import InstructionEncoder
-from trl_components.spaces import Entry, observation_entries
+from trl_components.spaces import Entry, Observation, Space, as_space, observation_entries
 from trl_components.text import Vocabulary
 
 
@@ -31,21 +31,29 @@ class ObservationEncoder(Encoder):
         text_key: an entry that holds token ids, with 0 for padding.
     """
 
+    ignores_padding = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "encode" in vars(cls) and "ignores_padding" not in vars(cls):
+            cls.ignores_padding = False  # It may read the ids in its own way.
+
     def __init__(
         self,
-        observation_space: spaces.Space,
+        observation_space: Space,
         *,
         normalizer: ObservationNormalizer | None = None,
         trunk: str = "auto",
         vocabulary: Vocabulary | None = None,
         text_key: str | None = None,
     ) -> None:
+        observation_space = as_space(observation_space)
         entries = observation_entries(observation_space, text_key)
         super().__init__([entry.key for entry in entries], 0)
         self.observation_space, self.entries, self.text_key = observation_space, entries, text_key
         self.normalizer, self._trunk = normalizer, trunk
         has_text = any(entry.kind == "text" for entry in entries)
-        self.vocabulary: Any = (vocabulary or Vocabulary()) if has_text else None
+        self.vocabulary = (vocabulary or Vocabulary()) if has_text else None
         parts = [self._part(entry) for entry in entries]
         self.parts: Any = nn.ModuleList(parts)
         self.out_features = sum(part.out_features for part in parts)
@@ -55,7 +63,7 @@ class ObservationEncoder(Encoder):
             return _Flatten(entry.space.shape)
         if entry.kind == "category":
             return OneHot(entry.space)
-        if entry.kind == "text":
+        if entry.kind == "text" and self.vocabulary is not None:
             return InstructionEncoder(self.vocabulary.size)
         if entry.kind == "tokens":
             return InstructionEncoder(token_count(entry))
@@ -155,5 +163,5 @@ class OneHot(nn.Module):
         return (x.unsqueeze(-1) == self.values).float()
 
 
-def as_encoder(source: Encoder | spaces.Space) -> Encoder:
+def as_encoder(source: Encoder | Space) -> Encoder:
     return source if isinstance(source, Encoder) else ObservationEncoder(source)

@@ -8,8 +8,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.base import Encoder, Observation
-from trl_components.spaces import Key
+from trl_components.modules.base import Encoder
+from trl_components.spaces import Key, Observation, Space, as_space
 
 # (channels, kernel, stride, padding) of each layer.
 TRUNKS = {
@@ -58,10 +58,11 @@ class ImageEncoder(Encoder):
         key: the entry to read.
     """
 
-    def __init__(
-        self, image_space: spaces.Box, *, trunk: str = "auto", key: Key = "pixels"
-    ) -> None:
+    def __init__(self, image_space: Space, *, trunk: str = "auto", key: Key = "pixels") -> None:
         check_choice("trunk", trunk, ["auto", *TRUNKS])
+        image_space = as_space(image_space)
+        if not isinstance(image_space, spaces.Box) or len(image_space.shape) < 3:
+            raise InputError(f"An image needs a Box with three axes or more, not {image_space}.")
         layout = ImageLayout(image_space)
         if trunk == "auto":
             trunk = "grid" if min(layout.height, layout.width) < SMALL_IMAGE else "canonical"

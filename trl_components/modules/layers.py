@@ -1,81 +1,143 @@
 """Building blocks that the networks share."""
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
-from trl_components.spaces import action_bounds
+from trl_components.spaces import Space, action_bounds
 
-
-def mlp(sizes: Sequence[int]) -> nn.Sequential:
-    """Linear layers through `sizes`, with ReLU between them."""
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in itertools.pairwise(sizes):
-        layers += [nn.Linear(fan_in, fan_out), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers[:-1])
+_MOMENTUM, _EPSILON = 0.01, 1e-3
 
 
 class StackedLinear(nn.Module):
     """Independent linear layers in one batched product: [K, B, in] to [K, B, out]."""
 
-    def __init__(self, members: int, in_features: int, out_features: int) -> None:
+    def __init__(
+        self, members: int, in_features: int, out_features: int, bias: bool = True
+    ) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(members, in_features, out_features))
-        self.bias = nn.Parameter(torch.empty(members, 1, out_features))
+        self.bias = nn.Parameter(torch.empty(members, 1, out_features)) if bias else None
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         bound = self.weight.shape[1] ** -0.5  # The distribution that nn.Linear uses.
-        nn.init.uniform_(self.weight, -bound, bound)
-        nn.init.uniform_(self.bias, -bound, bound)
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, x: Tensor) -> Tensor:
         """An input with fewer than K rows goes through the leading members only."""
-        weight, bias = _leading(self.weight, x), _leading(self.bias, x)
-        if weight.shape[-1] == 1:
-            # A product of width 1 is slow in BLAS, and this form fuses with the layer before it.
-            return (x * weight.mT).sum(-1, keepdim=True) + bias
-        return torch.bmm(x, weight).add_(bias)
+        weight = _leading(self.weight, x)
+        # A product of width 1 is slow in BLAS, and this form fuses with the layer before it.
+        y = (x * weight.mT).sum(-1, keepdim=True) if weight.shape[-1] == 1 else x.bmm(weight)
+        return y if self.bias is None else y.add_(_leading(self.bias, x))
 
 
-class StackedLayerNorm(nn.Module):
-    """LayerNorm of [K, B, features], with a gain and a bias for each member."""
+class UnitLinear(nn.Linear):
+    """Its weights start orthogonal, and each unit's incoming weights keep a norm of 1."""
 
-    def __init__(self, members: int, features: int) -> None:
+    def reset_parameters(self) -> None:
+        _reset_to_unit_rows(self._rows(), self.bias)
+
+    def project_weights(self) -> None:
+        _to_unit_rows(self._rows())
+
+    def _rows(self) -> Tensor:
+        # Under PackNet, `weight` is computed from the parameter that the optimiser moves.
+        return self.parametrizations.weight.original if is_parametrized(self) else self.weight  # type: ignore[union-attr,return-value]
+
+
+class StackedUnitLinear(StackedLinear):
+    def reset_parameters(self) -> None:
+        _reset_to_unit_rows(self.weight.mT, self.bias)
+
+    def project_weights(self) -> None:
+        self.weight.mul_(_inverse_norm(self.weight, -2))
+
+
+def _inverse_norm(weight: Tensor, axis: int) -> Tensor:
+    return (weight.square().sum(axis, keepdim=True) + 1e-16).rsqrt()
+
+
+def _to_unit_rows(weight: Tensor) -> None:
+    weight.mul_(_inverse_norm(weight, -1))
+
+
+@torch.no_grad()
+def _reset_to_unit_rows(weight: Tensor, bias: Tensor | None) -> None:
+    for matrix in weight if weight.ndim == 3 else [weight]:
+        matrix.copy_(nn.init.orthogonal_(matrix.new_empty(matrix.shape)))
+    _to_unit_rows(weight)
+    if bias is not None:
+        bias.zero_()
+
+
+class Norm(nn.Module):
+    """A gain and a shift for each feature: of [B, F], or with `members` of [K, B, F].
+
+    With `unit`, their squares keep the sum that they start with.
+    """
+
+    def __init__(self, members: int | None, features: int, unit: bool = False) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.ones(members, 1, features))
-        self.bias = nn.Parameter(torch.zeros(members, 1, features))
+        self.unit = unit
+        shape = (features,) if members is None else (members, 1, features)
+        self.weight, self.bias = nn.Parameter(torch.ones(shape)), nn.Parameter(torch.zeros(shape))
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
         nn.init.zeros_(self.bias)
 
+    def project_weights(self) -> None:
+        if self.unit:
+            factor = (self.weight.square() + self.bias.square()).mean(-1, keepdim=True).rsqrt()
+            self.weight.mul_(factor)
+            self.bias.mul_(factor)
+
+
+class LayerNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         normalized = nn.functional.layer_norm(x, x.shape[-1:])
         return normalized * _leading(self.weight, x) + _leading(self.bias, x)
 
 
-def _leading(parameter: Tensor, x: Tensor) -> Tensor:
-    return parameter if len(x) == len(parameter) else parameter[: len(x)]
+class RMSNorm(Norm):
+    def forward(self, x: Tensor) -> Tensor:
+        normalized = x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+        return normalized * _leading(self.weight, x) + _leading(self.bias, x)
 
 
-def stacked_mlp(
-    members: int,
-    sizes: Sequence[int],
-    *,
-    layer_norm: bool = False,
-    activation: type[nn.Module] = nn.ReLU,
-) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for fan_in, fan_out in itertools.pairwise(sizes[:-1]):
-        layers.append(StackedLinear(members, fan_in, fan_out))
-        if layer_norm:
-            layers.append(StackedLayerNorm(members, fan_out))
-        layers.append(activation(inplace=True))
-    return nn.Sequential(*layers, StackedLinear(members, sizes[-2], sizes[-1]))
+class BatchNorm(Norm):
+    """In training mode it uses the batch's statistics, and moves the running ones by 1%."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, members: int | None, features: int, unit: bool = False) -> None:
+        super().__init__(members, features, unit)
+        self.register_buffer("running_mean", torch.zeros_like(self.bias))
+        self.register_buffer("running_var", torch.ones_like(self.bias))
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.running_mean.zero_()
+        self.running_var.fill_(1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, variance = _leading(self.running_mean, x), _leading(self.running_var, x)
+        if self.training:
+            running = mean, variance
+            mean = x.mean(-2, keepdim=x.ndim > 2)
+            variance = (x - mean).square().mean(-2, keepdim=x.ndim > 2)
+            for average, value in zip(running, (mean, variance), strict=True):
+                average.lerp_(value.detach(), _MOMENTUM)
+        gain = (variance + _EPSILON).rsqrt() * _leading(self.weight, x)
+        return torch.addcmul(_leading(self.bias, x), x - mean, gain)
+
+
+def _leading(tensor: Tensor, x: Tensor) -> Tensor:
+    """Of a stacked tensor, the members that `x` has."""
+    return tensor if tensor.ndim == 1 or len(x) == len(tensor) else tensor[: len(x)]
 
 
 class ActionScale(nn.Module):
@@ -86,7 +148,7 @@ class ActionScale(nn.Module):
     center: Tensor
     half_range: Tensor
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Space) -> None:
         super().__init__()
         low, high = action_bounds(space)
         self.shape, self.size = low.shape, low.numel()

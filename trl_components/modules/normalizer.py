@@ -3,12 +3,11 @@
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor, nn
 
 from trl_components import distributed
-from trl_components.spaces import Key, observation_entries
+from trl_components.spaces import Key, Space, observation_entries
 
 _GOALS = ("achieved_goal", "desired_goal")
 _MIN_STD = 0.01
@@ -22,7 +21,7 @@ class ObservationNormalizer(nn.Module):
     """
 
     def __init__(
-        self, observation_space: spaces.Space, *, clip: float = 5.0, text_key: str | None = None
+        self, observation_space: Space, *, clip: float = 5.0, text_key: str | None = None
     ) -> None:
         super().__init__()
         self.clip = clip

@@ -12,6 +12,9 @@ from trl_components.errors import InputError
 
 _FREE = 255
 
+TaskWeights = Mapping[str, Any]
+"""What `PackNet.packed` gives, and `count`, the number of tasks."""
+
 
 class _Owned(nn.Module):
     """Stands between a layer and its weight, and passes only the trainable entries through.
@@ -150,3 +153,11 @@ def unpack(packed: Mapping[str, Any], task: int) -> dict[str, Tensor]:
         n: torch.where(packed["owners"][n] <= task, w, 0.0) for n, w in packed["shared"].items()
     }
     return {**packed["own"][task], **shared}
+
+
+def weights_of(stored: TaskWeights, task: int | None) -> dict[str, Tensor]:
+    """The state dict for one of `count` tasks, by default the last. One policy may serve all."""
+    task = stored["count"] - 1 if task is None else task
+    if task not in range(stored["count"]):
+        raise InputError(f"There is no task {task}. This run's are {list(range(stored['count']))}.")
+    return unpack(stored, min(task, len(stored["own"]) - 1))

@@ -7,10 +7,18 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
-from trl_components.errors import InputError
+from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import Actor
-from trl_components.modules.base import Encoder, Observation
-from trl_components.modules.layers import mlp
+from trl_components.modules.backbones import (
+    ACTIVATIONS,
+    Backbone,
+    PlainBackbone,
+    build_member,
+    through,
+)
+from trl_components.modules.base import Encoder
+from trl_components.modules.heads import CategoricalHead
+from trl_components.spaces import Observation, Space
 
 
 class NoisyLinear(nn.Module):
@@ -44,62 +52,84 @@ class NoisyLinear(nn.Module):
 
 
 class _Stream(nn.Module):
-    def __init__(self, sizes: tuple[int, int, int], sigma0: float) -> None:
+    def __init__(self, sizes: tuple[int, int, int], sigma0: float, activation: str) -> None:
         super().__init__()
+        self.activation = ACTIVATIONS[activation]()
         self.hidden = NoisyLinear(sizes[0], sizes[1], sigma0)
         self.output = NoisyLinear(sizes[1], sizes[2], sigma0)
 
     def forward(self, x: Tensor, noisy: bool) -> Tensor:
-        return self.output(self.hidden(x, noisy).relu(), noisy)
+        return self.output(self.activation(self.hidden(x, noisy)), noisy)
 
 
 class RainbowNetwork(Actor):
     """A distribution of returns for each action. It explores by its weight noise.
 
     Args:
-        encoder: an `Encoder`, or an observation space to build the default one from.
-        action_space: a Gymnasium `Discrete`.
+        encoder: an `Encoder`, or an observation space or spec to build the default one from.
+        action_space: a Gymnasium `Discrete` or a TorchRL `Categorical`.
         hidden: the last is the width of the two noisy streams. Any before it are plain layers.
         atoms, v_min, v_max: the support of the distributions.
         sigma0: the initial noise.
+        backbone: in place of the plain layers, a callable from `(in_features, out_features)` to
+            a module. It is asked for the streams' width, and the activation follows it.
     """
-
-    support: Tensor
 
     def __init__(
         self,
-        encoder: Encoder | spaces.Space,
-        action_space: spaces.Discrete,
+        encoder: Encoder | Space,
+        action_space: Space,
         *,
         hidden: Sequence[int] = (256,),
         atoms: int = 51,
         v_min: float = -10.0,
         v_max: float = 10.0,
         sigma0: float = 0.1,
+        activation: str = "relu",
+        backbone: Backbone | None = None,
     ) -> None:
-        if not isinstance(action_space, spaces.Discrete):
-            raise InputError(f"Rainbow needs a Discrete action space, not {action_space}.")
-        if atoms < 2 or v_min >= v_max or not hidden:
-            raise InputError("Rainbow needs two atoms or more, v_min < v_max and a hidden layer.")
         super().__init__(encoder, action_space)
-        self.options = {"hidden": list(hidden), "atoms": atoms, "v_min": v_min, "v_max": v_max}
-        self.actions, self.first_action = int(action_space.n), int(action_space.start)
-        sizes = [self.encoder.out_features, *hidden[:-1]]
-        self.body = mlp(sizes).append(nn.ReLU()) if len(sizes) > 1 else nn.Identity()
-        self.value = _Stream((sizes[-1], hidden[-1], atoms), sigma0)
-        self.advantage = _Stream((sizes[-1], hidden[-1], self.actions * atoms), sigma0)
-        self.register_buffer("support", torch.linspace(v_min, v_max, atoms), persistent=False)
+        space = self.action_space
+        if not isinstance(space, spaces.Discrete):
+            fits = {
+                spaces.Box: " Use the sac or td3 recipe.",
+                spaces.MultiBinary: " For a TorchRL environment, set categorical_action_encoding.",
+            }.get(type(space), "")
+            raise InputError(f"Rainbow needs discrete actions, and they are {space}.{fits}")
+        check_choice("activation", activation, ACTIVATIONS)
+        if not hidden or (backbone is not None and len(hidden) > 1):
+            raise InputError("hidden must end in the streams' width, and with a backbone be that.")
+        self.hidden, self.activation, self.backbone = list(hidden), activation, backbone
+        self.actions, self.first_action = int(space.n), int(space.start)
+        self.head = CategoricalHead(atoms, v_min, v_max)
+        inputs = self._width = self.encoder.out_features
+        layers: list[nn.Module] = []
+        if backbone is not None:
+            self._width = hidden[0]
+            layers = [build_member(backbone, inputs, self._width)]
+        elif len(hidden) > 1:
+            self._width = hidden[-2]
+            layers = list(PlainBackbone(hidden[:-2], activation=activation)(inputs, self._width))
+        self.body = nn.Sequential(*layers, *([ACTIVATIONS[activation]()] if layers else []))
+        self.value, self.advantage = (
+            _Stream((self._width, hidden[-1], count * atoms), sigma0, activation)
+            for count in (1, self.actions)
+        )
+
+    @property
+    def support(self) -> Tensor:
+        return self.head.support
 
     def logits(self, observation: Observation, noisy: bool = False) -> Tensor:
         """[..., actions, atoms]"""
-        features = self.body(self.encoder.encode(observation))
+        features = through(self.body, self.encoder.encode(observation), self._width)
         value = self.value(features, noisy).unsqueeze(-2)
         advantage = self.advantage(features, noisy).unflatten(-1, (self.actions, -1))
         return value + advantage - advantage.mean(-2, keepdim=True)
 
     def q_values(self, observation: Observation, noisy: bool = False) -> Tensor:
         """[..., actions]"""
-        return (self.logits(observation, noisy).softmax(-1) * self.support).sum(-1)
+        return self.head.value(self.logits(observation, noisy))
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
         return self.q_values(observation, explore).argmax(-1) + self.first_action

@@ -1,28 +1,27 @@
 """The critic's half of SAC and TD3."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
+import torch
 from tensordict import TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 from torchrl.data import Composite
-from torchrl.objectives.utils import distance_loss
 
-from trl_components import functional
-from trl_components.errors import InputError, check_choice
-from trl_components.modules.critics import CriticEnsemble, CriticList
-from trl_components.modules.layers import ActionScale
+from trl_components import functional, protocols
+from trl_components.errors import InputError
+from trl_components.modules.critics import CriticList
+from trl_components.modules.heads import LossFunction, ScalarHead, ValueHead
+from trl_components.modules.layers import ActionScale, BatchNorm
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
-from trl_components.spaces import Key
-
-LossFunction = Literal["l2", "l1", "smooth_l1"]
+from trl_components.spaces import Key, Space
 
 
 class ActorCriticLoss(BootstrapLoss):
-    """Holds an actor, critics and their targets, and regresses the critics on a TD target.
+    """Holds an actor, critics and their targets, and trains the critics as their head says.
 
     Parameters that the actor shares with the critics, such as an image encoder, are trained by
     the critics' loss alone.
@@ -38,25 +37,32 @@ class ActorCriticLoss(BootstrapLoss):
 
     def __init__(
         self,
-        actor_network: Any,
+        actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_spec: Any,
+        action_spec: Space | None,
         gamma: float,
         num_qvalue_nets: int | None,
         reward_scale: float,
         loss_function: LossFunction,
+        joint_batch: bool | None,
         reduction: Reduction,
     ) -> None:
         device = next(actor_network.parameters()).device
         super().__init__(gamma, reduction, device)
-        check_choice("loss_function", loss_function, ("l2", "l1", "smooth_l1"))
         self.loss_function = loss_function
-        self.actor_network = actor_network
-        self.qvalue_network = _as_ensemble(qvalue_network, num_qvalue_nets, actor_network)
+        # Each is a module that also follows a protocol, which no annotation can say.
+        self.actor_network: Any = actor_network
+        critics: Any = _as_ensemble(qvalue_network, num_qvalue_nets, actor_network)
+        self.qvalue_network = critics
         self.num_qvalue_nets = self.qvalue_network.members
-        self.target_qvalue_network_params = weights.target_copy(self.qvalue_network)
-        self._has_update_associated["qvalue_network"] = False
+        has_batch_norm = any(isinstance(x, BatchNorm) for x in self.qvalue_network.modules())
+        self.joint_batch = has_batch_norm if joint_batch is None else joint_batch
+        self._scalar_head = ScalarHead(loss_function)
+        self._has_head = _head_of(self.qvalue_network) is not None
+        if self._has_head and loss_function != "l2":
+            raise InputError(f"The critics' head has its own loss, so {loss_function} has no use.")
+        self.add_target("qvalue_network")
         self.scale = ActionScale(_find_action_spec(action_spec, actor_network)).to(device)
         self._add_coefficients(device, reward_scale=reward_scale)
 
@@ -73,7 +79,11 @@ class ActorCriticLoss(BootstrapLoss):
         read = [*self.actor_network.in_keys, *self.qvalue_network.in_keys]
         return self._transition_keys([key for key in read if key != "action"])
 
-    def _forward_value_estimator_keys(self, **kwargs: Any) -> None:
+    @property
+    def _head(self) -> ValueHead:
+        return self.qvalue_network.head if self._has_head else self._scalar_head
+
+    def _forward_value_estimator_keys(self, **kwargs: object) -> None:
         if isinstance(self.qvalue_network, CriticList):
             self.qvalue_network.action_key = self.tensor_keys.action
             self.qvalue_network.value_key = self.tensor_keys.state_action_value
@@ -86,16 +96,14 @@ class ActorCriticLoss(BootstrapLoss):
         with weights.frozen(self.qvalue_network):
             return self.qvalue_network.values(batch, action, members)
 
-    def _target_values(self, batch: TensorDictBase, action: Tensor) -> Tensor:
-        with weights.with_target(self.qvalue_network, self.target_qvalue_network_params):
-            return self.qvalue_network.values(batch, action, self.num_qvalue_nets)
+    def _critic_outputs(self, batch: TensorDictBase, action: Tensor) -> Tensor:
+        """[members, ..., head.size]"""
+        if self._has_head:
+            return self.qvalue_network.outputs(batch, action, self.num_qvalue_nets)
+        return self.qvalue_network.values(batch, action, self.num_qvalue_nets).unsqueeze(-1)
 
-    def _critic_loss(
-        self, batch: TensorDictBase, next_value: Tensor, target_values: Tensor
-    ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The TD loss summed over critics; per-sample `td_error` and diagnostics."""
-        reward, discount = self._reward_and_discount(batch)
-        target = functional.td_target(self.reward_scale * reward, discount, next_value)
+    def _now_and_next(self, batch: TensorDictBase, next_action: Tensor) -> tuple[Tensor, Tensor]:
+        """The online critics' outputs at (s, a), and the target critics' at (s', a')."""
         action = batch[self.tensor_keys.action].float()
         if action.shape[batch.ndim :] != self.scale.shape:
             raise InputError(
@@ -103,43 +111,93 @@ class ActorCriticLoss(BootstrapLoss):
                 f"{tuple(self.scale.shape)}. For a batched environment, pass the spec of one "
                 "action: env.action_spec_unbatched."
             )
-        values = self.qvalue_network.values(batch, action, self.num_qvalue_nets)
-        loss = distance_loss(values, target.expand_as(values), self.loss_function).sum(0)
-        details = {"td_error": (values.detach() - target).abs().amax(0)}
+        now, following = (batch, action), (batch["next"], next_action)
+        if self.joint_batch:
+            keys = [key for key in self.qvalue_network.in_keys if key != "action"]
+            sides = [side.select(*keys, strict=False) for side in (batch, batch["next"])]
+            now = following = torch.stack(sides), torch.stack([action, next_action])
+        with (
+            torch.no_grad(),
+            self.using_target("qvalue_network", batch_statistics=self.joint_batch),
+        ):
+            targets = self._critic_outputs(*following)
+        outputs = self._critic_outputs(*now)
+        return (outputs[:, 0], targets[:, 1]) if self.joint_batch else (outputs, targets)
+
+    def _critic_loss(
+        self,
+        batch: TensorDictBase,
+        next_action: Tensor,
+        penalty: Tensor | None = None,
+        candidates: Callable[[Tensor], Tensor] = lambda outputs: outputs,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """The TD loss summed over critics; per-sample `td_error` and diagnostics.
+
+        `penalty` is taken off the next returns, and `candidates` picks among the target critics.
+        """
+        head, (reward, discount) = self._head, self.reward_and_discount(batch)
+        reward = self.reward_scale * reward
+
+        def backup(returns: Tensor) -> Tensor:
+            returns = returns if penalty is None else returns - penalty.unsqueeze(-1)
+            r, d = (x.unsqueeze(-1).expand_as(returns) for x in (reward, discount))
+            return functional.td_target(r, d, returns)
+
+        outputs, targets = self._now_and_next(batch, next_action)
+        following = head.combine(candidates(targets))
+        loss = head.loss(outputs, head.target(following, backup).detach())
+        if loss.shape != outputs.shape[:-1]:
+            raise InputError(
+                f"A head's loss must be one number for each critic and sample, of shape "
+                f"{tuple(outputs.shape[:-1])}. It has the shape {tuple(loss.shape)}."
+            )
+        values, target_values = head.value(outputs.detach()), head.value(targets)
+        expected = backup(head.value(following).unsqueeze(-1)).squeeze(-1)
+        details = {"td_error": (values - expected).abs().amax(0)}
         for member in range(self.num_qvalue_nets):
-            details[f"q{member}"] = values[member].detach()
+            details[f"q{member}"] = values[member]
             details[f"target_q{member}"] = target_values[member]
-        return self._reduce(loss, batch), details
+        return self.reduced(loss.sum(0), batch), details | head.diagnostics(following, backup)
 
     def _write_priority(self, batch: TensorDictBase, details: dict[str, Tensor]) -> None:
         batch.set(self.tensor_keys.priority, details["td_error"])
         details["mean_td_error"] = details.pop("td_error")
 
 
-def _as_ensemble(critic: Any, members: int | None, actor: nn.Module) -> CriticEnsemble | CriticList:
-    listed = isinstance(critic, list | tuple | nn.ModuleList)
-    weights.check_initialized(actor, *(critic if listed else [critic]))
+def _head_of(critics: protocols.Critic) -> ValueHead | None:
+    head = getattr(critics, "head", None)
+    if not isinstance(head, ValueHead):
+        return None
+    if list(head.parameters()):
+        raise InputError("A value head cannot have parameters. Put its layers in the backbone.")
+    return head
+
+
+def _as_ensemble(
+    critic: nn.Module | Sequence[nn.Module], members: int | None, actor: nn.Module
+) -> protocols.Critic:
+    listed = list(critic) if isinstance(critic, Sequence | nn.ModuleList) else None
+    weights.check_initialized(actor, *(listed or [critic]))  # type: ignore[list-item]
     if members is not None and members < 1:
         raise InputError(f"num_qvalue_nets must be at least 1, not {members}.")
-    if listed:
-        critic = CriticList(list(critic))
-    elif not isinstance(critic, CriticEnsemble):
-        critic = CriticList.replicate(critic, members or 2, actor.parameters())
-    if members not in (None, critic.members):
-        raise InputError(f"num_qvalue_nets is {members}, but {critic.members} critics were given.")
-    return critic
+    ensemble: protocols.Critic
+    if listed is not None:
+        ensemble = CriticList(listed)
+    elif isinstance(critic, protocols.Critic):
+        ensemble = critic
+    else:
+        ensemble = CriticList.replicate(critic, members or 2, actor.parameters())  # type: ignore[arg-type]
+    if members not in (None, ensemble.members):
+        raise InputError(
+            f"num_qvalue_nets is {members}, but {ensemble.members} critics were given."
+        )
+    return ensemble
 
 
-def _find_action_spec(action_spec: Any, actor: Any) -> Any:
-    if action_spec is None:
-        action_spec = getattr(actor, "action_space", None)
-    if action_spec is None:
-        action_spec = getattr(actor, "spec", None)
-    if isinstance(action_spec, Composite):
-        while action_spec.ndim:  # The leading dimensions count environments.
-            action_spec = action_spec[0]
-        leaves = [spec for spec in action_spec.values(True, True) if spec is not None]
-        action_spec = leaves[0] if len(leaves) == 1 else action_spec.get("action", None)
-    if action_spec is None:
-        raise InputError("The actor does not state its action bounds. Pass action_spec.")
-    return action_spec
+def _find_action_spec(action_spec: Space | None, actor: nn.Module) -> Space:
+    """Our actors have an `action_space`, and TorchRL's a `spec`, whose entries may be None."""
+    for found in (action_spec, getattr(actor, "action_space", None), getattr(actor, "spec", None)):
+        is_empty = isinstance(found, Composite) and all(x is None for x in found.values(True, True))
+        if found is not None and not is_empty:
+            return found
+    raise InputError("The actor does not state its action bounds. Pass action_spec.")

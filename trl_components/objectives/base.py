@@ -1,5 +1,6 @@
 """What every loss here shares: key names, importance weights and reduction."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
+from trl_components.objectives import weights
 from trl_components.spaces import Key
 
 Reduction = Literal["mean", "sum", "none"]
@@ -35,7 +37,28 @@ class TransitionLoss(LossModule):
         check_choice("reduction", reduction, ("mean", "sum", "none"))
         self.reduction = reduction
 
-    def _reduce(self, loss: Tensor, batch: TensorDictBase) -> Tensor:
+    def add_target(self, name: str) -> None:
+        """Keep target parameters for the child module `name`."""
+        setattr(self, f"target_{name}_params", weights.target_copy(self.get_submodule(name)))
+        self._has_update_associated[name] = False
+
+    def using_target(
+        self, name: str, *, batch_statistics: bool = False
+    ) -> contextlib.AbstractContextManager:
+        """Inside, the child `name` computes with its target parameters.
+
+        Its norms use their running statistics, or the batch's. Either way they move none.
+        """
+        network, stored = self.get_submodule(name), getattr(self, f"target_{name}_params")
+        return weights.with_target(network, stored, batch_statistics=batch_statistics)
+
+    def __getattr__(self, name: str) -> Any:
+        # TorchRL's updaters find the source of `target_x_params` under `x_params`.
+        if name.endswith("_params") and f"target_{name}" in vars(self).get("_modules", ()):
+            return weights.parameters_of(self.get_submodule(name.removesuffix("_params")))
+        return super().__getattr__(name)
+
+    def reduced(self, loss: Tensor, batch: TensorDictBase) -> Tensor:
         """Weight and reduce a per-sample loss. Weights are not divided by their sum."""
         weight = batch.get(self.tensor_keys.priority_weight, None)
         if weight is not None:
@@ -56,18 +79,24 @@ class TransitionLoss(LossModule):
 
 
 class BootstrapLoss(TransitionLoss):
-    """A loss whose target is a reward plus a discounted next value."""
+    """Base class of a loss whose target is a reward plus a discounted next value.
+
+    It gives a subclass target networks that TorchRL's updaters move, the discount of n-step
+    samples, and importance weights.
+    """
 
     _schedulable_buffers = frozenset({"gamma"})
     gamma: Tensor
 
-    def __init__(self, gamma: float, reduction: Reduction, device: torch.device) -> None:
+    def __init__(
+        self, gamma: float = 0.99, reduction: Reduction = "mean", device: torch.device | None = None
+    ) -> None:
         super().__init__(reduction)
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must lie in [0, 1], not {gamma}.")
         self._add_coefficients(device, gamma=gamma)
 
-    def _add_coefficients(self, device: torch.device, **values: float) -> None:
+    def _add_coefficients(self, device: torch.device | None, **values: float) -> None:
         # Buffers, so that assigning a new value later also reaches a compiled update.
         for name, value in values.items():
             self.register_buffer(name, torch.tensor(float(value), device=device), persistent=False)
@@ -79,11 +108,20 @@ class BootstrapLoss(TransitionLoss):
             raise InputError(f"{type(self).__name__} takes only TD0, and only its gamma.")
         self.gamma.fill_(hyperparams.get("gamma", self.gamma))
 
-    def _reward_and_discount(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+    def reward_and_discount(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
+        """The reward [...] over a sample's n steps, and gamma^n (1 - terminated) [...]."""
         keys, shape = self.tensor_keys, batch.batch_size
         steps = batch.get(keys.steps_to_next_obs, None)
         terminated = batch["next", keys.terminated].reshape(shape)
         discount = functional.discount(
             self.gamma, terminated, None if steps is None else steps.reshape(shape)
         )
-        return batch["next", keys.reward].reshape(shape).float(), discount
+        reward = batch["next", keys.reward].reshape(shape).float()
+        if keys.reward == "reward" and (window := batch.get("n_step", None)) is not None:
+            # Replay summed with its own gamma. Adding the difference keeps any change that was
+            # made to the reward since, and adds exactly zero if the two agree.
+            delays = torch.arange(window["rewards"].shape[-1], device=reward.device)
+            change = self.gamma**delays - window["gamma"].unsqueeze(-1) ** delays
+            differs = (window["gamma"] != self.gamma).unsqueeze(-1)
+            reward = reward + (window["rewards"] * change * differs).sum(-1)
+        return reward, discount

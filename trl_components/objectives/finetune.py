@@ -1,7 +1,7 @@
 """Anchoring an actor to its earlier weights."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -10,9 +10,14 @@ from torchrl.objectives import LossModule
 
 from trl_components import distributed
 from trl_components.errors import InputError, check_choice
-from trl_components.modules import SquashedGaussianActor
+from trl_components.modules.actors import act
 from trl_components.objectives import weights
 from trl_components.spaces import Key
+
+
+@runtime_checkable
+class _Gaussian(Protocol):
+    def gaussian(self, observation: TensorDictBase) -> tuple[Tensor, Tensor]: ...
 
 
 class FinetuneLoss(LossModule):
@@ -28,7 +33,7 @@ class FinetuneLoss(LossModule):
 
     Example:
         >>> from trl_components.collectors import GymCollector
-        >>> from trl_components.modules import CriticEnsemble
+        >>> from trl_components.modules import CriticEnsemble, SquashedGaussianActor
         >>> from trl_components.objectives import SACLoss
         >>> collector = GymCollector("Pendulum-v1", None, frames_per_batch=8)
         >>> spaces = collector.observation_space, collector.action_space
@@ -104,14 +109,13 @@ class FinetuneLoss(LossModule):
     def _whitened_outputs(self, state: TensorDictBase) -> Tensor:
         """Numbers whose squared gradients add up to the Fisher information."""
         actor = self.main.actor_network
-        if isinstance(actor, SquashedGaussianActor):
+        if isinstance(actor, _Gaussian):
             mean, log_std = actor.gaussian(state)
         elif hasattr(actor, "get_dist"):
             distribution = actor.get_dist(state.select(*actor.in_keys))
             mean, log_std = distribution.loc, distribution.scale.log()
         else:
-            key = "action" if "action" in actor.out_keys else self.tensor_keys.action
-            action = actor(state.select(*actor.in_keys))[key]
+            action = act(actor, state, explore=False, key=self.tensor_keys.action)
             if hasattr(self.main, "scale"):
                 return self.main.scale.to_unit(action)
             return 2 * action / (self.main.max_action - self.main.min_action)  # TorchRL's TD3Loss.

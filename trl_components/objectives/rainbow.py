@@ -1,11 +1,13 @@
 """Rainbow's distributional loss."""
 
+import warnings
+
 import torch
 from tensordict import TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor
 
-from trl_components import functional
 from trl_components.modules import RainbowNetwork
+from trl_components.modules.actors import Actor, act
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import Key
@@ -40,8 +42,13 @@ class RainbowLoss(BootstrapLoss):
     ) -> None:
         super().__init__(gamma, reduction, value_network.support.device)
         self.value_network = value_network
-        self.target_value_network_params = weights.target_copy(value_network)
-        self._has_update_associated["value_network"] = False
+        self.add_target("value_network")
+        if type(value_network).forward is not Actor.forward:
+            warnings.warn(
+                f"{type(value_network).__name__} overrides forward, and this loss trains `logits`. "
+                "A change to what the network sees belongs there, or in the encoder.",
+                stacklevel=2,
+            )
         self.out_keys = ["loss_qvalue"]
 
     @property
@@ -54,28 +61,29 @@ class RainbowLoss(BootstrapLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         network = self.value_network
-        target, outside = self._target(tensordict)
+        target, diagnostics = self._target(tensordict)
         taken = tensordict[self.tensor_keys.action].reshape(tensordict.batch_size)
         logits = _of_action(network.logits(tensordict, self.training), taken - network.first_action)
-        cross_entropy = -(target * logits.log_softmax(-1)).sum(-1)
+        cross_entropy = network.head.loss(logits, target)
         tensordict.set(self.tensor_keys.priority, cross_entropy.detach())
         return self._outputs(
-            {"loss_qvalue": self._reduce(cross_entropy, tensordict)},
-            {"q": (logits.softmax(-1) * network.support).sum(-1), "outside_support": outside},
+            {"loss_qvalue": self.reduced(cross_entropy, tensordict)},
+            {"q": network.head.value(logits), **diagnostics},
         )
 
     @torch.no_grad()
-    def _target(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
-        """The target distribution, and how much of its mass the support cut off."""
-        network, following, support = self.value_network, batch["next"], self.value_network.support
+    def _target(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
+        network, following = self.value_network, batch["next"]
         with weights.frozen(network):
-            best = network.q_values(following, self.training).argmax(-1)
-        with weights.with_target(network, self.target_value_network_params):
-            masses = _of_action(network.logits(following, self.training), best).softmax(-1)
-        reward, discount = self._reward_and_discount(batch)
-        atoms = reward.unsqueeze(-1) + discount.unsqueeze(-1) * support
-        outside = (masses * ((atoms < support[0]) | (atoms > support[-1]))).sum(-1)
-        return functional.project_categorical(atoms, masses, support), outside
+            best = act(network, following, explore=self.training) - network.first_action
+        with self.using_target("value_network"):
+            logits = _of_action(network.logits(following, self.training), best)
+        reward, discount = (x.unsqueeze(-1) for x in self.reward_and_discount(batch))
+
+        def backup(returns: Tensor) -> Tensor:
+            return reward + discount * returns
+
+        return network.head.target(logits, backup), network.head.diagnostics(logits, backup)
 
 
 def _of_action(logits: Tensor, index: Tensor) -> Tensor:

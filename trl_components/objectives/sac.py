@@ -2,18 +2,21 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 
+from trl_components import protocols
 from trl_components.errors import InputError, check_choice
-from trl_components.modules import SquashedGaussianActor
+from trl_components.modules.actors import act_with_log_prob
+from trl_components.modules.heads import LossFunction
 from trl_components.objectives import weights
-from trl_components.objectives.actor_critic import ActorCriticLoss, LossFunction
+from trl_components.objectives.actor_critic import ActorCriticLoss
 from trl_components.objectives.base import Reduction
+from trl_components.spaces import Space
 
 
 class SACLoss(ActorCriticLoss):
@@ -26,28 +29,31 @@ class SACLoss(ActorCriticLoss):
         loss_actor  = alpha log pi(a~|s) - min_k Q_k(s, a~)
         loss_alpha  = -log(alpha) (log pi(a~|s) + target_entropy)
 
-    log pi is the density of the action scaled to [-1, 1], whatever its units.
+    log pi is the density of the action scaled to [-1, 1], whatever its units. If the critics
+    have a `ValueHead`, it says what the minimum and the squared error become.
 
     Reads the networks' keys at the root and under `next`; `action` [..., A]; `reward` and
     `terminated` [..., 1] under `next`; and, if present, `steps_to_next_obs` and
     `priority_weight` [...]. Writes `td_error` [...], the largest absolute error of a critic.
 
     Args:
-        actor_network: a `SquashedGaussianActor`, or a TorchRL `ProbabilisticActor`.
-        qvalue_network: a `CriticEnsemble`, a list of critics, or one critic, which is trained
-            beside freshly initialised copies.
+        actor_network: a `protocols.StochasticActor`, or a TorchRL `ProbabilisticActor`.
+        qvalue_network: a `protocols.Critic`, such as `CriticEnsemble`; or a list of TorchRL
+            critics; or one, which is trained beside freshly initialised copies.
         action_spec: the bounds of one action, if the actor does not state them.
         num_qvalue_nets: how many critics a single one becomes. The default is 2.
         subset_size: take the target's minimum over this many random critics, and train the
             actor on the mean of all (REDQ, Chen et al. 2021).
         target_entropy: "auto" is -`entropy_multiplier` x the action's size.
         alpha_loss: "linear" has alpha in the place of log(alpha).
+        joint_batch: the online and the target critics each see (s, a) and (s', a') as one batch,
+            with its statistics. By default they do if they have one of our batch-norm backbones.
         delay_actor, delay_qvalue: taken at their usual values, for scripts written for TorchRL.
 
     Example:
         >>> import gymnasium as gym
         >>> from trl_components.collectors import GymCollector
-        >>> from trl_components.modules import CriticEnsemble
+        >>> from trl_components.modules import CriticEnsemble, SquashedGaussianActor
         >>> env = gym.make("Pendulum-v1")
         >>> spaces = env.observation_space, env.action_space
         >>> loss = SACLoss(SquashedGaussianActor(*spaces), CriticEnsemble(*spaces))
@@ -63,7 +69,7 @@ class SACLoss(ActorCriticLoss):
         actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_spec: Any = None,
+        action_spec: Space | None = None,
         gamma: float = 0.99,
         num_qvalue_nets: int | None = None,
         subset_size: int | None = None,
@@ -74,6 +80,7 @@ class SACLoss(ActorCriticLoss):
         alpha_loss: Literal["log", "linear"] = "log",
         reward_scale: float = 1.0,
         loss_function: LossFunction = "l2",
+        joint_batch: bool | None = None,
         reduction: Reduction = "mean",
         delay_actor: Literal[False] = False,
         delay_qvalue: Literal[True] = True,
@@ -82,9 +89,10 @@ class SACLoss(ActorCriticLoss):
         check_choice("delay_actor", delay_actor, [False])
         check_choice("delay_qvalue", delay_qvalue, [True])
         if not (
-            hasattr(actor_network, "get_dist") or isinstance(actor_network, SquashedGaussianActor)
+            hasattr(actor_network, "get_dist")
+            or isinstance(actor_network, protocols.StochasticActor)
         ):
-            raise InputError("SAC needs a SquashedGaussianActor or a ProbabilisticActor.")
+            raise InputError("SAC needs an actor with a `sample` method, or a ProbabilisticActor.")
         if alpha_init <= 0:
             raise InputError(f"alpha_init must be positive, not {alpha_init}.")
         super().__init__(
@@ -95,6 +103,7 @@ class SACLoss(ActorCriticLoss):
             num_qvalue_nets=num_qvalue_nets,
             reward_scale=reward_scale,
             loss_function=loss_function,
+            joint_batch=joint_batch,
             reduction=reduction,
         )
         if subset_size is not None and not 1 <= subset_size <= self.num_qvalue_nets:
@@ -114,30 +123,29 @@ class SACLoss(ActorCriticLoss):
         loss_qvalue, details = self.qvalue_loss(tensordict)
         self._write_priority(tensordict, details)
         loss_actor, sampled = self.actor_loss(tensordict)
-        loss_alpha = self._reduce(self.alpha_loss(sampled["log_prob"]), tensordict)
+        loss_alpha = self.reduced(self.alpha_loss(sampled["log_prob"]), tensordict)
         return self._outputs(
             {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_alpha": loss_alpha},
             {"alpha": self._alpha, "entropy": -sampled["log_prob"], **details},
         )
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        following = tensordict["next"]
-        with torch.no_grad():
-            with weights.frozen(self.actor_network):
-                action, log_prob = self._sample(following)
-            candidates = values = self._target_values(following, action)
-            if self.subset_size is not None:
-                order = torch.rand(len(values), device=values.device).argsort()
-                candidates = values[order[: self.subset_size]]
-            next_value = candidates.amin(0) - self._alpha * log_prob
-        return self._critic_loss(tensordict, next_value, values)
+        with torch.no_grad(), weights.frozen(self.actor_network):
+            action, log_prob = self._sample(tensordict["next"])
+        return self._critic_loss(tensordict, action, self._alpha * log_prob, self._subset)
+
+    def _subset(self, outputs: Tensor) -> Tensor:
+        if self.subset_size is None:
+            return outputs
+        order = torch.rand(len(outputs), device=outputs.device).argsort()
+        return outputs[order[: self.subset_size]]
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         with self._own_actor_weights():
             action, log_prob = self._sample(tensordict)
         values = self._frozen_values(tensordict, action, self.num_qvalue_nets)
         value = values.amin(0) if self.subset_size is None else values.mean(0)
-        loss = self._reduce(self._alpha * log_prob - value, tensordict)
+        loss = self.reduced(self._alpha * log_prob - value, tensordict)
         return loss, {"log_prob": log_prob.detach()}
 
     def alpha_loss(self, log_prob: Tensor) -> Tensor:
@@ -151,8 +159,8 @@ class SACLoss(ActorCriticLoss):
 
     def _sample(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         actor = self.actor_network
-        if isinstance(actor, SquashedGaussianActor):
-            return actor.sample(batch)
+        if not hasattr(actor, "get_dist"):
+            return act_with_log_prob(actor, batch)
         with set_exploration_type(ExplorationType.RANDOM):
             distribution = actor.get_dist(batch.select(*actor.in_keys, strict=False))
         if hasattr(distribution, "rsample_and_log_prob"):

@@ -9,17 +9,16 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
-from tensordict import TensorDictParams
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
 from trl_components.functional.augment import rotate_images
 from trl_components.modules import Encoder
+from trl_components.modules.backbones import mlp
 from trl_components.modules.encoders import OneHot
-from trl_components.modules.layers import ActionScale, mlp
-from trl_components.objectives import weights
+from trl_components.modules.layers import ActionScale
 from trl_components.objectives.auxiliary import AuxiliaryLoss, Views
-from trl_components.spaces import Key
+from trl_components.spaces import Key, Space, as_action_space
 
 _WIDTH, _CODE = 256, 64
 
@@ -37,8 +36,9 @@ class FutureLoss(_PairLoss):
 
     name = "future"
 
-    def __init__(self, encoder: Encoder, action_space: spaces.Space, **options: Any) -> None:
+    def __init__(self, encoder: Encoder, action_space: Space, **options: Any) -> None:
         super().__init__(encoder, **options)
+        action_space = as_action_space(action_space)
         self.actions: Any
         if isinstance(action_space, spaces.Discrete):
             self.actions, size = OneHot(action_space), int(action_space.n)
@@ -82,17 +82,12 @@ class BYOLLoss(AuxiliaryLoss):
         projector = _normalized_mlp(encoder.out_features)
         self.online = nn.ModuleDict({"encoder": encoder, "projector": projector})
         self.predictor = _normalized_mlp(_CODE)
-        self.target_online_params = weights.target_copy(self.online)
-        self._has_update_associated["online"] = False
-
-    @property
-    def online_params(self) -> TensorDictParams:
-        return weights.parameters_of(self.online)
+        self.add_target("online")
 
     def per_sample(self, views: Views) -> Tensor:
         project, other = self.online["projector"], views.shifted(views.batch)
         predicted = self.predictor(project(torch.stack([views.features, views.encode(other)])))
-        with torch.no_grad(), weights.with_target(self.online, self.target_online_params):
+        with torch.no_grad(), self.using_target("online"):
             target = project(torch.stack([views.encode(other), views.encode(views.images)]))
         return (2 - 2 * nn.functional.cosine_similarity(predicted, target, dim=-1)).sum(0)
 

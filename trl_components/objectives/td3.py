@@ -1,7 +1,7 @@
 """Twin delayed deep deterministic policy gradient."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -9,10 +9,11 @@ from torch import Tensor, nn
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.actors import Actor
-from trl_components.objectives import weights
-from trl_components.objectives.actor_critic import ActorCriticLoss, LossFunction
+from trl_components.modules.actors import act
+from trl_components.modules.heads import LossFunction
+from trl_components.objectives.actor_critic import ActorCriticLoss
 from trl_components.objectives.base import Reduction
+from trl_components.spaces import Space
 
 
 class TD3Loss(ActorCriticLoss):
@@ -53,7 +54,7 @@ class TD3Loss(ActorCriticLoss):
         actor_network: nn.Module,
         qvalue_network: nn.Module | Sequence[nn.Module],
         *,
-        action_spec: Any = None,
+        action_spec: Space | None = None,
         gamma: float = 0.99,
         num_qvalue_nets: int | None = None,
         policy_noise: float = 0.2,
@@ -61,6 +62,7 @@ class TD3Loss(ActorCriticLoss):
         actor_value: Literal["first", "min", "mean"] = "first",
         reward_scale: float = 1.0,
         loss_function: LossFunction = "l2",
+        joint_batch: bool | None = None,
         reduction: Reduction = "mean",
         delay_actor: Literal[True] = True,
         delay_qvalue: Literal[True] = True,
@@ -78,11 +80,11 @@ class TD3Loss(ActorCriticLoss):
             num_qvalue_nets=num_qvalue_nets,
             reward_scale=reward_scale,
             loss_function=loss_function,
+            joint_batch=joint_batch,
             reduction=reduction,
         )
         self.actor_value = actor_value
-        self.target_actor_network_params = weights.target_copy(actor_network)
-        self._has_update_associated["actor_network"] = False
+        self.add_target("actor_network")
         self._add_coefficients(self.gamma.device, policy_noise=policy_noise, noise_clip=noise_clip)
         self.out_keys = ["loss_actor", "loss_qvalue"]
 
@@ -95,7 +97,7 @@ class TD3Loss(ActorCriticLoss):
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         following = tensordict["next"]
         with torch.no_grad():
-            with weights.with_target(self.actor_network, self.target_actor_network_params):
+            with self.using_target("actor_network"):
                 action = self._act(following)
             action = functional.smoothed_action(
                 action,
@@ -105,8 +107,7 @@ class TD3Loss(ActorCriticLoss):
                 self.policy_noise,
                 self.noise_clip,
             )
-            values = self._target_values(following, action)
-        return self._critic_loss(tensordict, values.amin(0), values)
+        return self._critic_loss(tensordict, action)
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         with self._own_actor_weights():
@@ -114,10 +115,7 @@ class TD3Loss(ActorCriticLoss):
         members = 1 if self.actor_value == "first" else self.num_qvalue_nets
         values = self._frozen_values(tensordict, action, members)
         value = values.amin(0) if self.actor_value == "min" else values.mean(0)
-        return self._reduce(-value, tensordict), {"state_action_value_actor": values.detach()}
+        return self.reduced(-value, tensordict), {"state_action_value_actor": values.detach()}
 
     def _act(self, batch: TensorDictBase) -> Tensor:
-        actor = self.actor_network
-        if isinstance(actor, Actor):
-            return actor.choose(batch)
-        return actor(batch.select(*actor.in_keys, strict=False))[self.tensor_keys.action]
+        return act(self.actor_network, batch, explore=False, key=self.tensor_keys.action)

@@ -6,12 +6,12 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor
-from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
 from trl_components.functional.value_aware import ValueAwareMode
 from trl_components.modules import DynamicsModel
+from trl_components.modules.actors import act
 from trl_components.modules.dynamics import Prediction
 from trl_components.objectives import weights
 from trl_components.objectives.actor_critic import ActorCriticLoss
@@ -132,18 +132,13 @@ class CriticValues(TensorDictModuleBase):
         self.in_keys, self.out_keys = list(loss.actor_network.in_keys), ["state_value"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        loss, actor = self._loss, self._loss.actor_network
-        with (
-            torch.no_grad(),
-            weights.frozen(actor),
-            set_exploration_type(ExplorationType.DETERMINISTIC),
-        ):
-            action = actor(tensordict.select(*actor.in_keys)).get(
-                "action" if "action" in actor.out_keys else loss.tensor_keys.action
-            )
+        loss, actor, critics = self._loss, self._loss.actor_network, self._loss.qvalue_network
+        with torch.no_grad(), weights.frozen(actor):
+            action = act(actor, tensordict, explore=False, key=loss.tensor_keys.action)
+        passes = {"online": weights.frozen(critics), "target": loss.using_target("qvalue_network")}
         values = []
-        if self._critics != "target":
-            values.append(loss._frozen_values(tensordict, action, loss.num_qvalue_nets))
-        if self._critics != "online":
-            values.append(loss._target_values(tensordict, action))
+        for name, weights_in_use in passes.items():
+            if self._critics in (name, "both"):
+                with weights_in_use:
+                    values.append(critics.values(tensordict, action, critics.members))
         return tensordict.set("state_value", torch.cat(values).movedim(0, -1))

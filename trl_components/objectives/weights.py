@@ -10,9 +10,9 @@ from collections.abc import Callable, Container, Iterator
 
 from tensordict import TensorDict, TensorDictParams
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from trl_components.errors import InputError
+from trl_components.modules import statistics
 
 
 def parameters_of(network: nn.Module) -> TensorDictParams:
@@ -34,47 +34,58 @@ def check_initialized(*networks: nn.Module) -> None:
         raise InputError("A network has lazy layers. Call it once on a batch, then build the loss.")
 
 
-def with_target(network: nn.Module, target: TensorDictParams) -> contextlib.AbstractContextManager:
+def with_target(
+    network: nn.Module, target: TensorDictParams, *, batch_statistics: bool = False
+) -> contextlib.AbstractContextManager:
     """Inside, `network` computes with the `target` parameters and its statistics stand still."""
     by_id = {id(p): target.get(tuple(name.split("."))) for name, p in network.named_parameters()}
-    return _replaced(network, lambda parameter: by_id[id(parameter)], hold_statistics=True)
+    return _held(network, lambda parameter: by_id[id(parameter)], batch_statistics)
 
 
 def frozen(network: nn.Module) -> contextlib.AbstractContextManager:
-    """Inside, gradient reaches the inputs of `network` but not its parameters."""
-    return _replaced(network, Tensor.detach, hold_statistics=True)
+    """Inside, gradient reaches the inputs of `network` but not its parameters.
+
+    Its norms use their running statistics, and do not move them.
+    """
+    return _held(network, Tensor.detach)
 
 
 def holding_statistics(network: nn.Module) -> contextlib.AbstractContextManager:
-    return _replaced(network, lambda parameter: parameter, hold_statistics=True)
+    return _held(network, lambda parameter: parameter)
 
 
 def partly_frozen(network: nn.Module, ids: Container[int]) -> contextlib.AbstractContextManager:
     """Inside, gradient does not reach the parameters whose `id` is listed."""
-    return _replaced(network, lambda p: p.detach() if id(p) in ids else p, hold_statistics=False)
+    return _replaced(network, lambda p: p.detach() if id(p) in ids else p)
 
 
 @contextlib.contextmanager
-def _replaced(
-    network: nn.Module, replace: Callable[[Tensor], Tensor], *, hold_statistics: bool
+def _held(
+    network: nn.Module, replace: Callable[[Tensor], Tensor], batch_statistics: bool = False
 ) -> Iterator[None]:
+    layers = [x for x in network.modules() if x.training and statistics.may_keep_statistics(x)]
+    norms = [x for x in layers if isinstance(x, statistics.KNOWN_NORMS) and not batch_statistics]
+    with (
+        _replaced(network, replace),
+        statistics.in_eval_mode(norms),
+        statistics.on_copied_buffers(layer for layer in layers if layer not in norms),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(network: nn.Module, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
     # torch.func.functional_call does this for forward() alone, and losses call other methods.
-    layers = list(network.modules())
     slots = [
         (layer._parameters, name, parameter)
-        for layer in layers
+        for layer in network.modules()
         for name, parameter in layer._parameters.items()
         if parameter is not None
     ]
-    norms = [x for x in layers if hold_statistics and isinstance(x, _NormBase) and x.training]
     try:
         for store, name, parameter in slots:
             store[name] = replace(parameter)  # type: ignore[assignment]
-        for norm in norms:
-            norm.training = False
         yield
     finally:
         for store, name, parameter in slots:
             store[name] = parameter
-        for norm in norms:
-            norm.training = True

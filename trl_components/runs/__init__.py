@@ -1,6 +1,6 @@
-"""The run folder: metrics, progress, checkpoints, saved policies and reports."""
+"""A live run, and what it stores: metrics, checkpoints and policies."""
 
-from trl_components.runs.policy import Policy, load_policy, load_weights
-from trl_components.runs.run import Run
+import lazy_loader
 
-__all__ = ["Policy", "Run", "load_policy", "load_weights"]
+# The names are in __init__.pyi. Each is imported at first use, so that --help needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

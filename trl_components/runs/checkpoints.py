@@ -8,6 +8,7 @@ from typing import Any
 from trl_components import distributed
 from trl_components.errors import InputError
 from trl_components.runs.files import DamagedFileError, load_tree, save_tree
+from trl_components.runs.migrations import load_checkpoint
 
 Moment = tuple[int, int]
 """Steps and updates. Fine-tuning after a prune moves only the second."""
@@ -61,7 +62,7 @@ class Checkpoints:
         for moment in common:
             state, problem = None, None
             try:
-                state = load_tree(self._path(moment))
+                state = load_checkpoint(self._path(moment))
             except DamagedFileError as error:
                 problem = str(error)
             problems[moment] = [text for text in distributed.gather(problem) if text]

@@ -1,55 +1,23 @@
-"""Files that are written whole or not at all, and that open without unpickling."""
+"""Nested tensors as files that open without unpickling."""
 
-import contextlib
 import json
-import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from trl_components.errors import InputError, RunError
-
-FORMAT_VERSION = 1
+from trl_components.errors import InputError
+from trl_components.runs.formats import FORMAT_VERSION, atomic, check_version
 
 
 class DamagedFileError(InputError):
     """A stored file is cut short, or its contents have changed."""
-
-
-def check_version(version: Any, path: Path) -> None:
-    if not isinstance(version, int):
-        raise InputError(f"{path} has no format version, so trl-components did not write it.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this release reads up to version "
-            f"{FORMAT_VERSION}. Upgrade trl-components."
-        )
-
-
-@contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    """Yields a path to write. If the block succeeds, that file takes the place of `path`."""
-    partial = path.with_name(f".partial-{path.name}")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"Cannot write {path}: {error}. Earlier files are intact.") from error
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def write_text(path: Path, text: str) -> None:
-    with atomic(path) as partial:
-        partial.write_bytes(text.encode())
 
 
 def save_tree(path: Path, tree: Any) -> None:
@@ -65,7 +33,10 @@ def save_tree(path: Path, tree: Any) -> None:
         "crc32": _checksum(layout, tensors),
     }
     with atomic(path) as partial:
-        save_file(tensors, partial, {name: str(value) for name, value in metadata.items()})
+        try:
+            save_file(tensors, partial, {name: str(value) for name, value in metadata.items()})
+        except SafetensorError as error:
+            raise OSError(error) from error
         partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private.
 
 
@@ -84,6 +55,11 @@ def load_tree(path: Path) -> Any:
     if not intact:
         raise DamagedFileError(f"{path} is damaged (its checksum does not match).")
     return _decode(json.loads(metadata["tree"]), tensors)
+
+
+def stored_version(path: Path) -> int:
+    with safe_open(path, "pt") as file:
+        return int(file.metadata()["format_version"])
 
 
 def _checksum(layout: str, tensors: Mapping[str, Tensor]) -> int:
@@ -109,6 +85,8 @@ def _encode(value: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
     if isinstance(value, list | tuple):
         items = [_encode(item, tensors, storages) for item in value]
         return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, np.generic):
+        return value.item()
     if value is None or isinstance(value, bool | int | float | str):
         return value
     raise InputError(

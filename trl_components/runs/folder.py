@@ -2,14 +2,17 @@
 
 import json
 import re
+import shutil
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import filelock
 import yaml
 
 from trl_components.errors import InputError
-from trl_components.runs.files import FORMAT_VERSION, check_version, write_text
+from trl_components.runs.formats import FORMAT_VERSION, check_version, write_text
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
 
 
 class RunFolder:
@@ -21,10 +24,29 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.policy = self.path / "policy.safetensors"
         self.checkpoints = self.path / "checkpoints"
-        self._lock: filelock.BaseFileLock | None = None
+        self.snapshots = self.path / "snapshots"
+        self.source = self.path / "source"
+        self._lock: BaseFileLock | None = None
+        self._made = False
+
+    def snapshot(self, step: int) -> Path:
+        return self.snapshots / f"step-{step:010d}.safetensors"
+
+    def holds(self, path: Path) -> bool:
+        """Whether `path` is one of the run's own files, or lies in one of its folders."""
+        own = [self.config, self.metrics, self.curve, self.summary, self.policy]
+        own += [self.checkpoints, self.snapshots, self.source]
+        return any(path.resolve().is_relative_to(each.resolve()) for each in own)
+
+    def newest_checkpoint(self) -> Path | None:
+        """That of the first process."""
+        return max(self.checkpoints.glob(f"step-*-update-{'[0-9]' * 10}.safetensors"), default=None)
 
     def claim(self, resume: bool) -> None:
         """Become the folder's only writer. The claim ends with the process, however that ends."""
+        import filelock  # It imports asyncio, which is slow, and --help claims nothing.
+
+        self._made = not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
@@ -45,8 +67,11 @@ class RunFolder:
             )
 
     def release(self) -> None:
+        """Give up the claim. A folder that was made for it, and is still empty, goes too."""
         if self._lock is not None:
             self._lock.release()
+            if self._made and {path.name for path in self.path.glob("*")} <= {".lock"}:
+                shutil.rmtree(self.path, ignore_errors=True)
 
     def write_config(self, config: dict[str, Any]) -> None:
         stored = {"format_version": FORMAT_VERSION, **config}
@@ -81,13 +106,30 @@ class RunFolder:
         return summary
 
 
+class ConfigLoader(yaml.SafeLoader):
+    """Reads 1e5 as a number and a date as text, and refuses a name that is given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if key.tag == self.DEFAULT_SCALAR_TAG and key.value in seen:
+                problem = f"found duplicate key {key.value}"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
 class _Dumper(yaml.SafeDumper):
-    """Also quotes text such as "1e5", which readers of YAML 1.2 would take for a number."""
+    """Quotes text that `ConfigLoader` would take for a number."""
 
 
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[\d._]+[eE][-+]?\d+$"), list("-+0123456789.")
-)
+ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
+for _side in (ConfigLoader, _Dumper):
+    _side.add_implicit_resolver(
+        "tag:yaml.org,2002:float",
+        re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"),
+        list("-+0123456789."),
+    )
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -97,5 +139,5 @@ def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
         if isinstance(value, dict):
             flat.update(flatten(value, f"{prefix}{name}."))
         else:
-            flat[f"{prefix}{name}"] = value
+            flat[f"{prefix}{name}"] = list(value) if isinstance(value, tuple) else value
     return flat

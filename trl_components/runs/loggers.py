@@ -47,7 +47,7 @@ class ExternalLogger:
 
     def log(self, row: Row) -> None:
         values = {name: value for name, value in row.items() if name != "env_steps"}
-        self._logger.log_metrics(values, step=int(row["env_steps"]))
+        self._logger.log_metrics(values, step=int(row["env_steps"] or row["updates"]))
 
     def close(self) -> None:
         if self._name == "tensorboard":

@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from trl_components.errors import InputError
-from trl_components.runs.files import write_text
+from trl_components.runs.formats import write_text
 
 Row = dict[str, float]
 
@@ -21,8 +21,12 @@ class MetricsTable:
         write_text(path, self.text())
 
     def add(self, row: Row) -> None:
-        """Append `row`, or merge it into the last one if that is of the same step."""
-        same_step = bool(self.rows) and self.rows[-1]["env_steps"] == row["env_steps"]
+        """Append `row`, or merge it into the last one if that is of the same step.
+
+        Before the first environment step, rows are told apart by their updates.
+        """
+        clock = "env_steps" if row["env_steps"] else "updates"
+        same_step = bool(self.rows) and self.rows[-1][clock] == row[clock]
         new_columns = [name for name in row if name not in self._columns]
         self._columns += new_columns
         self.rows.append({**self.rows.pop(), **row} if same_step else row)

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trl_components.runs.files import atomic
+from trl_components.runs.formats import atomic
 from trl_components.runs.metrics import Row
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_CLOCKS = {"env_steps": "environment steps", "updates": "updates"}
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -27,17 +29,23 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def label_axes(axes: Any, title: str, quantity: str) -> None:
-    axes.set(title=literal(title), xlabel="environment steps", ylabel=quantity)
+def label_axes(axes: Any, title: str, quantity: str, clock: str = "env_steps") -> None:
+    axes.set(title=literal(title), xlabel=_CLOCKS[clock], ylabel=quantity)
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.locator_params(axis="x", nbins=6)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 
 
+def clock_of(rows: Sequence[Row]) -> str:
+    """The column that measures a run's progress. An offline run makes no steps."""
+    return "env_steps" if any(row["env_steps"] for row in rows) else "updates"
+
+
 def series(rows: Sequence[Row], name: str) -> tuple[list[float], list[float]]:
+    clock = clock_of(rows)
     measured = [row for row in rows if name in row]
-    return [row["env_steps"] for row in measured], [row[name] for row in measured]
+    return [row[clock] for row in measured], [row[name] for row in measured]
 
 
 def draw_curve(rows: Sequence[Row], title: str, path: Path) -> None:
@@ -48,6 +56,6 @@ def draw_curve(rows: Sequence[Row], title: str, path: Path) -> None:
     for axes, quantity in zip(panels, quantities, strict=True):
         axes.plot(*series(rows, f"train_{quantity}"), color="0.65", linewidth=1, label="training")
         axes.plot(*series(rows, f"eval_{quantity}"), "o-", markersize=3, label="evaluation")
-        label_axes(axes, title, quantity)
+        label_axes(axes, title, quantity, clock_of(rows))
         axes.legend(frameon=False)
     save_figure(figure, path)

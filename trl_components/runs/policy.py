@@ -1,88 +1,222 @@
 """Saved policies."""
 
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tensordict import TensorDictBase
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
 
-from trl_components.collectors.acting import ActionSource, stack_observations, text_settings
+from trl_components.collectors.acting import ActionSource, stack_observations
 from trl_components.errors import InputError
-from trl_components.modules.description import build_actor, describe_actor
-from trl_components.runs.files import load_tree, save_tree
+from trl_components.modules.actors import act
+from trl_components.modules.base import text_use
+from trl_components.modules.critics import CriticList
+from trl_components.modules.description import build_network, stock_layers
+from trl_components.modules.packnet import weights_of
 from trl_components.runs.folder import RunFolder
-from trl_components.runs.transfer import weights_of
+from trl_components.runs.migrations import from_first_checkpoint, load_stored_policy
+from trl_components.runs.saving import Tree, interface_of
+from trl_components.spaces import Entry, Key, observation_entries, space_from_json
+from trl_components.text import Vocabulary
 
 
 class Policy(TensorDictModuleBase):
-    """A trained actor that is always deterministic. `load_policy` makes one."""
+    """A trained actor. As a TensorDictModule it is deterministic. `load_policy` makes one."""
 
-    def __init__(self, actor: Any, task: int = 0) -> None:
+    def __init__(
+        self,
+        actor: nn.Module,
+        task: int,
+        interface: Tree | None,
+        load_critics: Callable[[], tuple[nn.Module | None, float]],
+    ) -> None:
         super().__init__()
         self.task = task
-        self.actor = actor.eval().requires_grad_(False)
-        self.in_keys, self.out_keys = actor.in_keys, actor.out_keys
-        self.observation_space = actor.encoder.observation_space
-        self.action_space = actor.action_space
-        _, self._vocabulary = text_settings(actor, None, None)
+        self.actor: Any = actor.eval().requires_grad_(False)
+        self.in_keys: list[Key] = list(actor.in_keys)  # type: ignore[arg-type]
+        self.out_keys = ["action"]
+        self._load_critics, interface = load_critics, interface or {}
+        self.text_key: str | None = interface.get("text_key")
+        self.vocabulary = text_use(actor).vocabulary or Vocabulary()
+        if interface.get("vocabulary"):
+            self.vocabulary.load_state_dict(interface["vocabulary"])
+        stored = [interface.get(name) for name in ("observation_space", "action_space")]
+        found: list[Any] = [each and space_from_json(each) for each in stored]
+        self.observation_space, self.action_space = found
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        if self.observation_space is None:
+            raise InputError(
+                "This run did not store its spaces, so call the policy on a TensorDict."
+            )
+        return observation_entries(self.observation_space, self.text_key)
+
+    @functools.cached_property
+    def _critics(self) -> tuple[nn.Module | None, float]:
+        return self._load_critics()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set("action", self.actor.choose(tensordict))
+        return tensordict.set("action", act(self.actor, tensordict, explore=False))
 
-    def act(self, observation: Any) -> Any:
-        """Take one raw Gymnasium observation, and return what `env.step` takes."""
-        entries = self.actor.encoder.entries
+    def act(self, observation: Any, *, deterministic: bool = True) -> Any:
+        """Take a raw Gymnasium observation, and return what `env.step` takes.
+
+        A batch, as a list of observations or as a vector environment gives it, gets an array of
+        actions. With `deterministic=False` the actor samples, from torch's generator.
+        """
+        arrays, count = self._read(observation)
+        source = ActionSource(self.actor, self.action_space, explore=not deterministic)
+        with source.acting():
+            actions = source.from_policy(arrays, count or 1)
+        if count is not None:
+            return actions
+        is_discrete = isinstance(self.action_space, spaces.Discrete)
+        return int(actions[0]) if is_discrete else np.array(actions[0])
+
+    @torch.no_grad()
+    def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
+        """The values that the run learnt, in the units of the environment's rewards.
+
+        With continuous actions there is one for each critic, of `action` or by default of the
+        policy's own. With discrete ones there is one for each action, or that of `action`. For a
+        batch of observations, a batch axis comes first.
+        """
+        (arrays, count), (critics, scale) = self._read(observation), self._critics
+        batch = TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, [count or 1])
+        chosen = None if action is None else self._checked(action, count)
+        if critics is not None:
+            chosen = self(batch)["action"] if chosen is None else chosen.float()
+            values = critics.values(batch, chosen, critics.members).T  # type: ignore[operator]
+        elif hasattr(self.actor, "q_values"):
+            values = self.actor.q_values(batch)
+            if chosen is not None:
+                values = values[range(len(values)), chosen.long() - self.action_space.start]
+        else:
+            raise InputError("No critics are stored with this policy.")
+        return (values if count is not None else values[0]).numpy() / scale
+
+    def _checked(self, action: Any, count: int | None) -> torch.Tensor:
+        space, actions = self.action_space, np.array([action] if count is None else action)
+        is_discrete = isinstance(space, spaces.Discrete)
+        fits = actions.shape == (count or 1, *space.shape)
+        if not fits or (is_discrete and not all(x in space for x in actions)):
+            raise InputError(f"Each observation needs one action of {space}, not {action!r}.")
+        return torch.from_numpy(actions)
+
+    def _read(self, observation: Any) -> tuple[dict[Key, np.ndarray], int | None]:
+        """The entries with a batch axis, and its length, which is None for one observation."""
+        entries = self.entries
         try:
-            arrays = [entry.read(observation) for entry in entries]
+            rows, count = _rows(entries, observation)
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(
-                f"act() takes one observation of {self.observation_space}. ({error!r})"
+                f"The policy takes one observation of {self.observation_space}, or a batch of "
+                f"them. ({error!r})"
             ) from error
-        source = ActionSource(self.actor, self.action_space, explore=False)
-        with source.acting():
-            action = source.from_policy(stack_observations(entries, [arrays], self._vocabulary), 1)
-        return (
-            int(action[0]) if action.ndim == 1 and action.dtype.kind == "i" else np.array(action[0])
-        )
+        return stack_observations(entries, rows, self.vocabulary), count
 
 
-def save_policy(path: Path, actor: nn.Module, weights: dict[str, Any] | None = None) -> None:
-    """`weights` are those of several tasks, as `weights_of` reads them. By default, the actor's."""
-    weights = weights or {"shared": {}, "owners": {}, "own": [actor.state_dict()], "count": 1}
-    save_tree(path, {"actor": describe_actor(actor), "weights": weights})
+def _rows(entries: list[Entry], observation: Any) -> tuple[list[list[Any]], int | None]:
+    if entries[0].path and isinstance(observation, list):
+        rows = [[entry.read(each) for entry in entries] for each in observation]
+    else:
+        found = [functools.reduce(lambda x, name: x[name], e.path, observation) for e in entries]
+        shape = () if entries[0].kind == "text" else entries[0].space.shape
+        if np.ndim(found[0]) <= len(shape):
+            return [[entry.read(observation) for entry in entries]], None
+        columns = [map(entry.convert, values) for entry, values in zip(entries, found, strict=True)]
+        rows = [list(row) for row in zip(*columns, strict=True)]
+    if not rows:
+        raise ValueError("the batch is empty")
+    return rows, len(rows)
 
 
-def load_policy(run_dir: str | Path, task: int | None = None) -> Policy:
-    """The run's deterministic policy, on the CPU, with its normaliser and vocabulary.
+def load_policy(
+    run_dir: str | Path,
+    task: int | None = None,
+    *,
+    step: int | None = None,
+    actor: nn.Module | None = None,
+    critics: nn.Module | Sequence[nn.Module] | None = None,
+) -> Policy:
+    """The run's policy, on the CPU, with its normaliser and vocabulary.
 
     Nothing is unpickled, and no module that the folder names is imported.
 
     Args:
         task: for a run over a sequence of tasks, which one, from 0. The default is the last.
+        step: the snapshot that was taken at this step. The default is the latest policy.
+        actor, critics: for networks that are not the library's, modules built as the recipe built
+            them. They are given the stored weights. Only `q_values` needs the critics.
     """
-    stored = _read(run_dir)
-    if stored["actor"] is None:
+    stored = read_policy(run_dir, step)
+    if actor is None and stored["actor"] is None:
         raise InputError(
             f"The policy in {run_dir} is not one of the library's networks, so it cannot be "
-            "rebuilt. Build the module, and call trl_components.runs.load_weights(run_dir, module)."
+            "rebuilt. Build the module as the recipe did, and pass it as actor=."
         )
-    actor = build_actor(stored["actor"])
-    actor.load_state_dict(weights_of(stored["weights"], task))
-    return Policy(actor, stored["weights"]["count"] - 1 if task is None else task)
+    actor = build_network(stored["actor"]) if actor is None else actor.cpu()
+    fill(actor, weights_of(stored["weights"], task), stored["layers"], f"The policy in {run_dir}")
+    last, interface = stored["weights"]["count"] - 1, stored["interface"]
+    if interface is None and (interface := interface_of(actor)) and stored.get("in_checkpoint"):
+        interface["vocabulary"] = from_first_checkpoint(RunFolder(run_dir), None)[1]
+    if task not in (None, last):
+        stored = {**stored, "critics": None, "in_checkpoint": False}
+    load = functools.partial(_load_critics, run_dir, stored, critics)
+    return Policy(actor, last if task is None else task, interface, load)
+
+
+def _load_critics(
+    run_dir: str | Path, policy: Tree, given: nn.Module | Sequence[nn.Module] | None
+) -> tuple[nn.Module | None, float]:
+    stored = policy["critics"]
+    if policy.get("in_checkpoint"):
+        stored = from_first_checkpoint(RunFolder(run_dir), policy["actor"])[0]
+    if stored is None or stored["weights"] is None:
+        return None, stored["scale"] if stored else 1.0
+    if given is None and stored["network"] is None:
+        raise InputError(
+            f"The critics in {run_dir} are not the library's, so they cannot be rebuilt. Build "
+            "them as the recipe did, and pass them to load_policy as critics=."
+        )
+    critics = CriticList(given) if isinstance(given, Sequence) else given
+    critics = build_network(stored["network"]) if critics is None else critics.cpu()
+    fill(critics, stored["weights"], stored["layers"], f"The critics in {run_dir}")
+    return critics.eval(), stored["scale"]
 
 
 def load_weights(run_dir: str | Path, module: nn.Module, task: int | None = None) -> None:
     """Load the run's policy into `module`, which is built as the recipe built its actor."""
+    weights = weights_of(read_policy(run_dir)["weights"], task)
+    fill(module, weights, None, f"The policy in {run_dir}")
+
+
+def fill(module: nn.Module, weights: Tree, layers: list[list[str]] | None, what: str) -> None:
+    """Load `weights`, unless `module` has other layers than the network that they come from."""
+    found = {place: kind for place, kind in stock_layers(module)}  # noqa: C416
+    for place, kind in layers or ():
+        if found.get(place, kind) != kind:
+            raise InputError(f"{what}: {place} is {kind} there, and {found[place]} here.")
     try:
-        module.load_state_dict(weights_of(_read(run_dir)["weights"], task))
+        module.load_state_dict(weights)
     except RuntimeError as error:
-        raise InputError(f"The policy in {run_dir} does not fit this module. {error}") from error
+        raise InputError(f"{what}: the weights do not fit this module. {error}") from error
 
 
-def _read(run_dir: str | Path) -> dict[str, Any]:
-    path = RunFolder(run_dir).policy
-    if not path.is_file():
+def read_policy(run_dir: str | Path, step: int | None = None) -> Tree:
+    folder = RunFolder(run_dir)
+    path = folder.policy if step is None else folder.snapshot(step)
+    if path.is_file():
+        return load_stored_policy(path)
+    if step is None:
         raise InputError(f"There is no saved policy in {run_dir}: {path.name} is missing.")
-    return load_tree(path)
+    steps = [int(x.stem.removeprefix("step-")) for x in sorted(folder.snapshots.glob("step-*"))]
+    known = f"It has {steps}." if steps else "checkpoint.policy_every makes a run take some."
+    raise InputError(f"{run_dir} has no snapshot at step {step}. {known}")

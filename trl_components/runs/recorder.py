@@ -7,51 +7,51 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.folder import RunFolder, flatten
 from trl_components.runs.loggers import ExternalLogger
 from trl_components.runs.metrics import MetricsTable, Row
 from trl_components.runs.plots import draw_curve
 
 
 class Recorder:
-    """`state` is an earlier `state_dict()`. Rows written after it was taken are dropped."""
+    """It does nothing until it is opened, which only the first process of a job does."""
 
-    def __init__(
-        self,
-        folder: RunFolder,
-        config: dict[str, Any],
-        state: dict[str, Any] | None,
-        *,
-        title: str,
-        steps: tuple[int, int],
-        logger: str | None,
-        project: str,
-    ) -> None:
-        self._folder, self._title = folder, title
+    def __init__(self, folder: RunFolder, length: int, *, logger: str | None, project: str) -> None:
+        self._folder, self._length, self._service, self._project = folder, length, logger, project
+        self._logger: ExternalLogger | None = None
+        self.is_open = False
+
+    def open(self, config: dict[str, Any], state: dict[str, Any] | None, progress: int) -> None:
+        """`state` is an earlier `state_dict()`. Rows written after it was taken are dropped."""
+        named = flatten(config)
+        self._title = " on ".join(str(named[x]) for x in ("recipe", "env.id") if x in named)
         self._run_ids: dict[str, str] = {} if state is None else state["logger_ids"]
         text = "" if state is None else state["metrics"].numpy().tobytes().decode()
-        self._table = MetricsTable(folder.metrics, text)
-        self._logger = None
-        if logger is not None:
-            known = self._run_ids.get(logger)
-            self._logger = ExternalLogger(logger, project, folder.path, config, known)
-            self._run_ids[logger] = self._logger.run_id
+        self._table = MetricsTable(self._folder.metrics, text)
+        if (service := self._service) is not None:
+            known = self._run_ids.get(service)
+            self._logger = ExternalLogger(service, self._project, self._folder.path, config, known)
+            self._run_ids[service] = self._logger.run_id
         # In a log file, a bar that is redrawn ten times a second would drown everything else.
         interval = 0.2 if sys.stderr.isatty() else 30.0
         self._bar = tqdm(
-            desc=title,
-            initial=steps[0],
-            total=steps[1],
+            desc=self._title,
+            initial=progress,
+            total=self._length,
             unit="step",
             mininterval=interval,
             maxinterval=60,
             dynamic_ncols=True,
         )
+        self.is_open = True
 
-    def advance(self, steps: int) -> None:
-        self._bar.update(steps - self._bar.n)
+    def advance(self, progress: int) -> None:
+        if self.is_open:
+            self._bar.update(progress - self._bar.n)
 
     def add(self, row: Row) -> None:
+        if not self.is_open:
+            return
         self._table.add(row)
         if self._logger is not None:
             self._logger.log(row)
@@ -62,13 +62,28 @@ class Recorder:
         draw_curve(self._table.rows, self._title, self._folder.curve)
         gc.collect()  # A figure is a megabyte in reference cycles, and full collections are rare.
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any] | None:
+        if not self.is_open:
+            return None
         # As bytes in a tensor, because a file's metadata is limited in size.
         text = torch.frombuffer(bytearray(self._table.text().encode()), dtype=torch.uint8)
         return {"metrics": text, "logger_ids": self._run_ids}
 
+    def finish(self, summary: dict[str, Any]) -> None:
+        if not self.is_open:
+            return
+        self._folder.write_summary(summary)
+        self.close()
+        score, success, steps = (summary[x] for x in ("eval_return", "eval_success", "env_steps"))
+        result = "Finished" if score is None else f"Return {score:.1f}"
+        rate = "" if success is None else f", success {success:.0%}"
+        length = f"{steps:,} steps" if steps else f"{summary['updates']:,} updates"
+        reason = f" Stopped by {summary['stopped_by']}." if summary["stopped_by"] else ""
+        print(f"{result}{rate} after {length}.{reason}\nRun folder: {self._folder.path}")
+
     def close(self) -> None:
-        self._bar.close()
+        if self.is_open:
+            self._bar.close()
         if self._logger is not None:
             self._logger.close()
             self._logger = None

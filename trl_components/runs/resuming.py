@@ -14,14 +14,12 @@ from trl_components.runs.folder import flatten
 def check_settings(stored: dict[str, Any], given: dict[str, Any], free: Sequence[str]) -> None:
     """Refuse a change to any setting but those named, or under a group named, in `free`."""
     before, now = flatten(stored), flatten(given)
-    # A setting that a later release added is in `now` alone, but a new keyword argument counts.
-    names = [*before, *(name for name in now if ".kwargs." in name)]
-    for name in names:
+    for name in {**before, **now}:
         is_free = any(f"{name}.".startswith(f"{prefix}.") for prefix in free)
         if not is_free and before.get(name) != now.get(name):
             raise InputError(
                 f"{name} cannot change when a run resumes: it was {before.get(name)!r}, and is "
-                f"now {now.get(name)!r}. These can: {', '.join(free)}."
+                f"now {now.get(name)!r}. These can: {', '.join(free) or 'none'}."
             )
 
 

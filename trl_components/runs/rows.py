@@ -4,9 +4,11 @@ import contextlib
 import importlib.metadata
 import platform
 import statistics
+from collections.abc import Mapping
 
-from trl_components.collectors import Episode, Evaluation
+from trl_components.collectors import Evaluation
 from trl_components.collectors.episodes import success_rate
+from trl_components.protocols import Episode
 from trl_components.runs.metrics import Row
 
 _LIBRARIES = ("trl-components", "torch", "torchrl", "tensordict", "gymnasium", "numpy")
@@ -28,6 +30,11 @@ def evaluation_row(result: Evaluation) -> Row:
         eval_return_std=result.std_return,
         eval_success=result.success_rate,
     )
+
+
+def from_hook(result: object) -> Row:
+    """A hook may be any callable, so only a mapping counts as metrics."""
+    return {name: float(x) for name, x in result.items()} if isinstance(result, Mapping) else {}
 
 
 def _measured(**values: float | None) -> Row:

@@ -1,77 +1,96 @@
-"""The `Run`: everything around a training loop."""
+"""The `Run`: a counter of steps and updates, and the hooks that it calls."""
 
 import contextlib
 import dataclasses
+import math
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import TracebackType
+from typing import Any, Literal, Self
 
 from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
-from trl_components import distributed
-from trl_components.collectors import Evaluation, GymCollector
-from trl_components.errors import InputError, NonFiniteError, RunError
+from trl_components import distributed, protocols
+from trl_components.collectors import Evaluation
+from trl_components.errors import InputError, Interrupted, NonFiniteError
+from trl_components.modules.packnet import TaskWeights
 from trl_components.runs import resuming, rows
 from trl_components.runs.checkpoints import Checkpoints
 from trl_components.runs.clock import Clock
+from trl_components.runs.counter import Counter, Position
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.metrics import Row
-from trl_components.runs.policy import save_policy
-from trl_components.runs.progress import Position, Progress
+from trl_components.runs.parts import Parts, Score
 from trl_components.runs.recorder import Recorder
-from trl_components.training import ControlRollouts, Learner
-from trl_components.training.learner import NonFiniteUpdate
-from trl_components.training.schedule import Schedule
+from trl_components.training import ControlRollouts, Learner, Schedule
+from trl_components.training.gradients import NonFiniteUpdate
+
+Hook = Callable[["Run"], Mapping[str, float] | None]
 
 
-class Interrupted(RunError):
-    """A signal stopped the run, after a checkpoint."""
+class Run(Counter):
+    """Schedules, evaluates, logs and checkpoints a loop. `assembly.open_run` also makes one.
 
-    exit_code = 128 + signal.SIGTERM
+        with Run("runs/mine", Schedule(total_steps=10_000), checkpoint_every=1_000) as run:
+            run.track(policy=actor, collector=collector, learner=learner, replay=replay)
+            while run.active:
+                replay.extend(collector.collect(run.frames_due))
+                for batch in replay.batches(run.updates_due):
+                    learner.update(batch)
+                run.report()
+            run.finish()
 
-
-class Run(Progress):
-    """Schedules, evaluates, logs and checkpoints a loop. `assembly.open_run` makes one.
-
-    with open_run(cfg) as run:
-        run.track(policy=actor, collector=collector, learner=learner, replay=replay)
-        while run.active:
-            replay.extend(collector.collect(run.frames_due))
-            for batch in replay.batches(run.updates_due):
-                learner.update(batch)
-            run.report()
-        run.finish()
+    Args:
+        resume: continue the run in `run_dir`, if there is one.
+        config: plain values for config.yaml. A resumed run must have the same, but for those named
+            in `free_settings`.
+        eval_every, log_every, checkpoint_every, snapshot_every: periods, as for `every`.
+        logger, project: where else to send the metrics.
+        stages: how many times the schedule will be played, for the progress bar.
     """
+
+    _parts: Parts
 
     def __init__(
         self,
         run_dir: str | Path,
-        *,
-        config: dict[str, Any],
-        free_settings: Sequence[str],
-        resume: bool,
         schedule: Schedule,
-        score: Callable[[nn.Module], Evaluation],
-        every: dict[str, int],
-        keep_checkpoints: int,
-        max_seconds: float | None,
-        make_recorder: Callable[..., Recorder],
+        *,
+        resume: bool = False,
+        config: Mapping[str, Any] | None = None,
+        free_settings: Sequence[str] = (),
+        eval_every: int = 0,
+        log_every: int = 1_000,
+        checkpoint_every: int = 0,
+        keep_checkpoints: int = 2,
+        snapshot_every: int = 0,
+        logger: Literal["tensorboard", "wandb", "mlflow"] | None = None,
+        project: str = "trl-components",
+        stages: int = 1,
     ) -> None:
         super().__init__(schedule)
-        self._folder, self._config, self._free = RunFolder(run_dir), config, free_settings
-        self._resume, self._default_score = resume, score
-        self._every, self._max_seconds, self._make_recorder = every, max_seconds, make_recorder
+        self._folder, self._resume = RunFolder(run_dir), resume
+        self._config, self._free = dict(config or {}), free_settings
         self._checkpoints = Checkpoints(self._folder.checkpoints, keep_checkpoints)
-        self._is_first = distributed.rank() == 0
-        self._clock, self._stop = Clock(), StopOnSignal()
+        self._clock, self._signals = Clock(), StopOnSignal()
+        length = stages * (schedule.total_steps or schedule.offline_updates)
+        self._recorder = Recorder(self._folder, length, logger=logger, project=project)
         self._exits = contextlib.ExitStack()
-        self._parts: dict[str, Any] = {}
-        self._recorder: Recorder | None = None
         self._stored: dict[str, Any] | None = None
+        self._is_tracking = False
+        self._hooks: list[tuple[int, Hook]] = [(eval_every, Run._evaluate)]
+        # These come after any that are added, so that they store what those did.
+        self._last_hooks: list[tuple[int, Hook]] = [
+            (snapshot_every, Run._take_snapshot),
+            (checkpoint_every, Run._save),
+        ]
+        self._log_every = log_every
+        self._conditions: list[tuple[Callable[[Run], bool], str]] = []
+        self._stopped_by: str | None = None
 
-    def __enter__(self) -> "Run":
+    def __enter__(self) -> Self:
         distributed.on_first(lambda: self._folder.claim(self._resume))
         self._exits.callback(self._folder.release)
         try:
@@ -84,22 +103,25 @@ class Run(Progress):
                     "results. Choose another run_dir."
                 )
             if self._stored is not None:
-                resuming.check_settings(self._stored["config"], self._config, self._free)
+                self._check_config(self._stored["config"])
                 self._position = Position(**self._stored["position"])
                 self._clock.load_state_dict(self._stored["clock"])
         except BaseException:
             self._exits.close()
             raise
-        self._exits.enter_context(self._stop)
+        self._exits.enter_context(self._signals)
+        self._exits.callback(self._recorder.close)
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        if self._parts:
-            self._collector.shutdown()
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._is_tracking:
+            self._parts.shutdown()
         self._exits.close()
-        if isinstance(error, NonFiniteError) and self._parts:
+        if isinstance(error, NonFiniteError) and self._is_tracking:
             try:
-                self._learner.check_finite()  # A bad loss comes before the bad actions it causes.
+                self._parts.learner.check_finite()  # A bad loss causes bad actions.
             except NonFiniteUpdate as cause:
                 frames = self._schedule.frames_at(cause.update)
                 step = self._position.earlier_steps + frames * self._processes
@@ -110,62 +132,98 @@ class Run(Progress):
     def path(self) -> Path:
         return self._folder.path
 
+    @property
+    def active(self) -> bool:
+        """Whether the loop should play another round."""
+        return self._has_budget and self._stopped_by is None
+
+    @property
+    def latest(self) -> Mapping[str, float]:
+        """The newest value of each metric that this stage has logged."""
+        return self._position.latest
+
+    @property
+    def seconds(self) -> float:
+        """The wall time of this stage, over all resumes."""
+        return self._clock.wall_s - self._position.stage_start_s
+
+    def every(self, steps: int, hook: Hook) -> None:
+        """Call `hook(run)` at the end of each round that reaches a multiple of `steps`. 0 is never.
+
+        Hooks run in the order they were added, after evaluation and before the checkpoint. Metrics
+        that one returns get a row at once. Give `track` any state that a hook keeps.
+        """
+        if steps < 0:
+            raise InputError(f"A hook's period cannot be negative, and this one's is {steps}.")
+        self._hooks.append((steps, hook))
+
+    def stop_when(self, condition: Callable[["Run"], bool], reason: str = "a condition") -> None:
+        """End the stage once `condition(run)` holds, after a round or on resuming."""
+        self._conditions.append((condition, reason))
+        if self._is_tracking:
+            self._check_conditions()
+
     def track(
         self,
         *,
         policy: nn.Module,
-        collector: GymCollector,
+        collector: protocols.Collector | None = None,
         learner: Learner,
         control: ControlRollouts | None = None,
-        score: Callable[[nn.Module], Evaluation] | None = None,
+        score: Score | None = None,
         probe: Callable[[], Row] | None = None,
         stage: int = 0,
-        task_weights: Callable[[], tuple[nn.Module, Any]] | None = None,
-        **others: Any,
+        task_weights: Callable[[], tuple[nn.Module, TaskWeights]] | None = None,
+        **others: protocols.Stateful | None,
     ) -> None:
         """Name the parts of the loop. When the run resumes, this loads their state.
 
         Args:
-            score: evaluates the policy, in place of playing the configured environment.
+            collector: without one, count steps with `add_steps`, or train offline.
+            score: evaluates the policy. A run from settings plays their environment by default.
             probe: gives further metrics at each evaluation.
             stage: a later stage has new parts, and a new budget of steps and seconds.
             task_weights: gives a plain actor and every task's weights, to save as the policy.
             others: anything else that has `state_dict` and `load_state_dict`, such as replay.
         """
         if stage > self.stage:
-            self._collector.shutdown()
-            start = self._clock.wall_s
-            self._position = Position(stage, self.steps, self._updates, start, self.steps)
-        self._to_store: Callable[[], tuple] = task_weights or (lambda: (policy, None))
-        self._policy, self._collector, self._learner = policy, collector, learner
-        self._control, self._score, self._probe = control, score or self._default_score, probe
-        named = dict(others, policy=policy, learner=learner, collector=collector, control=control)
-        self._parts = {name: part for name, part in named.items() if part is not None}
+            self._parts.shutdown()
+            steps, updates = self._moment
+            self._position = Position(stage, steps, updates, self._clock.wall_s, steps, updates)
+        parts = Parts(policy, collector, learner, control, score, probe, task_weights, others)
+        self._parts, is_first, self._is_tracking = parts, not self._is_tracking, True
+        self._follow(parts.frames, lambda: learner.updates, parts.charged_steps)
         stored, self._stored = self._stored, None
         if stored is not None:
-            self._load_parts(stored["parts"])
-        if self._is_first and self._recorder is None:
-            self._folder.write_config(self._config)
+            self._load(stored["parts"])
+        self._prepare(is_new=is_first and stored is None)
+        if is_first and distributed.rank() == 0:
+            self._write_description()
             self._folder.summary.unlink(missing_ok=True)
             state = stored and stored["recorder"]
-            self._recorder = self._make_recorder(self._folder, self._config, state, self.steps)
-            self._exits.callback(self._recorder.close)
+            self._recorder.open(self._config, state, self.steps or self.updates)
         if stored is not None:
             resuming.restore_process_state(stored["process"])
         self._saved_at = self._moment if stored is not None else None
-        self._scored: tuple[Any, Row] = (None, {})
+        self._scored: tuple[tuple[int, int] | None, Row] = (None, {})
         self._timed = (self.steps, learner.compile_seconds)
-        (self._out_of_time,) = distributed.anywhere(self._is_late())
+        self._check_conditions()
         self._save_before_a_short_round()
         self._clock.skip()
 
-    def _load_parts(self, states: dict[str, Any]) -> None:
-        if states.keys() != self._parts.keys():
-            raise InputError(f"The checkpoint holds {list(states)}, not {list(self._parts)}.")
-        for name, part in self._parts.items():
-            part.load_state_dict(states[name])
-        if self._collector.frames >= self._schedule.total_frames + self._schedule.num_envs:
-            done = self._collector.frames * self._processes
+    def _check_config(self, stored: dict[str, Any]) -> None:
+        resuming.check_settings(stored, self._config, self._free)
+
+    def _prepare(self, is_new: bool) -> None:
+        """The parts are known, and nothing has been written for them yet."""
+
+    def _write_description(self) -> None:
+        self._folder.write_config(self._config)
+
+    def _load(self, states: dict[str, Any]) -> None:
+        self._parts.load_state_dict(states)
+        if self._frames >= self._schedule.total_frames + self._schedule.num_envs:
+            done = self._frames * self._processes
             raise InputError(f"The run has made {done:,} steps already. Set total_steps to more.")
 
     def record(self, **metrics: float) -> None:
@@ -173,37 +231,46 @@ class Run(Progress):
         self._position.recorded.update({name: float(value) for name, value in metrics.items()})
 
     def report(self) -> None:
-        """End a round: evaluate, log and checkpoint when due, and stop if a signal came."""
+        """End a round: call the hooks that are due, and stop if a signal came."""
         self._count_time()
-        if self._recorder is not None:
-            self._recorder.advance(self.steps)
+        self._recorder.advance(self.steps or self.updates)
         if self.round_is_whole:
-            self._end_whole_round()
-        signalled, self._out_of_time = distributed.anywhere(self._stop.requested, self._is_late())
-        if signalled:
+            self._call_hooks()
+        if self._check_conditions():
             self._save()
-            name = self._stop.signal_name or "SIGTERM"
+            name = self._signals.signal_name or "SIGTERM"
             stop = Interrupted(
                 f"{name}: saved at step {self.steps:,}. Resume {self.path} to go on."
             )
             stop.exit_code = 128 + signal.Signals[name]
             raise stop
 
-    def _end_whole_round(self) -> None:
-        due = {name: self.passed(every) for name, every in self._every.items()}
-        if self._control is not None and self.passed(self._control.every):
-            self._learner.check_finite()
-            self.record(control_return=self._control.rollout(self.steps))
+    def _call_hooks(self) -> None:
+        control = self._parts.control
+        hooks = [(control.every, Run._play_control), *self._hooks] if control else self._hooks
+        due, last = ([x for n, x in each if self.passed(n)] for each in (hooks, self._last_hooks))
+        row: Row = {}
+        for hook in due:
+            self._parts.learner.check_finite()
+            row.update(rows.from_hook(hook(self)))
+            self._position.latest.update(row)
             self._clock.skip()
-        self._position.reported_steps = self.steps
-        if due["eval"] or due["log"]:
-            self._log(evaluate=due["eval"])
-        if due["checkpoint"]:
-            self._save()
+        if row or self.passed(self._log_every):
+            self._log(row)
+        self._close_round()
+        for hook in last:
+            hook(self)
         self._save_before_a_short_round()
 
+    def _check_conditions(self) -> bool:
+        """Note why the run is to stop, if it is. Returns whether a signal came to any process."""
+        mine = [bool(condition(self)) for condition, _ in self._conditions]
+        signalled, *met = distributed.anywhere(self._signals.requested, *mine)
+        self._stopped_by = self._conditions[met.index(True)][1] if any(met) else None
+        return signalled
+
     def _count_time(self) -> None:
-        (steps, compiling), learner = self._timed, self._learner
+        (steps, compiling), learner = self._timed, self._parts.learner
         self._timed = (self.steps, learner.compile_seconds)
         first_frame = (steps - self._position.earlier_steps) // self._processes
         if self.steps > steps and first_frame >= self._schedule.warmup_frames:
@@ -211,37 +278,39 @@ class Run(Progress):
         else:
             self._clock.skip()
 
-    def _is_late(self) -> bool:
-        elapsed = self._clock.wall_s - self._position.stage_start_s
-        return self._max_seconds is not None and elapsed >= self._max_seconds
+    def _play_control(self) -> None:
+        if self._parts.control is not None:
+            self.record(control_return=self._parts.control.rollout(self.steps or self.updates))
 
-    def _log(self, evaluate: bool) -> None:
-        row: Row = {"env_steps": self.steps, "updates": self._updates}
-        learnt = self._learner.metrics()
-        if evaluate:
-            row.update(self._evaluation())
-            row.update(self._probe() if self._probe is not None else {})
-            self._clock.skip()
-        episodes = [e for part in distributed.gather(self._collector.pop_episodes()) for e in part]
-        row.update(rows.training_row(episodes))
-        row.update({**learnt, **self._position.recorded, "wall_s": round(self._clock.wall_s, 2)})
-        self._position.recorded = {}
-        if self._recorder is not None:
-            self._recorder.add(row)
+    def _evaluate(self) -> Row:
+        probe = self._parts.probe
+        return {**self._score(), **(probe() if probe is not None else {})}
 
-    def _evaluation(self) -> Row:
-        if self._scored[0] != self._moment:
-            result = distributed.on_first(lambda: self._score(self._policy))
+    def _score(self) -> Row:
+        score, policy = self._parts.score, self._parts.policy
+        if score is not None and self._scored[0] != self._moment:
+            result: Evaluation = distributed.on_first(lambda: score(policy))
             self._scored = self._moment, rows.evaluation_row(result)
         return self._scored[1]
 
-    def _save(self) -> None:
+    def _log(self, measured: Row) -> None:
+        row: Row = {"env_steps": self.steps, "updates": self.updates, **measured}
+        row.update(rows.training_row(self._parts.pop_episodes()))
+        row.update({**self._parts.learner.metrics(), **self._position.recorded})
+        self._position.recorded = {}
+        self._position.latest.update(row)
+        self._recorder.add({**row, "wall_s": round(self._clock.wall_s, 2)})
+
+    def _take_snapshot(self) -> None:
+        if self._recorder.is_open:
+            self._folder.snapshots.mkdir(exist_ok=True)
+            self._parts.save_policy(self._folder.snapshot(self.steps or self.updates))
+
+    def _save(self, with_policy: bool = True) -> None:
         # A round that the budget cut short is not kept: an extended run plays it again, whole.
-        cut_short = (
-            not self.round_is_whole and self._saved_at and self._saved_at[1] == self._updates
-        )
+        cut_short = not self.round_is_whole and self._saved_at and self._saved_at[1] == self.updates
         if self._saved_at != self._moment and not cut_short:
-            self.save()
+            self.save() if with_policy else self._write_checkpoint()
 
     def _save_before_a_short_round(self) -> None:
         if 0 < self.frames_due < self._schedule.round_frames:
@@ -249,49 +318,54 @@ class Run(Progress):
 
     def save(self) -> None:
         """Write a checkpoint, the policy and the curve now."""
+        self._write_checkpoint()
+        self._write_results()
+
+    def _write_checkpoint(self) -> None:
         state = {
             "config": self._config,
             "processes": self._processes,
             "position": dataclasses.asdict(self._position),
             "clock": self._clock.state_dict(),
-            "recorder": self._recorder and self._recorder.state_dict(),
+            "recorder": self._recorder.state_dict(),
             "process": resuming.process_state(),
-            "parts": {name: part.state_dict() for name, part in self._parts.items()},
+            "parts": self._parts.state_dict(),
         }
         self._checkpoints.save(self._moment, state)
         self._saved_at = self._moment
-        if self._recorder is not None:
-            save_policy(self._folder.policy, *self._to_store())
+
+    def _write_results(self) -> None:
+        if self._recorder.is_open:
+            self._parts.save_policy(self._folder.policy)
             self._recorder.draw()
 
     def finish(self, **results: Any) -> dict[str, Any]:
         """Save, evaluate once more and write the summary, with any further `results`."""
         # The checkpoint comes first, so that an extended run knows nothing of this ending.
-        self._save()
-        self._log(evaluate=True)
-        if (control := self._control) is not None:
-            control.finish(self.steps)
-            self._scored = (None, {})
-            results.update(control_steps=control.steps, best_step=control.best_step)
+        self._save(with_policy=False)
+        try:
+            self._log(self._evaluate())
+            if (control := self._parts.control) is not None:
+                control.finish(self.steps or self.updates)
+                self._scored = (None, {})
+                results.update(control_steps=control.steps, best_step=control.best_step)
+        finally:
+            self._write_results()
+        cpu_s = sum(distributed.gather(self._clock.cpu_s))
         summary = {
+            "eval_return": None,
             "eval_success": None,
-            **self._evaluation(),
+            **self._score(),
             "env_steps": self.steps,
-            "updates": self._updates,
+            "updates": self.updates,
+            "stopped_by": self._stopped_by if self._has_budget else None,
             "steps_per_s": self._clock.steps_per_s,
             "wall_s": self._clock.wall_s,
-            "compiled": self._learner.compiled,
+            "cpu_s": None if math.isnan(cpu_s) else cpu_s,
+            "compiled": self._parts.learner.compiled,
             "processes": self._processes,
             **results,
             "versions": rows.library_versions(),
         }
-        if self._recorder is not None:
-            save_policy(self._folder.policy, *self._to_store())
-            self._recorder.draw()
-            self._folder.write_summary(summary)
-            self._recorder.close()
-            success = summary["eval_success"]
-            rate = "" if success is None else f", success {success:.0%}"
-            print(f"Return {summary['eval_return']:.1f}{rate} after {self.steps:,} steps.")
-            print(f"Run folder: {self.path}")
+        self._recorder.finish(summary)
         return summary

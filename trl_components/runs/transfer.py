@@ -1,25 +1,14 @@
-"""The stored weights and the measures of a run over several tasks."""
+"""The measures of a run over several tasks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from trl_components.errors import InputError
-from trl_components.modules.packnet import unpack
-
 Matrix = Sequence[Sequence[float]]
 """P[i][j] is the return on task j after stage i."""
-
-
-def weights_of(stored: Mapping[str, Any], task: int | None) -> dict[str, Tensor]:
-    """The state dict for one of `count` tasks, by default the last. One policy may serve all."""
-    task = stored["count"] - 1 if task is None else task
-    if task not in range(stored["count"]):
-        raise InputError(f"There is no task {task}. This run's are {list(range(stored['count']))}.")
-    return unpack(stored, min(task, len(stored["own"]) - 1))
 
 
 def tensor_bytes(tree: Any) -> int:

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 
 from trl_components.errors import InputError, import_extra, missing_extra
-from trl_components.runs.files import atomic
+from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
 from trl_components.seeding import derive_seed
 

@@ -1,9 +1,6 @@
 """Turning a loss into parameter updates."""
 
-from trl_components.training.control import ControlRollouts
-from trl_components.training.gradients import Group
-from trl_components.training.instructions import InstructionLearner
-from trl_components.training.learner import Learner
-from trl_components.training.model_fitting import ModelFitter
+import lazy_loader
 
-__all__ = ["ControlRollouts", "Group", "InstructionLearner", "Learner", "ModelFitter"]
+# The names are in __init__.pyi. Each is imported at first use, so that --help needs no torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,5 +1,7 @@
 """Adam as plain tensor operations, so that its step compiles into the update's graph."""
 
+import operator
+
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
@@ -18,13 +20,16 @@ class TraceableAdam:
         # In double precision: in float32, 1 - 0.999 is already wrong in the fifth digit.
         shape = (len(optimizer.param_groups), 5)
         self._options = torch.zeros(shape, dtype=torch.float64, device=device)
+        self._held: dict[Tensor, dict[str, Tensor]] = {}
         self.refresh()
 
     @staticmethod
     def supports(optimizer: Optimizer) -> bool:
-        """False for anything that could tell that `step()` is not called, such as a scheduler."""
+        """False for anything that needs `step()` to be called, such as a hook."""
         hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-        if type(optimizer) not in (Adam, AdamW) or "step" in vars(optimizer) or hooks:
+        # A scheduler wraps step() only to see that it was called.
+        wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+        if type(optimizer) not in (Adam, AdamW) or wrapped or hooks:
             return False
         return all(
             not (group["amsgrad"] or group["maximize"])
@@ -35,24 +40,35 @@ class TraceableAdam:
         )
 
     def refresh(self) -> None:
-        """Hand any change of the learning rate or the other options to the graph."""
-        groups = self._optimizer.param_groups
-        values = [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in groups]
+        """Hand the graph any change of the options, and any state that was cleared or replaced."""
+        optimizer = self._optimizer
+        optimizer._opt_called = True  # type: ignore[attr-defined]
+        values = [
+            (g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in optimizer.param_groups
+        ]
         if values != self._values:
             self._values = values
             self._options.copy_(torch.tensor(values, dtype=torch.float64))
+        for parameter, held in self._held.items():
+            found = optimizer.state[parameter]
+            if len(found) != len(held) or not all(map(operator.is_, found.values(), held.values())):
+                for name, tensor in held.items():
+                    tensor.copy_(torch.as_tensor(found.get(name, 0)))
+                optimizer.state[parameter] = dict(held)
 
     def state(self) -> list[Tensor]:
         """Every tensor that `step` changes. Missing state is created as torch would."""
         tensors = []
         for group in self._optimizer.param_groups:
             for parameter in filter(lambda p: p.requires_grad, group["params"]):
-                state = self._optimizer.state[parameter]
-                if not state:
-                    state["step"] = torch.zeros((), device=parameter.device)
-                    state["exp_avg"] = torch.zeros_like(parameter)
-                    state["exp_avg_sq"] = torch.zeros_like(parameter)
-                tensors += [parameter, *state.values()]
+                if parameter not in self._held:
+                    self._held[parameter] = {
+                        "step": torch.zeros((), device=parameter.device),
+                        "exp_avg": torch.zeros_like(parameter),
+                        "exp_avg_sq": torch.zeros_like(parameter),
+                    }
+                tensors += [parameter, *self._held[parameter].values()]
+        self.refresh()
         return tensors
 
     @torch.no_grad()
@@ -61,7 +77,7 @@ class TraceableAdam:
             parameters = [parameter for parameter in group["params"] if parameter in gradients]
             if not parameters:
                 continue
-            states = [self._optimizer.state[parameter] for parameter in parameters]
+            states = [self._held[parameter] for parameter in parameters]
             lr, beta1, beta2, eps, decay = options
             counts = torch.stack([state["step"] for state in states]) + 1
             sizes = lr / (1 - beta1 ** counts.double())

@@ -1,17 +1,21 @@
 """Compiling a function that computes losses and their gradients, as one graph."""
 
+import contextlib
+import itertools
 import os
 import shutil
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils import _pytree as pytree
 
 from trl_components.training.products import split_products
 
-Step = Callable[[list[Tensor]], list[Tensor]]
+T = TypeVar("T")
 
 _OPTIONS: dict[str, Any] = {
     # Draw from torch's own generator, so that compiled and eager updates see the same noise.
@@ -49,12 +53,14 @@ def missing_compiler(device: torch.device) -> str | None:
     return None
 
 
-def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> Step:
+def compile_step(
+    step: Callable[[list[Tensor]], T], inputs: list[Tensor], state: Sequence[Tensor]
+) -> Callable[[list[Tensor]], T]:
     """Trace `step` and compile the trace. Neither `state` nor the random state is changed.
 
     Tracing with `make_fx` records tensor operations alone, so any Python in a loss will do, but
     its Python values are frozen. Tensors that `step` closes over become inputs of the graph, so
-    changes made to them in place are seen.
+    changes made to them in place are seen. `step` may return any nesting of tensors.
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -62,8 +68,9 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
-            step(inputs)  # Losses build some parts on first use, which must not be traced.
-            graph = make_fx(lambda tensors: step(tensors))(inputs)  # It miscounts a method's self.
+            # Losses build some parts on first use, which must not be traced.
+            nesting = pytree.tree_structure(step(inputs))
+            graph = make_fx(lambda tensors: pytree.tree_leaves(step(tensors)))(inputs)
     finally:
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
@@ -82,9 +89,9 @@ def compile_step(step: Step, inputs: list[Tensor], state: Sequence[Tensor]) -> S
             options={"config_patches": _OPTIONS | (on_cpu if device.type == "cpu" else {})},
         )
 
-    def run(tensors: list[Tensor]) -> list[Tensor]:
+    def run(tensors: list[Tensor]) -> T:
         with torch.no_grad():
-            return list(compiled(*tensors, *captured))
+            return nesting.unflatten(compiled(*tensors, *captured))
 
     return run
 
@@ -116,3 +123,41 @@ def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tens
             if node.target is torch.ops.aten.embedding_dense_backward.default:
                 renamed[node].target = torch.ops.trl_components.embedding_backward.default
     return torch.fx.GraphModule(torch.nn.Module(), graph), captured
+
+
+@contextlib.contextmanager
+def buffers_kept_in_place(module: nn.Module) -> Iterator[None]:
+    """Undo, and refuse, any assignment to a buffer inside. A graph would go on with the old one."""
+    before = [(x._buffers, name, b) for x in module.modules() for name, b in x._buffers.items()]
+    try:
+        yield
+    finally:
+        replaced = [(store, name, old) for store, name, old in before if store[name] is not old]
+        for store, name, old in replaced:
+            store[name] = old
+    if replaced:
+        raise ValueError(f"the loss replaces its buffer {replaced[0][1]!r}; use copy_() on it")
+
+
+class TensorCensus:
+    """Tells when a module or its optimisers hold other tensors than a graph was made with."""
+
+    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer], buffers: bool) -> None:
+        kinds = ["_modules", "_parameters", *(["_buffers"] if buffers else [])]
+        stores = [vars(layer).get(kind) for layer in module.modules() for kind in kinds]
+        self._views = [store.values() for store in stores if store]
+        self._optimizers = list(optimizers)
+        self._members = self._listed()  # Holding them keeps their ids from being used again.
+        self._tensors = [x for x in self._members if isinstance(x, Tensor)]
+        self._taken = self._take()
+
+    def _listed(self) -> list[object]:
+        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
+        return list(itertools.chain(*self._views, *groups))
+
+    def _take(self) -> list[int]:
+        return [*map(id, self._listed()), *map(Tensor.data_ptr, self._tensors)]
+
+    @property
+    def has_changed(self) -> bool:
+        return self._take() != self._taken

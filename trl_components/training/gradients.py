@@ -1,61 +1,68 @@
-"""From a batch to clipped gradients, as functions of flat tensor lists that can be traced."""
+"""From a batch to clipped gradients, in functions of tensors that can be traced."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from tensordict import TensorDict
 from torch import Tensor, nn
 
 from trl_components import distributed
-from trl_components.errors import InputError
+from trl_components.errors import InputError, NonFiniteError
 from trl_components.spaces import Key
-from trl_components.training.adam import TraceableAdam
+from trl_components.training.groups import OTHER_LOSSES, Group
+
+Metrics = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Group:
-    """The parameters of one optimiser, and the losses that train them.
+class Gradients(NamedTuple):
+    by_group: dict[str, dict[int, Tensor]]
+    """For each group that is due, the gradients by their place in `Group.parameters`."""
+    totals: dict[str, Tensor]
+    """For each group that is due, the sum of its losses."""
+    metrics: Metrics
 
-    Args:
-        loss_keys: the outputs of the loss to add up. Their gradient reaches only this group.
-        optimizer: any torch optimiser that steps without a closure.
-        period: step at every `period`-th update.
-        clip: the largest gradient norm.
-    """
 
-    loss_keys: str | Sequence[str]
-    optimizer: torch.optim.Optimizer
-    _: KW_ONLY
-    period: int = 1
-    clip: float | None = None
+class NonFiniteUpdate(NonFiniteError):
+    update = 0
 
-    def __post_init__(self) -> None:
-        if self.period < 1:
-            raise InputError(f"period must be at least 1, not {self.period}.")
-        if self.clip is not None and self.clip <= 0:
-            raise InputError(f"clip must be positive, not {self.clip}.")
-        if not self.parameters:
-            raise InputError(f"The optimiser for {self.label} has no trainable parameter.")
 
-    @property
-    def parameters(self) -> list[Tensor]:
-        return [p for g in self.optimizer.param_groups for p in g["params"] if p.requires_grad]
+class FiniteWatch:
+    """Notes, on the device, the first update at which each loss or gradient was not finite."""
 
-    @property
-    def keys(self) -> list[str]:
-        return [self.loss_keys] if isinstance(self.loss_keys, str) else list(self.loss_keys)
+    def __init__(self, groups: Mapping[str, Group], device: torch.device) -> None:
+        self._groups = list(groups)
+        self._labels = [x for n, g in groups.items() for x in (g.label, f"The gradient of {n}")]
+        self._first_bad = torch.zeros(len(self._labels), dtype=torch.long, device=device)
+        self._count = torch.zeros((), dtype=torch.long, device=device)
 
-    @property
-    def label(self) -> str:
-        return " + ".join(self.keys)
+    def state(self) -> list[Tensor]:
+        return [self._first_bad, self._count]
+
+    def note(self, totals: Mapping[str, Tensor], norms: Mapping[str, Tensor]) -> None:
+        fine = next(iter(norms.values())).new_zeros(())
+        values = [x.get(name, fine) for name in self._groups for x in (totals, norms)]
+        self._count += 1
+        newly_bad = ~torch.isfinite(torch.stack(values)) & (self._first_bad == 0)
+        self._first_bad.copy_(torch.where(newly_bad, self._count, self._first_bad))
+
+    def check(self) -> None:
+        found = [(update, slot) for slot, update in enumerate(self._first_bad.tolist()) if update]
+        if found:
+            # A bad loss explains a bad gradient, so at the same update it is named first.
+            update, slot = min(found, key=lambda item: (item[0], item[1] % 2))
+            error = NonFiniteUpdate(f"{self._labels[slot]} is not finite at update {update:,}.")
+            error.update = update
+            raise error
+
+    def restart(self, updates: int) -> None:
+        self._count.fill_(updates)
+        self._first_bad.zero_()
 
 
 class GradientPass:
-    """One update of the groups that are `due`, in three stages: compute, finish, apply.
-
-    Each stage hands on one list: the gradients, and then the metrics.
-    """
+    """The gradients of the groups that are `due`, for batches of one layout."""
 
     def __init__(
         self,
@@ -64,104 +71,91 @@ class GradientPass:
         due: Sequence[str],
         keys: Sequence[Key],
         batch_size: torch.Size,
+        watch: FiniteWatch,
+        untrained: set[str],
     ) -> None:
-        self._loss, self._groups, self._due = loss, groups, due
-        self._keys, self._batch_size = keys, batch_size
-        # Both are known once compute() has run.
-        self._reached: dict[str, list[Tensor]] = {}
-        self._output_names: list[str] = []
-
-    @property
-    def metric_names(self) -> list[str]:
-        return [*self._output_names, *(f"grad_norm_{name}" for name in self._due)]
-
-    @property
-    def gradient_count(self) -> int:
-        return sum(len(parameters) for parameters in self._reached.values())
+        self.loss, self.watch = loss, watch
+        self.groups = {name: groups[name] for name in due}
+        self._named = {key for group in groups.values() for key in group.keys}
+        self._keys, self._batch_size, self._untrained = keys, batch_size, untrained
 
     @torch.enable_grad()
-    def compute(self, tensors: list[Tensor]) -> list[Tensor]:
+    def compute(self, tensors: list[Tensor]) -> Gradients:
         batch = TensorDict(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
-        outputs = dict(self._loss(batch).items())
-        gradients = []
-        for name in self._due:
-            gradients += self._gradients(name, outputs)
-        trained = {key for name in self._due for key in self._groups[name].keys}
+        outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
+        others = [key for key in outputs if key.startswith("loss") and key not in self._named]
+        if OTHER_LOSSES not in self._named:
+            self._warn_of([key for key in others if outputs[key].requires_grad])
+        result, trained = Gradients({}, {}, {}), set()
+        for name, group in self.groups.items():
+            keys = [x for key in group.keys for x in (others if key == OTHER_LOSSES else [key])]
+            total = _total(keys, outputs)
+            result.by_group[name], result.totals[name] = (
+                _gradients(name, group, total),
+                total.detach(),
+            )
+            trained.update(keys)
         # Leaving out the losses that are not due lets the compiler drop their work.
-        metrics = {
-            key: value.detach()
-            for key, value in outputs.items()
-            if isinstance(value, Tensor) and (key in trained or not key.startswith("loss"))
-        }
-        priority_key = getattr(getattr(self._loss, "tensor_keys", None), "priority", "td_error")
+        shown = (key for key in outputs if key in trained or not key.startswith("loss"))
+        result.metrics.update({key: outputs[key].detach() for key in shown})
+        priority_key = getattr(getattr(self.loss, "tensor_keys", None), "priority", "td_error")
         if (priority := batch.get(priority_key, None)) is not None:
-            metrics["td_error"] = priority.detach()
-        self._output_names = list(metrics)
-        return [*gradients, *metrics.values()]
+            result.metrics["td_error"] = priority.detach()
+        return result
 
-    def _gradients(self, name: str, outputs: dict[str, Tensor]) -> list[Tensor]:
-        group = self._groups[name]
-        for key in group.keys:
-            if key not in outputs:
-                raise InputError(f"The loss has no output {key!r}. It gave {list(outputs)}.")
-            if outputs[key].numel() != 1:
-                raise InputError(f"{key} must be one number. Use reduction='mean' or 'sum'.")
-        total = torch.stack([outputs[key].reshape(()) for key in group.keys]).sum()
-        parameters = group.parameters
-        found: Sequence[Tensor | None] = [None] * len(parameters)
-        if total.requires_grad:
-            found = torch.autograd.grad(total, parameters, retain_graph=True, allow_unused=True)
-        pairs = [(p, g) for p, g in zip(parameters, found, strict=True) if g is not None]
-        if not pairs:
-            raise InputError(f"{group.label} reaches no parameter of the optimiser of {name!r}.")
-        self._reached[name] = [p for p, _ in pairs]
-        # Fused optimisers pair a parameter with its gradient by position in memory.
-        return [g if g.stride() == p.stride() else torch.empty_like(p).copy_(g) for p, g in pairs]
+    def _warn_of(self, keys: list[str]) -> None:
+        if new := [key for key in keys if key not in self._untrained]:
+            self._untrained.update(new)
+            warnings.warn(
+                f"The loss gives {', '.join(new)}, which no Group names, so it is neither trained "
+                "nor logged. Add it to a Group, or in a recipe to the loss's out_keys.",
+                stacklevel=1,
+            )
 
-    def average(self, computed: list[Tensor]) -> list[Tensor]:
-        """Average gradients and scalar metrics over the processes. Per-sample values stay local."""
-        shared = [
-            position
-            for position, tensor in enumerate(computed)
-            if position < self.gradient_count or (tensor.ndim == 0 and tensor.is_floating_point())
-        ]
-        means = dict(zip(shared, distributed.average([computed[i] for i in shared]), strict=True))
-        return [means.get(position, tensor) for position, tensor in enumerate(computed)]
+    def clip(self, gradients: Gradients) -> Gradients:
+        """Measure and clip the gradients, and note any that are not finite."""
+        clipped, norms = {}, {}
+        for name, each in gradients.by_group.items():
+            norms[name] = torch.stack([torch.linalg.vector_norm(g) for g in each.values()]).norm()
+            clipped[name], limit = each, self.groups[name].clip
+            if limit is not None:
+                factor = (limit / (norms[name] + 1e-6)).clamp(max=1.0)
+                clipped[name] = {place: g * factor for place, g in each.items()}
+        self.watch.note(gradients.totals, norms)
+        metrics = gradients.metrics | {f"grad_norm_{name}": x for name, x in norms.items()}
+        return Gradients(clipped, gradients.totals, metrics)
 
-    def finish(self, computed: list[Tensor], watch: Callable[[Tensor], None]) -> list[Tensor]:
-        """Measure and clip the gradients, and show `watch` each group's loss and gradient norm."""
-        metrics = computed[self.gradient_count :]
-        outputs = dict(zip(self._output_names, metrics, strict=True))
-        clipped: list[Tensor] = []
-        norms, watched = [], []
-        for name, group in self._groups.items():
-            if name not in self._due:
-                watched += [computed[0].new_zeros(())] * 2
-                continue
-            gradients = computed[len(clipped) : len(clipped) + len(self._reached[name])]
-            norm = torch.stack([torch.linalg.vector_norm(g) for g in gradients]).norm()
-            if group.clip is not None:
-                factor = (group.clip / (norm + 1e-6)).clamp(max=1.0)
-                gradients = [g * factor for g in gradients]
-            clipped += gradients
-            norms.append(norm)
-            watched += [torch.stack([outputs[key].sum() for key in group.keys]).sum(), norm]
-        watch(torch.stack(watched))
-        return [*clipped, *metrics, *norms]
 
-    def apply(
-        self, finished: list[Tensor], adams: Mapping[str, TraceableAdam] | None = None
-    ) -> list[Tensor]:
-        """Step the optimisers, or the `adams` that stand for them, and return the metrics."""
-        remaining = iter(finished)
-        for name, parameters in self._reached.items():
-            gradients = {parameter: next(remaining) for parameter in parameters}
-            if adams:
-                adams[name].step(gradients)
-                continue
-            for parameter in self._groups[name].parameters:
-                parameter.grad = gradients.get(parameter)
-            self._groups[name].optimizer.step()
-            for parameter in parameters:
-                parameter.grad = None
-        return list(remaining)
+def average(gradients: Gradients) -> Gradients:
+    """Average gradients and scalar metrics over the processes. Per-sample values stay local."""
+    scalars = {k: x for k, x in gradients.metrics.items() if x.ndim == 0 and x.is_floating_point()}
+    shared: list[dict] = [*gradients.by_group.values(), gradients.totals, scalars]
+    means = iter(distributed.average([x for each in shared for x in each.values()]))
+    by_group = {n: {i: next(means) for i in each} for n, each in gradients.by_group.items()}
+    totals, scalars = ({key: next(means) for key in each} for each in (gradients.totals, scalars))
+    return Gradients(by_group, totals, gradients.metrics | scalars)
+
+
+def _total(keys: list[str], outputs: Metrics) -> Tensor:
+    for key in keys or ["loss"]:
+        if key not in outputs:
+            raise InputError(f"The loss has no output {key!r}. It gave {list(outputs)}.")
+        if outputs[key].numel() != 1:
+            raise InputError(f"{key} must be one number. Use reduction='mean' or 'sum'.")
+    return torch.stack([outputs[key].reshape(()) for key in keys]).sum()
+
+
+def _gradients(name: str, group: Group, total: Tensor) -> dict[int, Tensor]:
+    parameters = group.parameters
+    found: Sequence[Tensor | None] = [None] * len(parameters)
+    if total.requires_grad:
+        found = torch.autograd.grad(total, parameters, retain_graph=True, allow_unused=True)
+    # Fused optimisers pair a parameter with its gradient by position in memory.
+    gradients = {
+        place: g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
+        for place, (p, g) in enumerate(zip(parameters, found, strict=True))
+        if g is not None
+    }
+    if not gradients:
+        raise InputError(f"{group.label} reaches no parameter of the optimiser of {name!r}.")
+    return gradients

@@ -1,39 +1,50 @@
 """The Learner: one gradient update of any LossModule."""
 
+import copy
+import functools
 import math
 import time
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from trl_components import distributed
-from trl_components.errors import InputError, NonFiniteError, RunError, check_choice
+from trl_components import distributed, protocols
+from trl_components.errors import InputError, RunError, check_choice
 from trl_components.training.adam import TraceableAdam
-from trl_components.training.compilation import Step, compile_step, missing_compiler
-from trl_components.training.gradients import GradientPass, Group
+from trl_components.training.compilation import (
+    TensorCensus,
+    buffers_kept_in_place,
+    compile_step,
+    missing_compiler,
+)
+from trl_components.training.gradients import FiniteWatch, GradientPass
+from trl_components.training.groups import Group
 from trl_components.training.optimizer_state import (
     DROP_PERIOD,
     drop_vanishing_moments,
     load_optimizer_state,
     optimizer_state,
 )
+from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step, Traceable
 from trl_components.training.targets import TargetStep
+
+T = TypeVar("T")
 
 BREAK_EVEN_UPDATES = 8_000
 """About where the time that compiling saves a 2 x 256 SAC on a CPU has repaid a cold compile."""
 
 
-class NonFiniteUpdate(NonFiniteError):
-    update = 0
+class _CannotCompile(Exception):
+    pass
 
 
 class Learner:
-    """Owns optimisers, clipping, delayed updates, target updates and compilation.
+    """Owns optimisers, schedulers, clipping, delayed updates, target updates and compilation.
 
     If `torch.distributed` is initialised, all processes start from the first one's weights, and
     gradients are averaged over them before clipping.
@@ -57,7 +68,7 @@ class Learner:
         self,
         loss: nn.Module,
         groups: Mapping[str, Group],
-        target_updaters: Sequence[Any] = (),
+        target_updaters: Sequence[protocols.Updater | tuple[protocols.Updater, int]] = (),
         *,
         compile: bool | Literal["auto"] = "auto",
         total_updates: int | None = None,
@@ -74,22 +85,33 @@ class Learner:
         self._device = next(iter(groups.values())).parameters[0].device
         if cuda_graphs and self._device.type != "cuda":
             raise InputError("cuda_graphs needs the networks on a CUDA device.")
+        scheduled = [g.optimizer for g in groups.values() if g.scheduler is not None]
+        if cuda_graphs and not all(isinstance(x.defaults["lr"], Tensor) for x in scheduled):
+            raise InputError("With cuda_graphs, a scheduled learning rate must be a tensor.")
         if compile is True and (reason := missing_compiler(self._device)):
             raise InputError(f"Cannot compile: {reason}. Install one, or set compile=false.")
         self._compile, self._cuda_graphs = compile, cuda_graphs
         self._compile_from = _first_compiled_update(compile, total_updates)
-        self._parameters = list(loss.parameters())
         self._cannot_compile = False
         self.updates = 0
         self.compile_seconds = 0.0
-        self._steps: dict[tuple, tuple[GradientPass, Step, list[TargetStep]]] = {}
-        self._adams: dict[str, TraceableAdam] = {}
         self._latest: dict[str, Tensor] = {}
-        # One slot for each group's losses and one for its gradient.
-        self._watched = [x for n, g in groups.items() for x in (g.label, f"The gradient of {n}")]
-        self._first_bad = torch.zeros(len(self._watched), dtype=torch.long, device=self._device)
-        self._count = torch.zeros((), dtype=torch.long, device=self._device)
+        self._untrained: set[str] = set()
+        self._watch = FiniteWatch(groups, self._device)
+        self._forget_steps()
         distributed.broadcast(self._weights().values())
+
+    def _forget_steps(self) -> None:
+        self._steps: dict[tuple, Step] = {}
+        self._adams: dict[str, TraceableAdam] = {}
+        self._parameters = list(self.loss.parameters())
+        self._census = self._take_census()
+        for target in self._targets:
+            target.find_tensors()
+
+    def _take_census(self) -> TensorCensus:
+        optimizers = (group.optimizer for group in self.groups.values())
+        return TensorCensus(self.loss, optimizers, buffers=self.compiled or self._cuda_graphs)
 
     def _weights(self) -> dict[str, Tensor]:
         return {k: v for k, v in self.loss.state_dict().items() if isinstance(v, Tensor)}
@@ -110,127 +132,107 @@ class Learner:
             if isinstance(value, Tensor):
                 keys.append(key)
                 tensors.append(value.to(self._device, non_blocking=value.is_cpu).contiguous())
+        if self._census.has_changed or self.updates == self._compile_from:
+            self._forget_steps()
         due = tuple(n for n, group in self.groups.items() if (self.updates + 1) % group.period == 0)
-        trainable = tuple(parameter.requires_grad for parameter in self._parameters)
-        layout = [(tensor.shape, tensor.dtype) for tensor in tensors]
         moving = tuple(t for t in self._targets if (self.updates + 1) % t.period == 0)
+        soft = tuple(target for target in moving if target.is_traceable)
         signature = (
             due,
-            *(target for target in moving if target.is_traceable),
-            self.compiled,
+            soft,
             self.loss.training,
-            trainable,
+            *[parameter.requires_grad for parameter in self._parameters],
             batch.batch_size,
             *keys,
-            *layout,
+            *[(tensor.shape, tensor.dtype) for tensor in tensors],
         )
-        if signature not in self._steps:
-            gradient_pass = GradientPass(self.loss, self.groups, due, keys, batch.batch_size)
-            self._steps[signature] = gradient_pass, *self._build(gradient_pass, moving, tensors)
-        gradient_pass, step, inside = self._steps[signature]
-        for adam in self._adams.values():
-            adam.refresh()
-        for target in inside:
-            target.refresh()
-        outputs = step(tensors)
+        step = self._steps.get(signature)
+        if step is None:
+            layout = keys, batch.batch_size
+            work = GradientPass(self.loss, self.groups, due, *layout, self._watch, self._untrained)
+            step = self._steps[signature] = self._build(work, soft, tensors)
+        totals, metrics = step(tensors)
         self.updates += 1
         for target in moving:
-            if target not in inside:
+            if not target.is_traceable:
                 target.step()
+        for name in due:
+            if isinstance(scheduler := self.groups[name].scheduler, ReduceLROnPlateau):
+                scheduler.step(totals[name])
+            elif scheduler is not None:
+                scheduler.step()
         if self.updates % DROP_PERIOD == 0:
             for group in self.groups.values():
                 drop_vanishing_moments(group.optimizer)
-        metrics = dict(zip(gradient_pass.metric_names, outputs, strict=True))
         self._latest.update(metrics)
         return TensorDict(metrics)
 
     def _build(
-        self, gradient_pass: GradientPass, moving: Sequence[TargetStep], example: list[Tensor]
-    ) -> tuple[Step, list[TargetStep]]:
-        """The update, and the targets that it moves by itself."""
-        inside: list[TargetStep] = []
-
-        def finish(computed: list[Tensor]) -> list[Tensor]:
-            return gradient_pass.finish(computed, self._watch)
-
-        def whole(tensors: list[Tensor], adams: Mapping[str, TraceableAdam]) -> list[Tensor]:
-            metrics = gradient_pass.apply(finish(gradient_pass.compute(tensors)), adams)
-            for target in inside:
-                target.traceable_step()
-            return metrics
-
-        step: Step | None
-        if distributed.world_size() > 1:
-            # The all-reduce stands between the graph and clipping.
-            local = self._compiled(gradient_pass.compute, example) or gradient_pass.compute
-            step = lambda x: gradient_pass.apply(finish(gradient_pass.average(local(x))))  # noqa: E731
-        elif self.compiled and (adams := self._traceable_adams()):
-            inside += [target for target in moving if target.is_traceable]
-            state = [tensor for adam in adams.values() for tensor in adam.state()]
-            state += [tensor for target in inside for tensor in target.state()]
-            step = self._compiled(lambda x: whole(x, adams), example, state)
-        else:
-            graph = self._compiled(lambda x: finish(gradient_pass.compute(x)), example)
-            step = graph and (lambda x: gradient_pass.apply(graph(x)))
-        step = step or (lambda x: whole(x, {}))
-        return (CudaGraphModule(step, device=self._device) if self._cuda_graphs else step), inside
-
-    def _traceable_adams(self) -> dict[str, TraceableAdam]:
-        """One for each group, or none."""
+        self, work: GradientPass, moving: Sequence[TargetStep], example: list[Tensor]
+    ) -> Step:
+        compile = functools.partial(self._compiled, example)
         optimizers = {name: group.optimizer for name, group in self.groups.items()}
-        if not self._adams and all(map(TraceableAdam.supports, optimizers.values())):
-            self._adams = {name: TraceableAdam(each) for name, each in optimizers.items()}
-        return self._adams
+        try:
+            if distributed.world_size() > 1:
+                return DistributedStep(work, moving, compile, self._graphed)
+            if self.compiled and all(map(TraceableAdam.supports, optimizers.values())):
+                self._adams = self._adams or {n: TraceableAdam(x) for n, x in optimizers.items()}
+                return CompiledStep(work, moving, self._adams, compile, self._graphed)
+            return EagerStep(work, moving, compile, self._graphed)
+        except _CannotCompile as reason:
+            if self._compile is True:
+                raise RunError(f"Cannot compile the update ({reason}).") from reason.__cause__
+            warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=3)
+            self._cannot_compile = True
+            self._forget_steps()
+            return self._build(work, moving, example)
 
-    def _compiled(self, step: Step, example: list[Tensor], state: Sequence = ()) -> Step | None:
-        """`step` compiled, or None if it is to stay eager. It may change `state`."""
+    def _compiled(
+        self, example: list[Tensor], function: Traceable[T], state: Sequence[Tensor] = ()
+    ) -> Traceable[T]:
         if not self.compiled:
-            return None
+            return function
+        if reason := missing_compiler(self._device):
+            raise _CannotCompile(reason)
         start = time.perf_counter()
-        reason = missing_compiler(self._device)
-        if reason is None:
-            try:
-                state = [*state, *self.loss.buffers(), self._first_bad, self._count]
-                return compile_step(step, example, state)
-            except InputError:
-                raise
-            except Exception as error:
-                reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-                if self._compile is True:
-                    raise RunError(f"Cannot compile the update ({reason}).") from error
-            finally:
-                self.compile_seconds += time.perf_counter() - start
-        warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=4)
-        self._cannot_compile = True
-        return None
+        try:
+            changed = [*state, *self.loss.buffers(), *self._watch.state()]
+            with buffers_kept_in_place(self.loss):
+                compiled = compile_step(function, example, changed)
+        except InputError:
+            raise
+        except Exception as error:
+            first_line = str(error).strip().partition("\n")[0]
+            raise _CannotCompile(f"{type(error).__name__}: {first_line}") from error
+        finally:
+            self.compile_seconds += time.perf_counter() - start
+        self._census = self._take_census()  # A loss may build parts of itself on first use.
+        return compiled
 
-    def _watch(self, values: Tensor) -> None:
-        """Note, on the device, the first update at which each watched value was not finite."""
-        self._count += 1
-        newly_bad = ~torch.isfinite(values) & (self._first_bad == 0)
-        self._first_bad.copy_(torch.where(newly_bad, self._count, self._first_bad))
+    def _graphed(self, function: Traceable[T], state: Sequence[Tensor] = ()) -> Traceable[T]:
+        return CudaGraphModule(function, device=self._device) if self._cuda_graphs else function
 
     def check_finite(self) -> None:
         """Raise `NonFiniteError` if a loss or gradient has ever been NaN or infinite."""
-        found = [(update, slot) for slot, update in enumerate(self._first_bad.tolist()) if update]
-        if found:
-            # A bad loss explains a bad gradient, so at the same update it is named first.
-            update, slot = min(found, key=lambda item: (item[0], item[1] % 2))
-            error = NonFiniteUpdate(f"{self._watched[slot]} is not finite at update {update:,}.")
-            error.update = update
-            raise error
+        self._watch.check()
 
     def metrics(self) -> dict[str, float]:
         """The latest value of every scalar metric. This waits for the device."""
         self.check_finite()
-        return {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
+        metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
+        for name, group in self.groups.items():
+            if group.scheduler is not None:
+                metrics[f"lr_{name}"] = float(group.optimizer.param_groups[0]["lr"])
+        return metrics
 
     def state_dict(self) -> dict[str, Any]:
         """The loss with its networks and targets, the optimisers and the counters."""
         self.check_finite()
+        groups = self.groups.items()
         return {
             "loss": self._weights(),
-            "optimizers": {n: optimizer_state(g.optimizer) for n, g in self.groups.items()},
+            "optimizers": {n: optimizer_state(g.optimizer) for n, g in groups},
+            "schedulers": {n: g.scheduler.state_dict() for n, g in groups if g.scheduler},
             "target_counters": [getattr(t.updater, "counter", None) for t in self._targets],
             "updates": self.updates,
             "compile_from": self._compile_from,
@@ -247,16 +249,17 @@ class Learner:
             tensor.copy_(state["loss"][name])
         for name, group in self.groups.items():
             load_optimizer_state(group.optimizer, state["optimizers"][name])
+            if group.scheduler is not None and name in state.get("schedulers", ()):
+                group.scheduler.load_state_dict(copy.deepcopy(state["schedulers"][name]))
         for target, counter in zip(self._targets, state["target_counters"], strict=True):
             if counter is not None:
-                target.updater.counter = counter
+                target.updater.counter = counter  # type: ignore[attr-defined]
         self.updates = state["updates"]
-        self._count.fill_(self.updates)
-        self._first_bad.zero_()
+        self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
         if self._compile == "auto":
             self._compile_from = state["compile_from"]
-        self._steps.clear()  # The optimisers have new state tensors.
+        self._forget_steps()
 
 
 def _first_compiled_update(compile: bool | str, total_updates: int | None) -> float:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from trl_components.reports.comparison import FinishedRun
+from trl_components.reports.statistics import interquartile_mean
 from trl_components.runs import plots
-from trl_components.runs.comparison import FinishedRun
-from trl_components.runs.statistics import interquartile_mean
 from trl_components.runs.transfer import forward_transfer
 
 # Only in these may a run differ from the `scratch` run that is its reference.

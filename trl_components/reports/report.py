@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from trl_components.reports.comparison import FinishedRun, group_runs, read_runs
+from trl_components.reports.matrices import draw_matrices, transfer_of
+from trl_components.reports.statistics import bootstrap_interval, interquartile_mean
 from trl_components.runs import plots
-from trl_components.runs.comparison import FinishedRun, group_runs, read_runs
-from trl_components.runs.files import write_text
-from trl_components.runs.matrices import draw_matrices, transfer_of
-from trl_components.runs.statistics import bootstrap_interval, interquartile_mean
+from trl_components.runs.formats import write_text
 
 Groups = list[tuple[dict[str, Any], list[FinishedRun]]]
 

@@ -1,45 +1,49 @@
 """Settings of a run over a sequence of tasks."""
 
 import functools
-from collections.abc import Callable
-from dataclasses import asdict, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-import gymnasium as gym
-from pydantic.dataclasses import dataclass
-
-from trl_components.assembly import settings as types
-from trl_components.assembly.actor_critic import SACSettings
-from trl_components.assembly.loading import CONFIGS, Layer, packaged, read_yaml
-from trl_components.assembly.settings import RULES
-from trl_components.envs import change_env, make_env
 from trl_components.errors import InputError, suggest
+from trl_components.settings.actor_critic import NoisyActorSettings, SACSettings
+from trl_components.settings.base import (
+    Count,
+    CountOrZero,
+    Layer,
+    MakeEnv,
+    NonNegative,
+    Number,
+    Positive,
+    Section,
+)
+from trl_components.settings.sources import CONFIGS, packaged, read_yaml
 
-_ONLY_FOR = {
-    "sac": ("alpha", "subset_size"),
-    "td3": ("exploration_noise", "policy_noise", "noise_clip", "actor_value"),
-}
-_Indices = list[types.CountOrZero] | Literal["all"]
+if TYPE_CHECKING:
+    import gymnasium as gym
+
+_Indices = list[CountOrZero] | Literal["all"]
 
 
-@dataclass(config={**RULES, "extra": "forbid"})
+@dataclass
 class Task:
     """`kwargs` go to `make_env`, and the rest to `change_env`."""
 
+    __pydantic_config__ = Section.__pydantic_config__ | {"extra": "forbid"}
+
     name: str = ""
     kwargs: dict[str, Any] = field(default_factory=dict)
-    gravity: types.Number = 1.0
-    friction: types.NonNegative = 1.0
-    mass: dict[str, types.Positive] = field(default_factory=dict)
+    gravity: Number = 1.0
+    friction: NonNegative = 1.0
+    mass: dict[str, Positive] = field(default_factory=dict)
     negate_actions: _Indices = field(default_factory=list)
     zero_actions: _Indices = field(default_factory=list)
     negate_observations: _Indices = field(default_factory=list)
     zero_observations: _Indices = field(default_factory=list)
 
 
-@dataclass(config=RULES)
-class ContinualSettings(SACSettings):
+@dataclass(kw_only=True)
+class ContinualSettings(SACSettings, NoisyActorSettings):
     recipe: ClassVar[str] = "continual"
     # Tasks that are over cannot get another budget, or be scored on other episodes.
     free_on_resume: ClassVar[tuple[str, ...]] = (
@@ -52,14 +56,10 @@ class ContinualSettings(SACSettings):
     method: Literal["finetune", "l2", "ewc", "packnet", "scratch"]
     algorithm: Literal["sac", "td3"]
     reset_critics: bool
-    l2_coefficient: types.NonNegative
-    ewc_coefficient: types.NonNegative
-    fisher_states: types.Count
-    finetune_updates: types.CountOrZero
-    exploration_noise: types.NonNegative
-    policy_noise: types.NonNegative
-    noise_clip: types.NonNegative
-    actor_value: Literal["first", "min", "mean"]
+    l2_coefficient: NonNegative
+    ewc_coefficient: NonNegative
+    fisher_states: Count
+    finetune_updates: CountOrZero
 
     @classmethod
     def completed(cls, layers: list[Layer]) -> list[Layer]:
@@ -76,12 +76,13 @@ class ContinualSettings(SACSettings):
         super().check()
         if not self.tasks:
             raise InputError("A scenario needs at least one task.")
-        usual = packaged(self.recipe)
-        for name in _ONLY_FOR["sac" if self.algorithm == "td3" else "td3"]:
-            if asdict(self)[name] != usual[name]:
-                raise InputError(f"{name} has no effect with algorithm={self.algorithm}.")
+        if self.init_from is not None and self.method in ("packnet", "scratch"):
+            raise InputError(f"init_from does not combine with method={self.method}.")
 
-    def env_factory(self, task: int | None = None) -> Callable[..., gym.Env]:
+    def loss_options(self) -> dict[str, Any]:
+        return (SACSettings if self.algorithm == "sac" else NoisyActorSettings).loss_options(self)
+
+    def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment of `task`, by default the last."""
         changes = asdict(self.tasks[-1 if task is None else task])
         kwargs = {**self.env.kwargs, **changes.pop("kwargs")}
@@ -89,7 +90,10 @@ class ContinualSettings(SACSettings):
         return functools.partial(_changed_env, self.env.id, changes, **kwargs)
 
 
-def _changed_env(env_id: str, changes: dict[str, Any], **kwargs: Any) -> gym.Env:
+def _changed_env(env_id: str, changes: dict[str, Any], **kwargs: object) -> "gym.Env":
+    from trl_components.envs.changes import change_env  # Their package imports torch.
+    from trl_components.envs.make import make_env
+
     return change_env(make_env(env_id, **kwargs), **changes)
 
 

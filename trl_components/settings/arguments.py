@@ -2,21 +2,24 @@
 
 import argparse
 import dataclasses
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
-from trl_components.assembly.loading import setting_types
 from trl_components.errors import InputError
+from trl_components.settings.checking import setting_types
 
 
 @dataclasses.dataclass
 class Arguments:
     overrides: dict[str, Any] = dataclasses.field(default_factory=dict)
     swept: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
+    searched: list[str] = dataclasses.field(default_factory=list)
+    """Ranges, such as `lr=interval(1e-4, 1e-2)`, for a sweeper that picks the values itself."""
     hydra: list[str] = dataclasses.field(default_factory=list)
     """Overrides of Hydra's own configuration, such as the launcher."""
     file: Path | None = None
@@ -25,7 +28,7 @@ class Arguments:
 
 
 class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> Any:
+    def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. Settings are written name=value, and --help says more.")
 
 
@@ -41,7 +44,10 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
     if options.config is not None:
         file = Path(options.config_path).expanduser() / Path(options.config).expanduser()
         arguments.file = file if file.suffix or file.exists() else file.with_suffix(".yaml")
-    text_settings = {name for name, type_ in setting_types(kind) if type_ in (str, str | None)}
+    text_settings = {
+        name for name, type_ in setting_types(kind).items() if type_ in (str, str | None)
+    }
+    searches = any(re.match(r"hydra/sweeper=(?!basic$)", x) for x in options.overrides)
     for override in options.overrides:
         name, equals, text = override.lstrip("+").partition("=")
         if not equals:
@@ -49,6 +55,9 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
             raise InputError(f"Cannot read the argument {override!r}. Write {fix}.")
         if name.startswith(("hydra.", "hydra/")):
             arguments.hydra.append(override)
+            continue
+        if searches and _is_search(text):
+            arguments.searched.append(f"{name}={text}")
             continue
         if name in text_settings:
             is_sweep = arguments.multirun and name != "run_dir" and "," in text
@@ -69,6 +78,13 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
     return arguments
 
 
+def _is_search(text: str) -> bool:
+    try:
+        return OverridesParser.create().parse_override(f"value={text}").is_sweep_override()
+    except HydraException:
+        return False
+
+
 def _text(text: str) -> str | None:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
@@ -83,5 +99,7 @@ def _values(text: str) -> list[Any]:
     if not parsed.is_sweep_override():
         return [None if text == "None" else parsed.value()]
     if not parsed.is_discrete_sweep():
-        raise InputError(f"Cannot sweep {text}. List the values, or use range().")
+        raise InputError(
+            f"Cannot sweep {text}. List the values, use range(), or add hydra/sweeper=optuna."
+        )
     return [value for part in parsed.sweep_string_iterator() for value in _values(part)]

@@ -1,0 +1,196 @@
+"""`Run` by itself, its hooks, and the settings that add some."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from tensordict import TensorDict
+from torch import nn
+
+from tests import helpers
+from tests.helpers import arguments, assert_same_run, box, metrics, refusal, summary, train
+from trl_components import cli, load_policy
+from trl_components.errors import InputError
+from trl_components.modules import DeterministicActor
+from trl_components.runs import Run
+from trl_components.training import Group, Learner, Schedule
+
+
+class Imitate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.actor = DeterministicActor(box(1), box(1), hidden=[8])
+
+    def forward(self, batch):
+        return TensorDict(
+            loss=(self.actor.choose(batch) - batch["observation"] / 2).square().mean()
+        )
+
+
+class Calls:
+    def __init__(self):
+        self.steps = []
+
+    def __call__(self, run):
+        self.steps.append(run.steps or run.updates)
+        return {"calls": len(self.steps)}
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def loop(folder, schedule, stop=None, **options):
+    """No settings and no collector."""
+    torch.manual_seed(0)
+    loss, calls = Imitate(), Calls()
+    learner = Learner(loss, {"all": Group("loss", torch.optim.Adam(loss.parameters(), 0.02))})
+    with Run(folder, schedule, resume=True, log_every=50, **options) as run:
+        run.every(35, calls)
+        if stop:
+            run.stop_when(stop, "the test")
+        run.track(policy=loss.actor, learner=learner, calls=calls)
+        while run.active:
+            run.add_steps(run.frames_due)
+            for _ in range(run.updates_due):
+                learner.update(TensorDict(observation=torch.randn(16, 1).tanh(), batch_size=[16]))
+            run.report()
+        return run.finish(), calls.steps
+
+
+def test_an_offline_run_counts_in_updates_and_resumes_exactly(tmp_path):
+    result, steps = loop(tmp_path / "whole", Schedule(offline_updates=150))
+    assert (result["updates"], result["env_steps"], steps) == (150, 0, [35, 70, 105, 140])
+    rows = [(row["updates"], row.get("calls")) for row in metrics(tmp_path / "whole")]
+    assert rows == [(35, 1), (50, None), (70, 2), (100, None), (105, 3), (140, 4), (150, None)]
+    assert load_policy(tmp_path / "whole").act([0.8]) == pytest.approx(0.4, abs=0.05)
+    loop(tmp_path / "parts", Schedule(offline_updates=83))
+    assert loop(tmp_path / "parts", Schedule(offline_updates=150))[1] == steps
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_loop_counts_its_own_steps_and_a_condition_stops_it(tmp_path, capsys):
+    schedule = Schedule(total_steps=500, warmup_steps=20, updates_per_step=0.5)
+    for _ in range(2):  # The second time it resumes, and stays stopped.
+        result, steps = loop(tmp_path, schedule, lambda run: run.latest.get("calls", 0) >= 3)
+        assert (steps, result["updates"], result["stopped_by"]) == ([40, 70, 110], 45, "the test")
+        assert "after 110 steps. Stopped by the test." in capsys.readouterr().out
+    assert "without a recipe" in refusal(capsys, ["resume", tmp_path])
+
+
+def test_a_config_that_changes_is_refused_unless_it_is_free(tmp_path):
+    schedule = Schedule(offline_updates=2)
+    loop(tmp_path, schedule, config={"width": 8, "note": "a"})
+    loop(tmp_path, schedule, config={"width": 8, "note": "b"}, free_settings=["note"])
+    with pytest.raises(InputError, match="width cannot change"):
+        loop(tmp_path, schedule, config={"width": 9, "note": "b"})
+
+
+MIMIC = "env.id=tests.toys:Mimic-v0 hidden=[32] lr=0.005 eval.episodes=10"
+
+
+def test_a_run_stops_at_a_score_and_goes_on_exactly_without_it(tmp_path):
+    settings = f"{MIMIC} alpha.init=0.05 eval.every=20 total_steps=300"
+    train("sac", tmp_path / "whole", settings)
+    first = next(row for row in metrics(tmp_path / "whole") if row["eval_return"] >= -0.25)
+    assert 60 < first["env_steps"] < 300
+    stopped = train("sac", tmp_path / "parts", f"{settings} eval.stop_return=-0.25")
+    assert (stopped["env_steps"], stopped["eval_return"]) == (
+        first["env_steps"],
+        first["eval_return"],
+    )
+    cli.main(["resume", str(tmp_path / "parts")])
+    assert summary(tmp_path / "parts")["env_steps"] == first["env_steps"]
+    cli.main(["resume", str(tmp_path / "parts"), "eval.stop_return=null"])
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_stopping_at_a_success_rate_needs_one(tmp_path, capsys):
+    settings = "eval.every=50 eval.stop_success=0.3 eval.episodes=20"
+    assert (
+        train("sac", tmp_path / "a", f"{settings} env.id=tests.toys:Signpost-v0")["env_steps"] == 50
+    )
+    assert "needs is_success" in refusal(capsys, arguments("sac", tmp_path / "b", settings))
+    assert "set eval.every" in refusal(capsys, arguments("sac", tmp_path, "eval.stop_return=1"))
+
+
+def test_a_snapshot_is_the_policy_of_a_run_that_ended_there(tmp_path, capsys):
+    train("td3", tmp_path / "long", "total_steps=160 checkpoint.policy_every=40")
+    short = train("td3", tmp_path / "short", "total_steps=80")
+    acts = [
+        load_policy(folder, step=step).act([1, 0, 0])
+        for folder, step in (
+            (tmp_path / "long", 80),
+            (tmp_path / "short", None),
+            (tmp_path / "long", 120),
+        )
+    ]
+    assert acts[0] == acts[1] != acts[2]
+    cli.main(["eval", str(tmp_path / "long"), "--step", "80"])
+    assert f"Return {short['eval_return']:.2f} (" in capsys.readouterr().out
+    assert "[40, 80, 120, 160]" in refusal(capsys, ["export", tmp_path / "long", "--step", "7"])
+
+
+def test_a_rate_schedule_keeps_its_horizon_when_the_run_is_extended(tmp_path):
+    settings = "lr_schedule.kind=linear lr_schedule.warmup_updates=20 lr_schedule.final=0.1"
+    settings += " log.every=10 activation=silu actor.hidden=[4] critic.hidden=[6,5]"
+    train("td3", tmp_path / "parts", settings)
+    cli.main(["resume", str(tmp_path / "parts"), "total_steps=120"])
+    train("td3", tmp_path / "whole", f"{settings} total_steps=120 lr_schedule.updates=50")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    rates = {
+        row["updates"]: (row["lr_critic"], row["lr_actor"]) for row in metrics(tmp_path / "whole")
+    }
+    # The actor steps at every second update, so its warm-up has ten steps.
+    assert rates[10] == pytest.approx((0.00055, 0.0006))
+    assert rates[30] == pytest.approx((0.0007, 0.0007))
+    assert rates[50] == rates[70] == pytest.approx((0.0001, 0.0001))
+    actor = load_policy(tmp_path / "whole").actor
+    assert actor.net[0].out_features == 4 and isinstance(actor.net[1], nn.SiLU)
+    weights = helpers.newest_checkpoint(tmp_path / "whole")["parts"]["learner"]["loss"]
+    assert weights["qvalue_network.net.2.weight"].shape == (2, 6, 5)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "env_id"),
+    [("sac", "Pendulum-v1"), ("rainbow", "CartPole-v1"), ("sac", "tests.toys:Signpost-v0")],
+)
+def test_act_takes_batches_and_can_sample(recipe, env_id, tmp_path):
+    train(recipe, tmp_path, f"env.id={env_id}" + " sigma0=30" * (recipe == "rainbow"))
+    policy, env = load_policy(tmp_path), gym.make(env_id)
+    singles = [env.reset(seed=seed)[0] for seed in range(5)]
+    expected = np.array([policy.act(observation) for observation in singles])
+    stacked = gym.make_vec(env_id, 5, vectorization_mode="sync").reset(seed=list(range(5)))[0]
+    for batch in (singles, stacked):
+        np.testing.assert_allclose(policy.act(batch), expected, atol=1e-6)
+    assert policy.act(singles[:1]).shape == expected[:1].shape
+    sampled = [policy.act(singles[0], deterministic=False) for _ in range(30)]
+    assert len(np.unique(sampled)) > 1 and all(action in env.action_space for action in sampled)
+    assert np.array_equal(policy.act(singles[0]), expected[0])
+    with pytest.raises(InputError, match="one observation of"):
+        policy.act(np.zeros((2, 7)))
+
+
+@pytest.mark.parametrize("scaling", ["reward_scale=5", "normalize_rewards=std"])
+def test_q_values_are_in_the_environments_units(scaling, tmp_path):
+    train(
+        "td3",
+        tmp_path,
+        f"{MIMIC} {scaling} hidden=[32,32] batch_size=64 warmup_steps=300 total_steps=600",
+    )
+    policy = load_policy(tmp_path)
+    values = policy.q_values([[0.5], [-0.5]], [[-0.5], [0.0]])
+    np.testing.assert_allclose(values, [[-1, -1], [-0.5, -0.5]], atol=0.12)
+    assert policy.q_values([0.5]) == pytest.approx(policy.q_values([0.5], policy.act([0.5])))
+
+
+def test_rainbows_q_values_are_by_action(tmp_path):
+    train("rainbow", tmp_path)
+    policy, observation = load_policy(tmp_path), [0.1, 0, 0.1, 0]
+    values = policy.q_values(observation)
+    assert values.shape == (2,) and values.argmax() == policy.act(observation)
+    assert policy.q_values([observation] * 2, [1, 0]) == pytest.approx(values[::-1], abs=1e-4)
+    with pytest.raises(InputError, match="one action of Discrete"):
+        policy.q_values(observation, -1)

@@ -1,0 +1,80 @@
+"""`build_learner` over losses that are not ours."""
+
+import pytest
+import torch
+import torchrl.objectives as stock
+from tensordict import TensorDict
+from tensordict.nn import NormalParamExtractor
+from torch import nn
+
+from tests.helpers import box, transitions
+from tests.objectives.test_against_torchrl import critic, gaussian_actor
+from trl_components import assembly, modules, objectives
+from trl_components.settings import SACSettings, Settings
+from trl_components.settings.loading import load_settings
+
+
+def learner_of(loss, kind=SACSettings, **settings):
+    return assembly.build_learner(
+        load_settings(kind, {"compile": False, "device": "cpu", **settings}), loss
+    )
+
+
+class DDPG(objectives.BootstrapLoss):
+    """Its attributes have names of their own, and it declares no `out_keys`."""
+
+    def __init__(self):
+        super().__init__(gamma=0.9)
+        self.pi = modules.DeterministicActor(box(3), box(2), hidden=[4])
+        self.q = modules.CriticEnsemble(box(3), box(2), hidden=[4], members=1)
+        self.add_target("q")
+
+    def forward(self, batch):
+        reward, discount = self.reward_and_discount(batch)
+        with torch.no_grad(), self.using_target("q"):
+            following = self.q.values(batch["next"], self.pi.choose(batch["next"]), 1)[0]
+        error = self.q.values(batch, batch["action"], 1)[0] - reward - discount * following
+        action = self.pi.choose(batch)
+        return TensorDict(
+            loss_qvalue=self.reduced(error.square(), batch),
+            loss_actor=-self.q.values(batch, action, 1).mean(),
+            loss_bc=(action - batch["action"]).square().mean(),
+        )
+
+
+def test_a_loss_written_from_scratch_gets_groups_delays_and_targets():
+    loss = DDPG()
+    learner, start = learner_of(loss, policy_delay=2, tau=0.5), loss.q.net[0].weight.clone()
+    assert set(learner.groups["actor"].parameters) == set(loss.pi.parameters())
+    assert set(learner.groups["critic"].parameters) == set(loss.q.parameters())
+    assert "grad_norm_actor" not in learner.update(transitions(8))
+    torch.testing.assert_close(
+        loss.target_q_params["net", "0", "weight"], start.lerp(loss.q.net[0].weight, 0.5)
+    )
+    batch = transitions(8)
+    outputs = loss(batch)
+    expected = torch.autograd.grad(
+        outputs["loss_actor"] + outputs["loss_bc"], list(loss.pi.parameters())
+    )
+    norm = nn.utils.parameters_to_vector(expected).norm()
+    assert learner.update(batch)["grad_norm_actor"] == pytest.approx(norm.item(), rel=1e-5)
+
+
+def test_torchrls_own_loss_is_split_like_ours():
+    loss = stock.SACLoss(gaussian_actor(nn.Linear(3, 4), NormalParamExtractor()), critic())
+    learner = learner_of(loss)
+    assert {name: len(group.parameters) for name, group in learner.groups.items()} == {
+        "critic": 4,
+        "actor": 2,
+        "alpha": 1,
+    }
+    assert learner.update(transitions(8))["grad_norm_actor"] > 0
+
+
+def test_a_loss_without_critics_is_one_group_under_the_common_settings():
+    from examples.own_loss_in_learner import ImitateTheBest
+
+    actor = modules.DeterministicActor(box(3), box(2), hidden=[4])
+    learner, start = learner_of(ImitateTheBest(actor), Settings, lr=0.25), actor.net[2].bias.clone()
+    learner.update(transitions(8))
+    torch.testing.assert_close((actor.net[2].bias - start).abs(), torch.full((2,), 0.25))

@@ -1,0 +1,110 @@
+"""The three slots of a network, from settings."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from gymnasium import Space
+
+from trl_components import distributed, modules
+from trl_components.assembly.devices import learner_device
+from trl_components.errors import InputError
+from trl_components.modules.backbones import LayeredBackbone
+from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
+from trl_components.spaces import observation_entries
+from trl_components.text import Vocabulary
+
+
+def build_encoder(cfg: Settings, observation_space: Space) -> modules.ObservationEncoder:
+    key, normalizer = text_key(cfg, observation_space), None
+    if cfg.normalize:
+        normalizer = modules.ObservationNormalizer(observation_space, text_key=key)
+    return modules.ObservationEncoder(
+        observation_space,
+        normalizer=normalizer,
+        trunk=cfg.trunk,
+        vocabulary=build_vocabulary(cfg),
+        text_key=key,
+    )
+
+
+def build_vocabulary(cfg: Settings) -> Vocabulary:
+    vocabulary = Vocabulary(max_length=cfg.text.max_length, max_words=cfg.text.max_words)
+    vocabulary.agree = _words_of_all_processes
+    return vocabulary
+
+
+def _words_of_all_processes(words: set[str]) -> set[str]:
+    return set().union(*distributed.gather(words))
+
+
+def text_key(cfg: Settings, observation_space: Space) -> str | None:
+    """The entry that holds the instruction, or None if the default one is absent."""
+    paths = [entry.path for entry in observation_entries(observation_space)]
+    if (cfg.text.key,) in paths:
+        return cfg.text.key
+    if cfg.text.key != "instruction":
+        names = [".".join(path) for path in paths if path]
+        raise InputError(f"text.key={cfg.text.key}, but the observation's entries are {names}.")
+    return None
+
+
+def build_backbone(
+    cfg: ActorCriticSettings, network: Literal["actor", "critic"]
+) -> LayeredBackbone:
+    own, hidden = {"actor": cfg.actor, "critic": cfg.critic}[network], cfg.hidden
+    hidden = hidden if own.hidden is None else own.hidden
+    options: dict[str, Any] = {"activation": cfg.activation, "unit_norm": cfg.unit_norm}
+    if own.backbone == "plain":
+        has_norm = network == "critic" and cfg.critic.layer_norm
+        return modules.PlainBackbone(hidden, layer_norm=has_norm, **options)
+    kind = modules.ResidualBackbone if own.backbone == "residual" else modules.BatchNormBackbone
+    return kind(hidden, **options)
+
+
+def build_head(cfg: ActorCriticSettings) -> modules.ValueHead | None:
+    """None stands for one number, whose error the loss picks."""
+    head, atoms, support = cfg.critic.head, cfg.critic.atoms, (cfg.critic.v_min, cfg.critic.v_max)
+    if head == "categorical":
+        return modules.CategoricalHead(atoms, *support)
+    return modules.QuantileHead(atoms) if head == "quantile" else None
+
+
+def build_networks(
+    cfg: ActorCriticSettings, actor_class: type, observation_space: Space, action_space: Space
+) -> tuple[Any, modules.CriticEnsemble]:
+    """An actor and critics on the learner's device."""
+    encoder, backbone = build_encoder(cfg, observation_space), build_backbone(cfg, "actor")
+    # A user's class may take `hidden` alone.
+    is_plain = backbone == modules.PlainBackbone(backbone.hidden)
+    options: dict[str, Any] = {"hidden": backbone.hidden} if is_plain else {"backbone": backbone}
+    if actor_class is modules.SquashedGaussianActor and isinstance(cfg, SACSettings):
+        options["min_log_std"] = cfg.min_log_std
+    actor = actor_class(encoder, action_space, **options)
+    critics = modules.CriticEnsemble(
+        encoder.sibling(),
+        action_space,
+        members=cfg.critic.members,
+        backbone=build_backbone(cfg, "critic"),
+        head=build_head(cfg),
+    )
+    return actor.to(learner_device(cfg)), critics.to(learner_device(cfg))
+
+
+def build_rainbow_network(
+    cfg: RainbowSettings, observation_space: Space, action_space: Space
+) -> modules.RainbowNetwork:
+    """A new network, or the one in `kaixhin_weights`, which then sets the settings of its shape."""
+    encoder_and_actions = build_encoder(cfg, observation_space), action_space
+    options, file = cfg.network_options(), cfg.kaixhin_weights
+    # A run that resumes has its own weights, and its settings give their shapes.
+    if file is None or (cfg.has_checkpoint and not Path(file).expanduser().exists()):
+        return modules.RainbowNetwork(*encoder_and_actions, **options).to(learner_device(cfg))
+    if cfg.normalize or cfg.activation != "relu":
+        raise InputError(
+            "kaixhin_weights is a whole network: normalize and activation do not apply."
+        )
+    support = {"v_min": cfg.v_min, "v_max": cfg.v_max}
+    network = modules.import_kaixhin(file, observation_space, action_space, **support)  # type: ignore[arg-type]
+    cfg.trunk = network.encoder.images[0].trunk
+    cfg.hidden, cfg.atoms = network.hidden, network.head.size
+    return network.to(learner_device(cfg))

@@ -1,0 +1,158 @@
+"""The `Run` that settings describe."""
+
+import contextlib
+import itertools
+import math
+import re
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trl_components import distributed
+from trl_components.assembly import launch
+from trl_components.assembly.parts import schedule_of, scorer
+from trl_components.assembly.warm_start import apply_init_from, init_from
+from trl_components.errors import InputError
+from trl_components.modules.base import share_text
+from trl_components.runs import Run
+from trl_components.runs.folder import flatten
+from trl_components.runs.saving import interface_of
+from trl_components.runs.warm_start import check_spaces, take_words
+from trl_components.settings import Settings
+from trl_components.settings.loading import default_values
+from trl_components.settings.usage import values_of
+
+
+def open_run(cfg: Settings, *, stages: int = 1) -> Run:
+    """The `Run` that the settings describe. Nothing is written until its parts are tracked."""
+    if schedule_of(cfg).total_updates == 0:
+        warnings.warn(
+            f"total_steps={cfg.total_steps} leaves no update after warmup_steps="
+            f"{cfg.warmup_steps}, so the policy will be untrained.",
+            stacklevel=2,
+        )
+    run, seconds = _RecipeRun(cfg, stages), cfg.max_seconds
+    if seconds is not None:
+        run.stop_when(lambda run: run.seconds >= seconds, f"max_seconds={seconds:g}")
+    for name, goal in (("return", cfg.eval.stop_return), ("success", cfg.eval.stop_success)):
+        if goal is not None:
+            run.stop_when(_reaches(f"eval_{name}", goal), f"eval.stop_{name}={goal:g}")
+    return run
+
+
+def _reaches(metric: str, goal: float) -> Callable[[Run], bool]:
+    def condition(run: Run) -> bool:
+        if "eval_return" in run.latest and metric not in run.latest:
+            run.save()
+            raise InputError("eval.stop_success needs is_success or success in the info of a step.")
+        return run.latest.get(metric, -math.inf) >= goal
+
+    return condition
+
+
+class _RecipeRun(Run):
+    """It also applies and records the settings, and keeps the user's script."""
+
+    def __init__(self, cfg: Settings, stages: int) -> None:
+        self._cfg, self._launch = cfg, launch.current.get()
+        script = self._launch.script if self._launch else None
+        self._script = None if script is None or script.is_ours else script
+        self._unapplied: list[str] = []
+        super().__init__(
+            cfg.run_dir or distributed.on_first(lambda: _new_folder(cfg)),
+            schedule_of(cfg),
+            resume=cfg.resume,
+            config=self._settings(),
+            free_settings=("script", *cfg.free_on_resume),
+            eval_every=cfg.eval.every,
+            log_every=cfg.log.every,
+            checkpoint_every=cfg.checkpoint.every,
+            keep_checkpoints=cfg.checkpoint.keep,
+            snapshot_every=cfg.checkpoint.policy_every,
+            logger=cfg.log.logger,
+            project=cfg.log.project,
+            stages=stages,
+        )
+
+    def _settings(self) -> dict[str, Any]:
+        script = {"script": self._script.path.name} if self._script else {}
+        config = {"recipe": self._cfg.recipe, **script, **values_of(self._cfg)}
+        # Without these two, the file can start another run, and the folder can move.
+        del config["run_dir"], config["resume"]
+        return config
+
+    def _check_config(self, stored: dict[str, Any]) -> None:
+        # A run from before a setting existed ran with its default.
+        usual, now, before = map(flatten, (default_values(type(self._cfg)), self._config, stored))
+        added = {name: usual.get(name) for name in now if name not in before}
+        added = {name: value for name, value in added.items() if ".kwargs." not in name}
+        super()._check_config({**added, **before, "recipe": self._cfg.recipe})
+
+    def _prepare(self, is_new: bool) -> None:
+        cfg, parts = self._cfg, self._parts
+        self._has_own_score = parts.score is not None and parts.task_weights is None
+        if parts.collector is not None:
+            share_text(parts.policy, parts.collector.text_key, parts.collector.vocabulary)
+        if parts.score is None:
+            parts.score = scorer(cfg)
+        if (folder := init_from(cfg)) is not None and is_new:
+            if (interface := interface_of(parts.policy, parts.collector)) is not None:
+                check_spaces(folder, interface)
+            apply_init_from(cfg, parts.learner.loss)
+            if parts.collector is not None:
+                take_words(folder, parts.collector.vocabulary)
+        self._config = self._settings()  # Builders may have filled some in.
+        if self._launch is not None and not self._recorder.is_open:
+            self._unapplied = self._launch.unapplied_settings()
+            self._refuse_unapplied(is_new)
+
+    def _refuse_unapplied(self, is_new: bool) -> None:
+        usual = default_values(type(self._cfg))
+        given = [x for x in self._unapplied if _lookup(self._config, x) != _lookup(usual, x)]
+        if given and is_new:
+            listed = ", ".join(f"{name}={_lookup(self._config, name)}" for name in given)
+            raise InputError(
+                f"Nothing in this run applies {listed}. A setting that would have no effect must "
+                "be left out, or read by the recipe."
+            )
+        self._unapplied = [name for name in self._unapplied if name not in given]
+
+    def _write_description(self) -> None:
+        self._folder.write_config(_without(self._config, self._unapplied))
+        if self._script is not None:
+            self._script.store(self._folder, self._has_own_score)
+
+    def finish(self, **results: Any) -> dict[str, Any]:
+        summary = super().finish(**results)
+        if self._launch is not None:
+            self._launch.summary = {**summary, "run_dir": str(self.path)}
+        return summary
+
+
+def _lookup(config: Any, name: str) -> object:
+    for part in name.split("."):
+        config = config.get(part) if isinstance(config, dict) else None
+    return list(config) if isinstance(config, tuple) else config
+
+
+def _without(config: dict[str, Any], names: list[str], prefix: str = "") -> dict[str, Any]:
+    kept = {}
+    for name, value in config.items():
+        has_inner = any(other.startswith(f"{prefix}{name}.") for other in names)
+        value = _without(value, names, f"{prefix}{name}.") if has_inner else value
+        if prefix + name not in names and not (has_inner and not value):
+            kept[name] = value
+    return kept
+
+
+def _new_folder(cfg: Settings) -> Path:
+    env = re.sub(r"[^\w.-]", "_", cfg.env.id)
+    name = f"{cfg.recipe}-{env}-seed{cfg.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
+    for attempt in itertools.count(1):
+        path = Path("runs") / (name if attempt == 1 else f"{name}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)  # Taking it now keeps two launches apart.
+            break
+    return path

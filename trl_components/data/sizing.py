@@ -1,0 +1,77 @@
+"""How a collector's steps are best stored, and how much room they take."""
+
+import math
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import torch
+
+from trl_components.errors import InputError
+from trl_components.spaces import Entry
+
+_SMALLEST_SHARED_FRAME = 1_024
+"""For a smaller image, in bytes, finding its twin costs more than storing it twice."""
+
+
+def frame_stacks(entries: Sequence[Entry], *, stack: int) -> dict[str, int]:
+    """`ReplayStorage`'s `frames`, for an environment that stacks `stack` observations."""
+    return {
+        entry.key: stack if entry.space.shape[0] == stack else 1
+        for entry in entries
+        if entry.kind == "image" and isinstance(entry.key, str)
+        if math.prod(entry.space.shape) >= _SMALLEST_SHARED_FRAME
+    }
+
+
+def stack_size(env: gym.Env) -> int:
+    return env.get_wrapper_attr("stack_size") if env.has_wrapper_attr("stack_size") else 1
+
+
+def step_bytes(
+    entries: Sequence[Entry], *, action_size: int, text_length: int, frames: Mapping[str, int]
+) -> int:
+    total = 4 * action_size + 15  # Reward, flags and episode id.
+    for entry in entries:
+        shape = [text_length] if entry.kind == "text" else entry.space.shape
+        size = math.prod(shape) * np.dtype(entry.dtype).itemsize
+        stack = frames.get(entry.key)  # type: ignore[arg-type]
+        total += 2 * size if stack is None else size // stack + 16 * stack
+    return total
+
+
+def check_replay_fits(
+    needed: int, device: torch.device, scratch_dir: Path | None, setting: str = "replay.capacity"
+) -> None:
+    """Refuse a buffer of `needed` bytes that its device, or its disk, has no room for."""
+    fix = f"Lower {setting}, or keep it on disk with replay.memmap=true."
+    if device.type == "cuda":
+        place, free = f"memory on {device}", torch.cuda.mem_get_info(device)[0]
+        fix = f"Set replay.device=cpu. {fix}"
+    else:
+        needed *= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+        place, free = "memory", min(psutil.virtual_memory().available, *_memory_limits())
+    if scratch_dir is not None:
+        existing = next(p for p in (scratch_dir, *scratch_dir.absolute().parents) if p.exists())
+        place, free = f"disk at {existing}", shutil.disk_usage(existing).free
+        fix = f"Lower {setting}, or put run_dir on a larger disk."
+    if needed > free:
+        raise InputError(
+            f"The replay buffer needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB "
+            f"is available. {fix}"
+        )
+
+
+def _memory_limits() -> list[float]:
+    """The limits of this process's control groups, which containers and Slurm set."""
+    root, membership = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+    files = [root / "memory/memory.limit_in_bytes"]
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        group = Path(line.rpartition(":")[2].lstrip("/"))
+        files += [root / part / "memory.max" for part in (group, *group.parents)]
+    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
+    return [float("inf"), *(int(text) for text in texts if text.isdigit())]

@@ -1,0 +1,35 @@
+from .actors import Actor, DeterministicActor, SquashedGaussianActor
+from .backbones import Backbone, BatchNormBackbone, PlainBackbone, ResidualBackbone
+from .base import Encoder
+from .critics import CriticEnsemble
+from .dynamics import DynamicsModel
+from .encoders import ObservationEncoder
+from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
+from .images import ImageEncoder
+from .kaixhin import import_kaixhin
+from .normalizer import ObservationNormalizer
+from .packnet import PackNet
+from .rainbow import RainbowNetwork
+
+__all__ = [
+    "Actor",
+    "Backbone",
+    "BatchNormBackbone",
+    "CategoricalHead",
+    "CriticEnsemble",
+    "DeterministicActor",
+    "DynamicsModel",
+    "Encoder",
+    "ImageEncoder",
+    "ObservationEncoder",
+    "ObservationNormalizer",
+    "PackNet",
+    "PlainBackbone",
+    "QuantileHead",
+    "RainbowNetwork",
+    "ResidualBackbone",
+    "ScalarHead",
+    "SquashedGaussianActor",
+    "ValueHead",
+    "import_kaixhin",
+]

@@ -1,0 +1,29 @@
+from .auxiliary import AuxiliaryLoss, CombinedLoss
+from .base import BootstrapLoss
+from .finetune import FinetuneLoss
+from .model import LikelihoodLoss
+from .rainbow import RainbowLoss
+from .sac import SACLoss
+from .self_supervised import AutoencoderLoss, BYOLLoss, FutureLoss, RewardLoss, RotationLoss
+from .td3 import TD3Loss
+from .vaml import CriticValues, VAMLLoss
+from .weights import frozen
+
+__all__ = [
+    "AutoencoderLoss",
+    "AuxiliaryLoss",
+    "BYOLLoss",
+    "BootstrapLoss",
+    "CombinedLoss",
+    "CriticValues",
+    "FinetuneLoss",
+    "FutureLoss",
+    "LikelihoodLoss",
+    "RainbowLoss",
+    "RewardLoss",
+    "RotationLoss",
+    "SACLoss",
+    "TD3Loss",
+    "VAMLLoss",
+    "frozen",
+]

@@ -1,0 +1,97 @@
+"""What the library's parts ask of each other. Any object that has these members will do."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol, runtime_checkable
+
+from gymnasium import spaces
+from tensordict import TensorDictBase
+from torch import Tensor
+
+from trl_components.spaces import Key, Observation
+from trl_components.text import Vocabulary
+
+__all__ = ["Actor", "Collector", "Constrained", "Critic", "Stateful", "StochasticActor", "Updater"]
+
+State = dict[str, Any]
+"""Tensors, numbers and text, nested in dicts, lists and tuples."""
+
+
+@runtime_checkable
+class Actor(Protocol):
+    """A TensorDictModule that writes `action`. It explores under `ExplorationType.RANDOM`."""
+
+    in_keys: Sequence[Key]
+    out_keys: Sequence[Key]
+
+    def __call__(self, tensordict: TensorDictBase) -> TensorDictBase: ...
+
+
+@runtime_checkable
+class StochasticActor(Actor, Protocol):
+    def sample(self, observation: Observation) -> tuple[Tensor, Tensor]:
+        """A reparameterised action, and the log-density of that action scaled to [-1, 1]."""
+
+
+@runtime_checkable
+class Critic(Protocol):
+    """A module that holds `members` action-value functions.
+
+    If it also has a `ValueHead` as `head`, losses train it through `outputs`, as `CriticEnsemble`
+    has it.
+    """
+
+    in_keys: Sequence[Key]
+    members: int
+
+    def values(self, tensordict: TensorDictBase, action: Tensor, members: int) -> Tensor:
+        """The values [members, ...] that the leading `members` critics give to `action`."""
+
+
+@runtime_checkable
+class Stateful(Protocol):
+    """A part whose state goes into checkpoints."""
+
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: State, /) -> object: ...
+
+
+@runtime_checkable
+class Constrained(Protocol):
+    """A module whose weights `Learner` corrects after each step of their optimiser."""
+
+    def project_weights(self) -> None:
+        """Change the weights in place. It is compiled with the update."""
+
+
+class Updater(Protocol):
+    """Moves target networks, as TorchRL's `SoftUpdate` does."""
+
+    def step(self) -> None: ...
+
+
+class Episode(Protocol):
+    @property
+    def total_reward(self) -> float: ...
+
+    @property
+    def length(self) -> int: ...
+
+    @property
+    def success(self) -> bool | None: ...
+
+
+@runtime_checkable
+class Collector(Stateful, Protocol):
+    """What a `Run` reads of a collector."""
+
+    frames: int
+    observation_space: spaces.Space
+    action_space: spaces.Space
+    text_key: str | None
+    vocabulary: Vocabulary
+
+    def pop_episodes(self) -> Sequence[Episode]:
+        """The episodes finished since the last call."""
+
+    def shutdown(self) -> None: ...

@@ -1,0 +1,73 @@
+"""The parts of a loop that a `Run` has been told of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trl_components import distributed, protocols
+from trl_components.collectors import Evaluation
+from trl_components.data import ReplayBuffer
+from trl_components.errors import InputError
+from trl_components.modules.packnet import TaskWeights
+from trl_components.runs.metrics import Row
+from trl_components.runs.saving import save_policy, stored_critics
+from trl_components.training import ControlRollouts, Learner
+
+Score = Callable[[nn.Module], Evaluation]
+
+
+@dataclass
+class Parts:
+    policy: nn.Module
+    collector: protocols.Collector | None
+    learner: Learner
+    control: ControlRollouts | None
+    score: Score | None
+    probe: Callable[[], Row] | None
+    task_weights: Callable[[], tuple[nn.Module, TaskWeights]] | None
+    others: Mapping[str, protocols.Stateful | None]
+
+    def __post_init__(self) -> None:
+        own = {x: getattr(self, x) for x in ("policy", "learner", "collector", "control")}
+        self._stateful = {name: x for name, x in {**self.others, **own}.items() if x is not None}
+        for name, part in self._stateful.items():
+            if not isinstance(part, protocols.Stateful):
+                raise InputError(f"To be tracked, {name} needs state_dict and load_state_dict.")
+        if self.collector is not None and not isinstance(self.collector, protocols.Collector):
+            raise InputError(
+                "This collector does not follow protocols.Collector. Track it under another "
+                "name, and count its steps with run.add_steps."
+            )
+
+    def frames(self) -> int:
+        return 0 if self.collector is None else self.collector.frames
+
+    def charged_steps(self) -> int:
+        return self.control.steps if self.control and self.control.charge else 0
+
+    def pop_episodes(self) -> list[protocols.Episode]:
+        """Those of all processes."""
+        own = () if self.collector is None else self.collector.pop_episodes()
+        return [episode for each in distributed.gather(own) for episode in each]
+
+    def save_policy(self, path: Path) -> None:
+        actor, weights = self.task_weights() if self.task_weights else (self.policy, None)
+        buffers = [part for part in self.others.values() if isinstance(part, ReplayBuffer)]
+        factor = next((x.reward_scaler.factor for x in buffers if x.reward_scaler), 1.0)
+        save_policy(path, actor, weights, self.collector, stored_critics(self.learner.loss, factor))
+
+    def shutdown(self) -> None:
+        if self.collector is not None:
+            self.collector.shutdown()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._stateful.items()}
+
+    def load_state_dict(self, states: dict[str, Any]) -> None:
+        if states.keys() != self._stateful.keys():
+            raise InputError(f"The checkpoint holds {list(states)}, not {list(self._stateful)}.")
+        for name, part in self._stateful.items():
+            part.load_state_dict(states[name])

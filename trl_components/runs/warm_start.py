@@ -1,0 +1,104 @@
+"""Starting a loss from the networks of an earlier run."""
+
+import re
+import warnings
+from pathlib import Path
+
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+
+from trl_components.errors import InputError
+from trl_components.modules.base import text_use
+from trl_components.modules.packnet import weights_of
+from trl_components.runs.files import load_tree
+from trl_components.runs.folder import RunFolder
+from trl_components.runs.policy import fill, read_policy
+from trl_components.runs.saving import Tree
+from trl_components.spaces import observation_entries, space_from_json
+from trl_components.text import Vocabulary
+from trl_components.training.groups import actor_of, critics_of, innermost
+
+
+def same_spaces(first: tuple[Space, Space], second: tuple[Space, Space]) -> bool:
+    """Whether one network serves both (observation, action) pairs. Observed bounds may differ."""
+
+    def layout(space: Space) -> list[tuple]:
+        entries = observation_entries(space)
+        return [(entry.key, entry.kind == "text" or entry.space.shape) for entry in entries]
+
+    return layout(first[0]) == layout(second[0]) and first[1] == second[1]
+
+
+def check_spaces(run_dir: str | Path, interface: Tree) -> None:
+    if (stored := read_policy(run_dir)["interface"]) is None:
+        return
+    theirs, ours = (
+        (space_from_json(each["observation_space"]), space_from_json(each["action_space"]))
+        for each in (stored, interface)
+    )
+    if not same_spaces(theirs, ours):
+        raise InputError(
+            f"init_from={run_dir} was trained on other spaces. It observes {theirs[0]} and acts in "
+            f"{theirs[1]}, and this environment has {ours[0]} and {ours[1]}."
+        )
+
+
+def take_words(run_dir: str | Path, vocabulary: Vocabulary | None) -> None:
+    stored = read_policy(run_dir)["interface"]
+    if vocabulary is not None and stored and stored["vocabulary"]:
+        vocabulary.load_state_dict(stored["vocabulary"])
+
+
+@torch.no_grad()
+def warm_start(run_dir: str | Path, loss: nn.Module) -> None:
+    """Load the run's policy and critics, and the rest of its newest checkpoint's main loss.
+
+    Targets start as copies. A frozen scalar, such as a fixed temperature, keeps its value.
+    """
+    main, policy = innermost(loss), read_policy(run_dir)
+    path = RunFolder(run_dir).newest_checkpoint()
+    if path is None:
+        raise InputError(f"init_from={run_dir} has no checkpoint to take the critics from.")
+    stored = _unwrapped(load_tree(path)["parts"]["learner"]["loss"])
+    own = {name: x for name, x in main.state_dict().items() if isinstance(x, Tensor)}
+    fixed = {name for name, x in main.named_parameters() if not x.ndim and not x.requires_grad}
+    actor, critics = (_child(main, name) for name in (actor_of(main), critics_of(main)))
+    what = (
+        f"init_from={run_dir} has other networks. Use its recipe and the settings of its networks"
+    )
+    if actor is not None:
+        fill(actor, weights_of(policy["weights"], None), policy["layers"], what)
+        take_words(run_dir, text_use(actor).vocabulary)
+    if critics is not None and (kept := policy["critics"]) and kept["weights"]:
+        fill(critics, kept["weights"], kept["layers"], what)
+    else:
+        critics = None
+    # The policy's file has the networks that the run returned, which may be its best.
+    loaded = {x.data_ptr() for net in (actor, critics) if net is not None for x in _tensors(net)}
+    targets = [name for name in own if re.match(r"target_\w+_params\b", name)]
+    for name, tensor in own.items():
+        if name in fixed or name in targets or tensor.data_ptr() in loaded:
+            continue
+        if name in stored and stored[name].shape == tensor.shape:
+            tensor.copy_(stored[name])
+        elif name in stored or name.startswith(f"{critics_of(main)}."):
+            raise InputError(f"{what}: {name} does not fit.")
+        else:
+            warnings.warn(f"init_from={run_dir} has no {name}, which starts anew.", stacklevel=1)
+    for name, target in main.named_children():
+        if re.fullmatch(r"target_\w+_params", name):
+            target.data.update_(getattr(main, name.removeprefix("target_")).data)  # type: ignore[union-attr,operator]
+
+
+def _child(loss: nn.Module, name: str | None) -> nn.Module | None:
+    """None also for TorchRL's own losses, whose networks are not their children."""
+    return loss._modules.get(name or "")
+
+
+def _tensors(network: nn.Module) -> list[Tensor]:
+    return [x for x in network.state_dict().values() if isinstance(x, Tensor)]
+
+
+def _unwrapped(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {re.sub(r"^(main\.)+", "", name): value for name, value in weights.items()}

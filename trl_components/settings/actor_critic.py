@@ -1,0 +1,172 @@
+"""Settings of SAC and TD3, and of their variants with goals and with language."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from trl_components.errors import InputError
+from trl_components.settings.base import (
+    AuxiliarySettings,
+    Count,
+    CountOrZero,
+    NonNegative,
+    Number,
+    OptimizerSettings,
+    Positive,
+    PositiveShare,
+    Section,
+    Settings,
+    Share,
+)
+
+
+@dataclass(kw_only=True)
+class NetworkSettings(Section):
+    hidden: list[Count] | None
+    backbone: Literal["plain", "batch_norm", "residual"]
+
+
+@dataclass(kw_only=True)
+class CriticSettings(NetworkSettings):
+    members: Count
+    layer_norm: bool
+    loss: Literal["l2", "l1", "smooth_l1"]
+    head: Literal["scalar", "categorical", "quantile"]
+    atoms: Count
+    v_min: Number
+    v_max: Number
+
+
+@dataclass(kw_only=True)
+class ControlSettings(Section):
+    every: CountOrZero
+    episodes: Count
+    keep: Literal["best", "last"]
+    charge: bool
+
+
+@dataclass(kw_only=True)
+class ActorCriticOptimizers(Section):
+    actor: OptimizerSettings
+    critic: OptimizerSettings
+
+
+@dataclass(kw_only=True)
+class ActorCriticSettings(Settings):
+    """What SAC and TD3 share."""
+
+    recipe: ClassVar[str] = "actor_critic"
+
+    init_from: str | None
+    tau: PositiveShare
+    policy_delay: Count
+    target_delay: Count | None
+    reward_scale: Positive
+    unit_norm: bool
+    actor: NetworkSettings
+    critic: CriticSettings
+    control: ControlSettings
+    optim: ActorCriticOptimizers
+    auxiliary: AuxiliarySettings
+
+    def loss_options(self) -> dict[str, Any]:
+        """The keyword arguments that these settings give to the method's loss."""
+        scale, function = self.reward_scale, self.critic.loss
+        return {"gamma": self.gamma, "reward_scale": scale, "loss_function": function}
+
+    def check(self) -> None:
+        super().check()
+        if self.critic.layer_norm and self.critic.backbone != "plain":
+            raise InputError(f"critic.backbone={self.critic.backbone} takes no critic.layer_norm.")
+        if self.critic.loss != "l2" and self.critic.head != "scalar":
+            raise InputError(f"critic.head={self.critic.head} has its own loss: drop critic.loss.")
+
+
+@dataclass(kw_only=True)
+class AlphaSettings(Section):
+    init: Positive
+    fixed: bool
+    target_entropy: Number | Literal["auto"]
+    entropy_multiplier: Number
+    loss: Literal["log", "linear"]
+
+
+@dataclass(kw_only=True)
+class SACOptimizers(ActorCriticOptimizers):
+    alpha: OptimizerSettings
+
+
+@dataclass(kw_only=True)
+class SACSettings(ActorCriticSettings):
+    recipe: ClassVar[str] = "sac"
+
+    optim: SACOptimizers
+    alpha: AlphaSettings
+    subset_size: Count | None
+    min_log_std: Annotated[Number, Field(lt=2)]
+
+    def loss_options(self) -> dict[str, Any]:
+        return {
+            **ActorCriticSettings.loss_options(self),
+            "subset_size": self.subset_size,
+            "alpha_init": self.alpha.init,
+            "fixed_alpha": self.alpha.fixed,
+            "target_entropy": self.alpha.target_entropy,
+            "entropy_multiplier": self.alpha.entropy_multiplier,
+            "alpha_loss": self.alpha.loss,
+        }
+
+
+@dataclass(kw_only=True)
+class HERSettings(Section):
+    strategy: Literal["future", "final", "episode", "none"]
+    probability: Share
+    ends_on_success: bool | Literal["auto"]
+    info_keys: list[str]
+
+
+@dataclass(kw_only=True)
+class NoisyActorSettings(ActorCriticSettings):
+    """What TD3 adds, in its own recipe and in `continual`."""
+
+    exploration_noise: NonNegative
+    policy_noise: NonNegative
+    noise_clip: NonNegative
+    actor_value: Literal["first", "min", "mean"]
+
+    def loss_options(self) -> dict[str, Any]:
+        noise = {"policy_noise": self.policy_noise, "noise_clip": self.noise_clip}
+        return {**ActorCriticSettings.loss_options(self), **noise, "actor_value": self.actor_value}
+
+
+@dataclass(kw_only=True)
+class TD3Settings(NoisyActorSettings):
+    recipe: ClassVar[str] = "td3"
+
+    her: HERSettings
+
+
+@dataclass(kw_only=True)
+class GoalSACSettings(SACSettings):
+    recipe: ClassVar[str] = "goal_sac"
+
+    her: HERSettings
+
+
+@dataclass(kw_only=True)
+class InstructionSettings(Section):
+    method: Literal["none", "heir", "hipss"]
+    share: PositiveShare
+    horizon: Count
+    success_reward: Number | None
+    threshold: Share
+    fit_every: Count
+    fit_updates: Count
+
+
+@dataclass(kw_only=True)
+class LanguageSACSettings(SACSettings):
+    recipe: ClassVar[str] = "language_sac"
+
+    hindsight: InstructionSettings

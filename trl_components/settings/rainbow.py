@@ -1,0 +1,51 @@
+"""Settings of Rainbow."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from trl_components.settings.base import (
+    AuxiliarySettings,
+    Count,
+    NonNegative,
+    Number,
+    OptimizerSettings,
+    Section,
+    Settings,
+    Share,
+)
+
+
+@dataclass(kw_only=True)
+class RainbowOptimizers(Section):
+    critic: OptimizerSettings
+
+
+@dataclass(kw_only=True)
+class RainbowSettings(Settings):
+    recipe: ClassVar[str] = "rainbow"
+
+    atoms: Count
+    v_min: Number
+    v_max: Number
+    sigma0: NonNegative
+    target_period: Count
+    clip_rewards: bool | Literal["auto"]
+    life_loss_terminal: bool
+    eval_epsilon: Share
+    kaixhin_weights: str | None
+    optim: RainbowOptimizers
+    auxiliary: AuxiliarySettings
+
+    @property
+    def clips_rewards(self) -> bool:
+        from trl_components.envs.make import is_atari  # Its package imports torch.
+
+        return is_atari(self.env.id) if self.clip_rewards == "auto" else self.clip_rewards
+
+    def evaluation_options(self) -> dict[str, Any]:
+        return {"epsilon": self.eval_epsilon}
+
+    def network_options(self) -> dict[str, Any]:
+        """The keyword arguments that these settings give to `RainbowNetwork`."""
+        names = ("hidden", "activation", "atoms", "v_min", "v_max", "sigma0")
+        return {name: getattr(self, name) for name in names}

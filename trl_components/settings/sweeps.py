@@ -1,0 +1,125 @@
+"""Sweeps, run by Hydra's launchers, with one folder for each run."""
+
+import itertools
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+
+from trl_components.errors import InputError, Interrupted, import_extra
+from trl_components.settings.arguments import Arguments, parse_arguments
+from trl_components.settings.base import Layer, Settings
+from trl_components.settings.checking import check_names, setting_types
+from trl_components.settings.sources import own_hydra
+
+Load = Callable[[Layer], Settings]
+Launch = Callable[[Settings], dict[str, Any] | None]
+
+_PLUGINS = {"joblib": "launcher", "submitit": "launcher", "optuna": "sweeper"}
+
+
+def run_sweep(arguments: Arguments, load: Load, launch: Launch) -> None:
+    """Launch a grid of runs, or the trials of one of Hydra's sweepers."""
+    _check_plugins(arguments.hydra)
+    chosen = {name: values[0] for name, values in arguments.swept.items()}
+    first = load({**arguments.overrides, **chosen, "resume": False})
+    default = Path("runs") / f"{first.recipe}-sweep-{time.strftime('%Y%m%d-%H%M%S')}"
+    has_sweeper = any(re.match(r"hydra/sweeper=(?!basic$)", x) for x in arguments.hydra)
+    plan = _trials if has_sweeper else _grid
+    root, config, overrides, settings_of_job = plan(arguments, load, first, default)
+    stops: list[Interrupted] = []
+
+    def run_job(job: DictConfig) -> float | None:
+        # After a failed job Hydra goes on to the next, which is wrong if a signal ended it.
+        if stops:
+            raise stops[0]
+        try:
+            return (launch(load(settings_of_job(job))) or {}).get("eval_return")
+        except Interrupted as stop:
+            stops.append(stop)
+            raise
+
+    config["hydra"] = {"sweep": {"dir": _literal(root / ".hydra")}, "job": {"chdir": False}}
+    ConfigStore.instance().store("trl_components_sweep", config)
+    overrides = ["hydra/job_logging=none", *overrides, *arguments.hydra]
+    with own_hydra(first.recipe):
+        try:
+            GlobalHydra.instance().hydra.multirun("trl_components_sweep", run_job, overrides)  # type: ignore[union-attr]
+        except HydraException as error:
+            raise InputError(f"Hydra cannot launch this sweep: {error}") from error
+
+
+Plan = tuple[Path, Layer, list[str], Callable[[DictConfig], Layer]]
+"""The sweep's folder, the configuration and overrides for Hydra, and each job's settings."""
+
+
+def _grid(arguments: Arguments, load: Load, first: Settings, default: Path) -> Plan:
+    """Every combination is checked before the first is launched."""
+    combinations = [
+        dict(zip(arguments.swept, values, strict=True))
+        for values in itertools.product(*arguments.swept.values())
+    ]
+    jobs = [{**arguments.overrides, **combination} for combination in combinations]
+    checked = [load({**job, "resume": False}) for job in jobs]
+    folders = [Path(cfg.run_dir or default).expanduser() for cfg in checked]
+    root = Path(os.path.commonpath([folder.absolute() for folder in folders]))
+    if len(set(folders)) < len(folders) or len(folders) == 1:  # Not told apart by interpolation.
+        folders = [f / _folder_name(c) for f, c in zip(folders, combinations, strict=True)]
+    if len(set(folders)) < len(folders):
+        raise InputError("Two runs of this sweep would share a folder. Is a value repeated?")
+    for job, folder in zip(jobs, folders, strict=True):
+        job["run_dir"] = _literal(folder)
+    # Hydra sweeps over job numbers only, so values need not pass through its grammar again.
+    return root, {"job": 0}, [f"job=range({len(jobs)})"], lambda job: jobs[job.job]
+
+
+def _trials(arguments: Arguments, load: Load, first: Settings, default: Path) -> Plan:
+    """The sweeper picks each trial's values, and is told its `eval_return`."""
+    root, kind = Path(first.run_dir or default).expanduser().absolute(), type(first)
+    if arguments.overrides.get("resume") or arguments.swept:
+        raise InputError("A sweeper's trials cannot be resumed, and text in them needs quotes.")
+    for searched in arguments.searched:
+        check_names(_nested(searched.partition("=")[0]), list(setting_types(kind)))
+    # A longer search under the same folder goes on counting.
+    start = 1 + max(
+        (int(x.name[6:]) for x in root.glob("trial-*") if x.name[6:].isdigit()), default=-1
+    )
+
+    def settings_of_job(job: DictConfig) -> Layer:
+        own = HydraConfig.get()
+        chosen = parse_arguments(kind, list(own.overrides.task)).overrides
+        folder = root / f"trial-{start + own.job.num}"
+        return {**arguments.overrides, **chosen, "run_dir": _literal(folder)}
+
+    # Optuna's sweeper would look for the lowest return.
+    is_optuna = "hydra/sweeper=optuna" in arguments.hydra
+    direction = ["hydra.sweeper.direction=maximize"] if is_optuna else []
+    return root, {}, [*direction, *(f"+{x}" for x in arguments.searched)], settings_of_job
+
+
+def _nested(name: str) -> Layer:
+    first, _, rest = name.partition(".")
+    return {first: _nested(rest) if rest else 0}
+
+
+def _literal(path: Path) -> str:
+    return str(path.absolute()).replace("${", r"\${")
+
+
+def _folder_name(combination: dict[str, Any]) -> str:
+    name = ",".join(f"{key}={value}" for key, value in combination.items()) or "run"
+    return re.sub(r'[<>:"/\\|?*\[\]{}]', "_", name.replace(" ", ""))
+
+
+def _check_plugins(overrides: list[str]) -> None:
+    for extra, role in _PLUGINS.items():
+        if any(override.startswith(f"hydra/{role}={extra}") for override in overrides):
+            import_extra(f"hydra_plugins.hydra_{extra}_{role}", f"The {extra} {role}", extra)

@@ -1,0 +1,94 @@
+"""Settings of model-based SAC."""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+from trl_components.errors import InputError
+from trl_components.settings.actor_critic import SACOptimizers, SACSettings
+from trl_components.settings.base import (
+    Count,
+    CountOrZero,
+    MakeEnv,
+    NonNegative,
+    OptimizerSettings,
+    PositiveShare,
+    Section,
+    Share,
+)
+
+if TYPE_CHECKING:
+    import gymnasium as gym
+
+
+@dataclass(kw_only=True)
+class ModelSettings(Section):
+    loss: Literal["vagram", "first_order", "weighted_nll", "mean_gradient", "likelihood"]
+    likelihood_steps: CountOrZero
+    critics: Literal["both", "online", "target"]
+    clip_quantile: PositiveShare | None
+    reward_weight: NonNegative
+    likelihood_weight: NonNegative
+    weight_floor: NonNegative
+    head: Literal["mixture", "gaussian", "deterministic"]
+    components: Count
+    hidden: list[Count]
+    members: Count
+    elites: Count
+    termination: str
+    fit_every: Count
+    batch_size: Count
+    patience: Count
+    max_epochs: Count
+
+
+@dataclass(kw_only=True)
+class RolloutSettings(Section):
+    per_step: Count
+    length: Count
+    final_length: Count | None
+    length_steps: tuple[CountOrZero, CountOrZero]
+    keep_steps: Count
+    real_share: Share
+    ramp_steps: CountOrZero
+
+
+@dataclass(kw_only=True)
+class VAMLOptimizers(SACOptimizers):
+    model: OptimizerSettings
+
+
+@dataclass(kw_only=True)
+class VAMLSettings(SACSettings):
+    recipe: ClassVar[str] = "vaml"
+
+    optim: VAMLOptimizers
+    distractors: CountOrZero
+    model: ModelSettings
+    rollout: RolloutSettings
+
+    def env_factory(self, task: int | None = None) -> MakeEnv:
+        make = super().env_factory()
+        return functools.partial(_distracted, make, self.distractors) if self.distractors else make
+
+    def check(self) -> None:
+        super().check()
+        if self.replay.n_step > 1 or self.replay.prioritized:
+            raise InputError(
+                "vaml takes neither replay.n_step nor replay.prioritized: its model learns from "
+                "one-step transitions, and imagined rows have no priorities to compare with."
+            )
+        if self.warmup_steps < 2:
+            raise InputError("vaml needs warmup_steps of at least 2, for its first model.")
+
+    def real_share_at(self, step: int) -> float:
+        """It falls from 1 over `rollout.ramp_steps` steps after warm-up."""
+        ramp = self.rollout.ramp_steps
+        progress = min(1.0, max(0, step - self.warmup_steps) / ramp) if ramp else 1.0
+        return 1 - (1 - self.rollout.real_share) * progress
+
+
+def _distracted(make: MakeEnv, count: int, **options: object) -> "gym.Env":
+    from trl_components.envs.distractors import Distractors  # Its package imports torch.
+
+    return Distractors(make(**options), count)

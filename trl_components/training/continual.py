@@ -1,0 +1,141 @@
+"""What carries over from task to task, and what each method does between them."""
+
+import copy
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from torch import nn
+from torchrl.objectives import LossModule
+
+from trl_components.data import ReplayBuffer
+from trl_components.errors import check_choice
+from trl_components.modules import PackNet
+from trl_components.modules.base import text_use
+from trl_components.modules.packnet import TaskWeights, weights_of
+from trl_components.objectives import FinetuneLoss
+from trl_components.training.control import ControlRollouts
+
+Method = Literal["finetune", "l2", "ewc", "packnet", "scratch"]
+
+
+class ContinualLearner:
+    """An actor and its loss over a sequence of tasks.
+
+    For each task: `begin(task)`, train `loss` with new optimisers, `consolidate(...)`, make the
+    updates that `take_finetune_updates` gives, and `finish_task()`.
+
+    Args:
+        make_loss: gives an actor-critic loss for `actor`, once the method has prepared it.
+        score: the return on a task of a policy, or of random play for None.
+        coefficient: the weight of the anchor, for "l2" and "ewc".
+        finetune_updates: how long "packnet" trains what it kept after pruning.
+    """
+
+    def __init__(
+        self,
+        actor: nn.Module,
+        make_loss: Callable[[nn.Module], LossModule],
+        score: Callable[[int, nn.Module | None], float],
+        *,
+        tasks: int,
+        method: Method = "finetune",
+        reset_critics: bool = True,
+        coefficient: float = 1.0,
+        fisher_states: int = 500,
+        finetune_updates: int = 20_000,
+    ) -> None:
+        check_choice("method", method, ("finetune", "l2", "ewc", "packnet", "scratch"))
+        self.actor, self._score, self._tasks, self._method = actor, score, tasks, method
+        self._reset_critics, self._fisher_states = reset_critics, fisher_states
+        self._finetune_updates = finetune_updates
+        # A plain twin, for scoring stored weights and describing the architecture.
+        vocabulary = text_use(actor).vocabulary
+        self._plain = copy.deepcopy(actor, {id(vocabulary): vocabulary})
+        self._packnet = PackNet(actor, tasks=tasks) if method == "packnet" else None
+        self.loss = self._main = make_loss(actor).to(next(actor.parameters()).device)
+        if method in ("l2", "ewc"):
+            self.loss = FinetuneLoss(self._main, method=method, coefficient=coefficient)
+        temperature = dict(self._main.named_parameters(recurse=False)).get("log_alpha")
+        self._log_alpha = (temperature, math.nan if temperature is None else temperature.item())
+        self._finished: list[dict[str, Any]] = []  # The policies of `scratch`.
+        self._task = 0
+        self.returns: list[list[float]] = []
+        """The return on each task, after each finished one."""
+        self.finetune_left: int | None = None
+        """Updates still to make after pruning. None until `consolidate`."""
+
+    def begin(self, task: int) -> None:
+        """Reset what each task learns anew."""
+        self._task, self.finetune_left = task, None
+        if task > 0:
+            self._reset_networks()
+        if self._packnet is not None:
+            self._packnet.start_task()
+
+    def _reset_networks(self) -> None:
+        from_scratch, in_actor = self._method == "scratch", set(self.actor.modules())
+        layers = list(self.actor.modules()) if from_scratch else []
+        if from_scratch or self._reset_critics:
+            layers += [x for x in self._main.qvalue_network.modules() if x not in in_actor]
+        for layer in layers:
+            getattr(layer, "reset_parameters", lambda: None)()
+        temperature, initial = self._log_alpha
+        if temperature is not None:
+            nn.init.constant_(temperature, initial)
+
+    def consolidate(self, replay: ReplayBuffer, control: ControlRollouts | None, step: int) -> None:
+        """Go back to the best control rollout, then anchor or prune. A second call does nothing."""
+        if self.finetune_left is not None:
+            return
+        if control is not None:
+            control.finish(step)
+        if isinstance(self.loss, FinetuneLoss):
+            self.loss.consolidate(replay.sample(self._fisher_states))
+        if self._packnet is not None:
+            self._packnet.prune()
+        # The last task takes every free weight, so it has lost nothing to recover from.
+        pruned = self._packnet is not None and self._task < self._tasks - 1
+        self.finetune_left = self._finetune_updates if pruned else 0
+
+    def take_finetune_updates(self, most: int) -> int:
+        count = min(most, self.finetune_left or 0)
+        self.finetune_left = (self.finetune_left or 0) - count
+        return count
+
+    def finish_task(self) -> None:
+        """Store the task's policy, and score every task. A second call does nothing."""
+        if len(self.returns) > self._task:
+            return
+        if self._packnet is not None:
+            self._packnet.finish_task()
+        if self._method == "scratch":
+            self._finished.append(copy.deepcopy(self.actor.state_dict()))
+        (plain, weights), row = self.task_weights(), []
+        for task in range(self._tasks):
+            # A task that is still to come gets the latest policy.
+            plain.load_state_dict(weights_of(weights, min(task, self._task)))
+            row.append(self._score(task, plain))
+        self.returns.append(row)
+
+    def task_weights(self) -> tuple[nn.Module, TaskWeights]:
+        """A plain actor, and the weights of every task so far, for `Run.track`."""
+        own = [*self._finished[: self._task], self.actor.state_dict()]
+        packed = (
+            self._packnet.packed() if self._packnet else {"shared": {}, "owners": {}, "own": own}
+        )
+        return self._plain, {**packed, "count": self._task + 1}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "packnet": self._packnet and self._packnet.state_dict(),
+            "finished": self._finished,
+            "returns": self.returns,
+            "finetune_left": self.finetune_left,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if self._packnet is not None:
+            self._packnet.load_state_dict(state["packnet"])
+        self._finished, self.returns = copy.deepcopy(state["finished"]), state["returns"]
+        self.finetune_left = state["finetune_left"]

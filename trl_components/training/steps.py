@@ -1,0 +1,122 @@
+"""The ways to make one update: eager, compiled, and distributed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from trl_components import protocols
+from trl_components.training.adam import TraceableAdam
+from trl_components.training.gradients import GradientPass, Gradients, Metrics, average
+from trl_components.training.targets import TargetStep
+
+T = TypeVar("T")
+Traceable = Callable[[list[Tensor]], T]
+
+
+class Wrap(Protocol):
+    """Makes a function of a batch's tensors faster. A call may change the tensors in `state`."""
+
+    def __call__(self, function: Traceable[T], state: Sequence[Tensor] = ()) -> Traceable[T]: ...
+
+
+class Outcome(NamedTuple):
+    totals: dict[str, Tensor]
+    metrics: Metrics
+
+
+class Step:
+    """An update from a batch's tensors: gradients, optimisers, and soft target updates."""
+
+    def __init__(self, work: GradientPass, targets: Sequence[TargetStep]) -> None:
+        self._work, self._targets = work, targets
+        self._parameters = {name: group.parameters for name, group in work.groups.items()}
+        constrained = [x for x in work.loss.modules() if isinstance(x, protocols.Constrained)]
+        self._constrained = [
+            module
+            for module in constrained
+            if any(set(own) & set(module.parameters()) for own in self._parameters.values())
+        ]
+
+    def __call__(self, tensors: list[Tensor]) -> Outcome:
+        raise NotImplementedError
+
+    def _step_optimizers(self, gradients: Gradients) -> Outcome:
+        for name, each in gradients.by_group.items():
+            for place, parameter in enumerate(self._parameters[name]):
+                parameter.grad = each.get(place)
+            self._work.groups[name].optimizer.step()
+            for parameter in self._parameters[name]:
+                parameter.grad = None
+        self._project()
+        return Outcome(gradients.totals, gradients.metrics)
+
+    @torch.no_grad()
+    def _project(self) -> None:
+        for module in self._constrained:
+            module.project_weights()
+
+    def _move_targets(self, outcome: Outcome) -> Outcome:
+        for target in self._targets:
+            target.step()
+        return outcome
+
+
+class EagerStep(Step):
+    """torch's optimisers step on gradients that `compile` may have made faster."""
+
+    def __init__(
+        self, work: GradientPass, targets: Sequence[TargetStep], compile: Wrap, graph: Wrap
+    ) -> None:
+        super().__init__(work, targets)
+        gradients = compile(lambda tensors: work.clip(work.compute(tensors)))
+        self._update = graph(lambda tensors: self._step_optimizers(gradients(tensors)))
+
+    def __call__(self, tensors: list[Tensor]) -> Outcome:
+        return self._move_targets(self._update(tensors))
+
+
+class CompiledStep(Step):
+    """The gradients, Adam and the soft target updates, as one graph."""
+
+    def __init__(
+        self,
+        work: GradientPass,
+        targets: Sequence[TargetStep],
+        adams: Mapping[str, TraceableAdam],
+        compile: Wrap,
+        graph: Wrap,
+    ) -> None:
+        super().__init__(work, targets)
+        self._adams = {name: adams[name] for name in work.groups}
+        self._inside: list[TraceableAdam | TargetStep] = [*self._adams.values(), *targets]
+        self._update = graph(compile(self._whole, [x for p in self._inside for x in p.state()]))
+
+    def _whole(self, tensors: list[Tensor]) -> Outcome:
+        gradients = self._work.clip(self._work.compute(tensors))
+        for name, each in gradients.by_group.items():
+            self._adams[name].step({self._parameters[name][i]: g for i, g in each.items()})
+        self._project()
+        for target in self._targets:
+            target.traceable_step()
+        return Outcome(gradients.totals, gradients.metrics)
+
+    def __call__(self, tensors: list[Tensor]) -> Outcome:
+        for part in self._inside:
+            part.refresh()
+        return self._update(tensors)
+
+
+class DistributedStep(Step):
+    """The all-reduce stands between the local gradients and clipping, outside any graph."""
+
+    def __init__(
+        self, work: GradientPass, targets: Sequence[TargetStep], compile: Wrap, graph: Wrap
+    ) -> None:
+        super().__init__(work, targets)
+        self._local = graph(compile(work.compute))
+
+    def __call__(self, tensors: list[Tensor]) -> Outcome:
+        gradients = self._work.clip(average(self._local(tensors)))
+        return self._move_targets(self._step_optimizers(gradients))
