@@ -37,21 +37,24 @@ def judge(act: Callable[[Any], Any], steps: int) -> None:
 
 def ours(seed: int) -> None:
     import torch
+    from trl_components.recipes import sac
 
-    from trl_components import cli
+    from trl_components import assembly
     from trl_components.runs import Run
 
-    report = Run.report
+    open_run = assembly.open_run
 
     @torch.no_grad()
-    def report_and_judge(run: Any) -> None:
-        report(run)
-        if run.steps % EVERY == 0:
-            choose = run._policy.choose
-            judge(lambda x: choose({"observation": torch.from_numpy(x)}).numpy(), run.steps)
+    def judge_now(run: Run) -> None:
+        judge(lambda x: run.policy.choose({"observation": torch.from_numpy(x)}).numpy(), run.steps)
 
-    Run.report = report_and_judge
-    cli.main(["sac", f"seed={seed}", "eval.every=0", "device=cpu"])
+    def open_with_judge(cfg: Any) -> Run:
+        run = open_run(cfg)
+        run.every(EVERY, judge_now)
+        return run
+
+    assembly.open_run = open_with_judge
+    sac.main([f"seed={seed}", "eval.every=0", "device=cpu"])
 
 
 def stable_baselines3(seed: int) -> None:

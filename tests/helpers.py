@@ -15,6 +15,9 @@ from trl_components.runs.metrics import parse_metrics
 
 TINY = "hidden=[16] batch_size=16 warmup_steps=50 total_steps=100 eval.episodes=1 eval.every=0"
 TINY += " replay.capacity=300 device=cpu compile=false"
+SMALL = "actor.hidden=[16] critic.hidden=[16]"
+MODERN = "actor.backbone=batch_norm critic.backbone=batch_norm critic.head=categorical"
+MODERN += " critic.atoms=21 unit_norm=true normalize_rewards=bounded"
 
 
 def box(size, bound=1.0):

@@ -42,7 +42,7 @@ def test_the_plain_loop_clones_its_teacher():
     assert example("collector_in_plain_loop")() > 300
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "rainbow", "model", "vaml", "finetune"])
+@pytest.mark.parametrize("name", ["sac", "td3", "td7", "rainbow", "model", "vaml", "finetune"])
 def test_examples_in_docstrings_run(name):
     result = doctest.testmod(importlib.import_module(f"trl_components.objectives.{name}"))
     assert result.attempted and not result.failed
@@ -64,3 +64,10 @@ def test_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(compile(block, str(page), "exec"), scope)
     assert len(scope) > 1
+
+
+def test_the_manual_shows_the_example_as_it_is():
+    shown = re.search(r"```python\n(.*?)```", (ROOT / "docs/composing.md").read_text(), re.DOTALL)[
+        1
+    ]
+    assert shown in (ROOT / "examples/own_method.py").read_text()

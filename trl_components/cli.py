@@ -22,6 +22,7 @@ ENTRY_POINTS = "trl_components.recipes"
 RECIPES = {
     "sac": "soft actor-critic, for continuous actions",
     "td3": "TD3, for continuous actions",
+    "td7": "TD7, which is TD3 with learned embeddings and priorities",
     "goal_sac": "SAC with hindsight goals, for goal environments",
     "language_sac": "SAC with hindsight instructions, for tasks given in words",
     "rainbow": "Rainbow with auxiliary losses, for discrete actions",

@@ -3,7 +3,7 @@ import csv
 import pytest
 import torch
 
-from tests.helpers import arguments, newest_checkpoint, refusal, train
+from tests.helpers import MODERN, arguments, newest_checkpoint, refusal, train
 from trl_components import cli, load_policy
 from trl_components.runs.transfer import forward_transfer, measures
 
@@ -38,6 +38,14 @@ def test_packnet_learns_both_tasks_where_fine_tuning_forgets(runs):
     assert results["packnet"]["stored_size"] < 1.5
     assert (results["finetune"]["stored_size"], results["scratch"]["stored_size"]) == (1, 2)
     assert results["finetune"]["forgetting"] > 0.2 > results["l2"]["forgetting"]
+
+
+def test_packnet_keeps_each_tasks_norm_statistics(runs, tmp_path):
+    settings = f"{FAST} {MODERN} scenario={runs[0]}/mine.yaml finetune_updates=200 alpha.init=0.01"
+    result = train("continual", tmp_path, f"{settings} method=packnet total_steps=450")
+    assert result["forgetting"] == 0 and min(result["returns"][-1]) > -0.3
+    first, second = (load_policy(tmp_path, task).actor.net[2].running_var for task in (0, 1))
+    assert not torch.equal(first, second)
 
 
 def test_each_tasks_policy_loads_and_evaluates(runs, capsys):

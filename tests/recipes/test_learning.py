@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import OrderEnforcing
 
-from tests.helpers import metrics, train
+from tests.helpers import MODERN, metrics, train
 from trl_components import load_policy
 from trl_components.envs import make_env
 from trl_components.seeding import derive_seed
@@ -16,6 +16,10 @@ CATCH = f"{FAST} env.id=trl/Catch-v0 total_steps=700 warmup_steps=300 gamma=0.9"
 TASKS = {
     "sac": ("sac", f"{MIMIC} alpha.init=0.05", -0.15),
     "td3": ("td3", f"{MIMIC} replay.prioritized=true", -0.15),
+    "td7": ("td7", f"{MIMIC} target_delay=25 total_steps=600", -0.15),
+    "sac with modern critics": ("sac", f"{MIMIC} {MODERN} alpha.init=0.01 total_steps=600", -0.2),
+    "td3 with quantiles": ("td3", f"{MIMIC} critic.head=quantile critic.atoms=8", -0.15),
+    "goal_sac with modern critics": ("goal_sac", f"{GOAL} {MODERN} alpha.init=0.01", -4),
     "goal_sac": ("goal_sac", f"{GOAL} alpha.init=0.05", -4),
     "td3 with HER and n-step": ("td3", f"{GOAL} her.strategy=future replay.n_step=2", -4),
     "language_sac": (

@@ -9,7 +9,15 @@ import time
 import pytest
 
 from tests import helpers
-from tests.helpers import arguments, assert_same_run, in_new_process, start_process, train
+from tests.helpers import (
+    MODERN,
+    SMALL,
+    arguments,
+    assert_same_run,
+    in_new_process,
+    start_process,
+    train,
+)
 from trl_components import cli
 from trl_components.runs import Run
 
@@ -18,6 +26,7 @@ COMMON = "log.every=100 eval.every=200"
 RUNS = {
     "sac": "replay.n_step=3 replay.prioritized=true env.num_envs=2",
     "td3": "env.kwargs.max_episode_steps=70 control.every=100 control.episodes=1",
+    "td7": "target_delay=30 control.every=100 control.episodes=1 replay.n_step=2",
     "goal_sac": "env.kwargs.max_episode_steps=30",
     "language_sac": "hindsight.success_reward=1",
     "rainbow": "env.id=trl/Catch-v0 env.kwargs.size=36 auxiliary.byol=1 auxiliary.reward=1 "
@@ -27,6 +36,10 @@ RUNS = {
     "model.head=mixture model.termination=learned",
 }
 MORE = [
+    ("sac", f"preset=fast {SMALL} lr_schedule.kind=cosine lr_schedule.updates=300 env.num_envs=2"),
+    ("td3", f"{MODERN} critic.head=quantile critic.atoms=5 critic.backbone=residual"),
+    ("goal_sac", f"{MODERN} env.id=tests.toys:PointGoal-v0"),
+    pytest.param("sac", f"preset=xqc {SMALL} compile=true", marks=pytest.mark.slow),
     ("sac", "env.id=HalfCheetah-v5"),
     ("sac", "compile=true"),
     pytest.param("sac", "env.id=HalfCheetah-v5 compile=true", marks=pytest.mark.slow),

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 
 from tests import helpers
 from tests.helpers import (
+    MODERN,
     arguments,
     assert_same,
     box,
@@ -85,6 +86,7 @@ def test_two_processes_take_the_step_of_one_with_both_batches(compile, tmp_path)
 RECIPES = {
     "sac": "replay.prioritized=true",
     "td3": "control.every=100 control.episodes=1",
+    "td7": "target_delay=25",
     "goal_sac": "env.id=tests.toys:PointGoal-v0",
     "language_sac": "env.num_envs=1 round_steps=2 hindsight.method=hipss",
     "rainbow": "",
@@ -94,12 +96,17 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("recipe", cli.RECIPES)
-def test_ranks_agree_on_everything_but_their_data(recipe, tmp_path):
-    run_ranks(cli.main, arguments(recipe, tmp_path, f"{RECIPES[recipe]} total_steps=200"))
+@pytest.mark.parametrize(
+    ("recipe", "settings"), [*((name, RECIPES[name]) for name in cli.RECIPES), ("sac", MODERN)]
+)
+def test_ranks_agree_on_everything_but_their_data(recipe, settings, tmp_path):
+    run_ranks(cli.main, arguments(recipe, tmp_path, f"{settings} total_steps=200"))
     first, second = (newest_checkpoint(tmp_path, shard)["parts"] for shard in ("", "-rank1"))
     for part in ("loss", "optimizers", "updates"):  # With the temperature and the normalisers.
         assert_same(first["learner"][part], second["learner"][part])
+    assert first["replay"].get("rewards", {}).get("moments") == second["replay"].get(
+        "rewards", {}
+    ).get("moments")
     assert first["collector"]["vocabulary"] == second["collector"]["vocabulary"]
     assert first["collector"]["seed"] != second["collector"]["seed"] and first["learner"]["updates"]
     assert helpers.summary(tmp_path)["processes"] == 2

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 from torchrl.objectives import SoftUpdate
 
+from tests.helpers import MODERN
 from trl_components import assembly, modules
 from trl_components.assembly import learners
 from trl_components.settings.arguments import parse_arguments
@@ -20,6 +21,7 @@ UPDATES = {
         assembly.SACSettings,
         "critic.members=3 subset_size=2 critic.layer_norm=true normalize=true",
     ),
+    "modern": (assembly.SACSettings, f"{MODERN} actor.backbone=residual"),
     "language": (assembly.LanguageSACSettings, "env.num_envs=1"),
     "rainbow": (
         assembly.RainbowSettings,
@@ -66,7 +68,13 @@ def trained(name, extra):
 
 @pytest.mark.parametrize(
     "name",
-    ["sac", *(pytest.param(x, marks=pytest.mark.slow) for x in ("td3", "language", "rainbow"))],
+    [
+        "sac",
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in ("td3", "modern", "language", "rainbow")
+        ),
+    ],
 )
 def test_compiled_agrees_with_eager(name, request):
     # Compiling all five auxiliary losses takes minutes. This one has shifts and a momentum copy.

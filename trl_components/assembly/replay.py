@@ -20,9 +20,16 @@ _RETURN_LIMIT = 5.0
 
 
 def build_replay(
-    cfg: Settings, collector: GymCollector, hindsight: Hindsight | None = None
+    cfg: Settings,
+    collector: GymCollector,
+    hindsight: Hindsight | None = None,
+    *,
+    one_step: bool = False,
 ) -> ReplayBuffer:
-    """A buffer for what `collector` yields. One that will not fit is refused now."""
+    """A buffer for what `collector` yields. One that will not fit is refused now.
+
+    With `one_step`, n-step samples also hold their first step, as auxiliary losses may ask too.
+    """
     replay = dataclasses.replace(cfg.replay)
     if hindsight is not None and replay.prioritized:
         raise InputError(
@@ -42,13 +49,14 @@ def build_replay(
         frames=frames,
     )
     sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
-    has_auxiliary = isinstance(cfg, ActorCriticSettings | RainbowSettings)
+    if isinstance(cfg, ActorCriticSettings | RainbowSettings) and replay.n_step > 1:
+        one_step = one_step or cfg.auxiliary.needs_one_step
     has_text = any(entry.kind in ("text", "tokens") for entry in collector.entries)
     storage = ReplayStorage(
         replay.capacity,
         n_step=replay.n_step,
         gamma=cfg.gamma if replay.n_step > 1 else None,
-        one_step=replay.n_step > 1 and has_auxiliary and cfg.auxiliary.needs_one_step,  # type: ignore[attr-defined]
+        one_step=one_step,
         hindsight=hindsight,
         frames=frames,
         padded=INSTRUCTION if has_text and text_use(collector.policy).ignores_padding else None,

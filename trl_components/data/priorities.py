@@ -95,6 +95,11 @@ class PrioritySampler(Sampler):
         self._largest = max(self._largest, float(values.max()))
         self._set(_flat(index), np.maximum(values, _MIN_PRIORITY) ** self.alpha)
 
+    def reset_largest(self) -> None:
+        """Give new steps the largest priority that is stored now, not the largest ever seen."""
+        if self.alpha and (mass := float(self._levels[0].max())):
+            self._largest = mass ** (1 / self.alpha)
+
     def _set(self, nodes: np.ndarray, masses: Any) -> None:
         if nodes.size and nodes.max() >= self.capacity:
             raise InputError(f"The sampler's capacity, {self.capacity}, is below the storage's.")

@@ -10,6 +10,7 @@ from .kaixhin import import_kaixhin
 from .normalizer import ObservationNormalizer
 from .packnet import PackNet
 from .rainbow import RainbowNetwork
+from .td7 import EmbeddingBackbone
 
 __all__ = [
     "Actor",
@@ -19,6 +20,7 @@ __all__ = [
     "CriticEnsemble",
     "DeterministicActor",
     "DynamicsModel",
+    "EmbeddingBackbone",
     "Encoder",
     "ImageEncoder",
     "ObservationEncoder",

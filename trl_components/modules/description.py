@@ -13,6 +13,7 @@ from trl_components.modules.critics import CriticEnsemble
 from trl_components.modules.encoders import ObservationEncoder
 from trl_components.modules.heads import CategoricalHead, QuantileHead, ScalarHead
 from trl_components.modules.rainbow import RainbowNetwork
+from trl_components.modules.td7 import EmbeddingBackbone
 from trl_components.spaces import space_from_json, space_to_json
 
 Description = dict[str, Any]
@@ -39,6 +40,7 @@ _KINDS: dict[str, tuple[type, Any]] = {
     "plain": (PlainBackbone, dataclasses.asdict),
     "batch_norm": (BatchNormBackbone, dataclasses.asdict),
     "residual": (ResidualBackbone, dataclasses.asdict),
+    "embedding": (EmbeddingBackbone, dataclasses.asdict),
     "scalar": (ScalarHead, lambda x: {"loss_function": x.loss_function}),
     "categorical": (
         CategoricalHead,

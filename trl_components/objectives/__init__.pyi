@@ -6,6 +6,7 @@ from .rainbow import RainbowLoss
 from .sac import SACLoss
 from .self_supervised import AutoencoderLoss, BYOLLoss, FutureLoss, RewardLoss, RotationLoss
 from .td3 import TD3Loss
+from .td7 import TD7Loss
 from .vaml import CriticValues, VAMLLoss
 from .weights import frozen
 
@@ -24,6 +25,7 @@ __all__ = [
     "RotationLoss",
     "SACLoss",
     "TD3Loss",
+    "TD7Loss",
     "VAMLLoss",
     "frozen",
 ]

@@ -32,7 +32,6 @@ class ActorCriticLoss(BootstrapLoss):
         state_action_value: Key = "state_action_value"
 
     default_keys = _AcceptedKeys
-    _schedulable_buffers = frozenset({"reward_scale"})
     reward_scale: Tensor
 
     def __init__(
@@ -64,7 +63,7 @@ class ActorCriticLoss(BootstrapLoss):
             raise InputError(f"The critics' head has its own loss, so {loss_function} has no use.")
         self.add_target("qvalue_network")
         self.scale = ActionScale(_find_action_spec(action_spec, actor_network)).to(device)
-        self._add_coefficients(device, reward_scale=reward_scale)
+        self.add_coefficients(reward_scale=reward_scale)
 
     @property
     def actor_network_params(self) -> TensorDictParams:
@@ -77,7 +76,7 @@ class ActorCriticLoss(BootstrapLoss):
     @property
     def in_keys(self) -> list[Key]:
         read = [*self.actor_network.in_keys, *self.qvalue_network.in_keys]
-        return self._transition_keys([key for key in read if key != "action"])
+        return self.transition_keys([key for key in read if key != "action"])
 
     @property
     def _head(self) -> ValueHead:

@@ -1,6 +1,7 @@
 """What every loss here shares: key names, importance weights and reduction."""
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -42,6 +43,14 @@ class TransitionLoss(LossModule):
         setattr(self, f"target_{name}_params", weights.target_copy(self.get_submodule(name)))
         self._has_update_associated[name] = False
 
+    @torch.no_grad()
+    def copy_to_targets(self) -> None:
+        """Give every target its network's parameters, for a loss that moves its own targets."""
+        for name in self._has_update_associated:
+            source = getattr(self, f"{name}_params")
+            getattr(self, f"target_{name}_params").data.update_(source.data)
+            self._has_update_associated[name] = True
+
     def using_target(
         self, name: str, *, batch_statistics: bool = False
     ) -> contextlib.AbstractContextManager:
@@ -65,7 +74,8 @@ class TransitionLoss(LossModule):
             loss = loss * weight.to(loss.device).reshape(loss.shape)
         return self._reduce_loss(loss, batch)
 
-    def _transition_keys(self, observation_keys: list[Key]) -> list[Key]:
+    def transition_keys(self, observation_keys: Sequence[Key]) -> list[Key]:
+        """The `in_keys` of a loss whose networks read `observation_keys`."""
         keys = self.tensor_keys
         observed = [key for key in dict.fromkeys(observation_keys) if key != keys.action]
         following = [keys.reward, keys.terminated, *observed]
@@ -85,7 +95,6 @@ class BootstrapLoss(TransitionLoss):
     samples, and importance weights.
     """
 
-    _schedulable_buffers = frozenset({"gamma"})
     gamma: Tensor
 
     def __init__(
@@ -94,12 +103,19 @@ class BootstrapLoss(TransitionLoss):
         super().__init__(reduction)
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must lie in [0, 1], not {gamma}.")
-        self._add_coefficients(device, gamma=gamma)
+        self.register_buffer("gamma", torch.tensor(float(gamma), device=device), persistent=False)
 
-    def _add_coefficients(self, device: torch.device | None, **values: float) -> None:
-        # Buffers, so that assigning a new value later also reaches a compiled update.
+    def add_coefficients(self, **values: float) -> None:
+        """Keep numbers as tensors, so that assigning a new value also reaches a compiled update."""
         for name, value in values.items():
-            self.register_buffer(name, torch.tensor(float(value), device=device), persistent=False)
+            self.register_buffer(name, self.gamma.new_tensor(float(value)), persistent=False)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        held = vars(self).get("_buffers", {}).get(name)
+        if held is not None and not held.ndim and isinstance(value, int | float):
+            held.fill_(value)
+        else:
+            super().__setattr__(name, value)
 
     def make_value_estimator(self, value_type: Any = None, **hyperparams: Any) -> None:
         """Set `gamma`, the way TorchRL scripts do. Only TD(0) applies; n-step is in replay."""

@@ -51,7 +51,7 @@ class LikelihoodLoss(TransitionLoss):
 
     @property
     def in_keys(self) -> list[Key]:
-        return self._transition_keys([self.tensor_keys.observation])
+        return self.transition_keys([self.tensor_keys.observation])
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         loss = self.per_member(tensordict).sum(0).reshape(tensordict.batch_size)

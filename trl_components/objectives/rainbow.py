@@ -57,7 +57,7 @@ class RainbowLoss(BootstrapLoss):
 
     @property
     def in_keys(self) -> list[Key]:
-        return self._transition_keys(self.value_network.in_keys)
+        return self.transition_keys(self.value_network.in_keys)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         network = self.value_network

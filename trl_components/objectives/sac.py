@@ -61,7 +61,6 @@ class SACLoss(ActorCriticLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"] + out["loss_alpha"]).backward()
     """
 
-    _schedulable_buffers = frozenset({"target_entropy"})
     target_entropy: Tensor
 
     def __init__(
@@ -114,7 +113,7 @@ class SACLoss(ActorCriticLoss):
         self.subset_size, self._log_alpha_loss = subset_size, alpha_loss == "log"
         if target_entropy == "auto":
             target_entropy = -entropy_multiplier * self.scale.size
-        self._add_coefficients(self.gamma.device, target_entropy=target_entropy)
+        self.add_coefficients(target_entropy=target_entropy)
         log_alpha = torch.tensor(math.log(alpha_init), device=self.gamma.device)
         self.log_alpha = nn.Parameter(log_alpha, requires_grad=not fixed_alpha)
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha"]

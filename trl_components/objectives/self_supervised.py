@@ -28,7 +28,7 @@ class _PairLoss(AuxiliaryLoss):
 
     @property
     def in_keys(self) -> list[Key]:
-        return self._transition_keys(self.encoder.in_keys)
+        return self.transition_keys(self.encoder.in_keys)
 
 
 class FutureLoss(_PairLoss):

@@ -45,7 +45,6 @@ class TD3Loss(ActorCriticLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"]).backward()
     """
 
-    _schedulable_buffers = frozenset({"policy_noise", "noise_clip"})
     policy_noise: Tensor
     noise_clip: Tensor
 
@@ -85,7 +84,7 @@ class TD3Loss(ActorCriticLoss):
         )
         self.actor_value = actor_value
         self.add_target("actor_network")
-        self._add_coefficients(self.gamma.device, policy_noise=policy_noise, noise_clip=noise_clip)
+        self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         self.out_keys = ["loss_actor", "loss_qvalue"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:

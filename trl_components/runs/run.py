@@ -133,6 +133,11 @@ class Run(Counter):
         return self._folder.path
 
     @property
+    def policy(self) -> nn.Module:
+        """The one that is tracked, for hooks."""
+        return self._parts.policy
+
+    @property
     def active(self) -> bool:
         """Whether the loop should play another round."""
         return self._has_budget and self._stopped_by is None

@@ -6,6 +6,7 @@ from trl_components.settings.actor_critic import (
     LanguageSACSettings,
     SACSettings,
     TD3Settings,
+    TD7Settings,
 )
 from trl_components.settings.base import Settings
 from trl_components.settings.rainbow import RainbowSettings
@@ -21,5 +22,6 @@ __all__ = [
     "SACSettings",
     "Settings",
     "TD3Settings",
+    "TD7Settings",
     "VAMLSettings",
 ]

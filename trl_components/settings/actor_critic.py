@@ -7,6 +7,7 @@ from pydantic import Field
 
 from trl_components.errors import InputError
 from trl_components.settings.base import (
+    Activation,
     AuxiliarySettings,
     Count,
     CountOrZero,
@@ -145,6 +146,13 @@ class TD3Settings(NoisyActorSettings):
     recipe: ClassVar[str] = "td3"
 
     her: HERSettings
+
+
+@dataclass(kw_only=True)
+class TD7Settings(TD3Settings):
+    recipe: ClassVar[str] = "td7"
+
+    critic_activation: Activation
 
 
 @dataclass(kw_only=True)

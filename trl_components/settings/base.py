@@ -32,6 +32,7 @@ Positive = Annotated[float, Field(gt=0), _NUMBER]
 NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
 PositiveShare = Annotated[float, Field(gt=0, le=1), _NUMBER]
+Activation = Literal["relu", "silu", "elu", "gelu", "tanh", "mish", "leaky_relu"]
 
 
 class Section:
@@ -145,7 +146,7 @@ class Settings(Section):
     updates_per_step: Annotated[float, Field(ge=1e-4), _NUMBER]
     batch_size: Count
     hidden: list[Count]
-    activation: Literal["relu", "silu", "elu", "gelu", "tanh", "mish", "leaky_relu"]
+    activation: Activation
     lr: Positive
     lr_schedule: RateSettings
     gamma: Share
