@@ -1,10 +1,13 @@
 # Settings that every recipe has. Steps are environment steps, over all environments and processes.
 preset: null
 env:
-  id: Pendulum-v1       # a Gymnasium id, or module:Name-v0
+  id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class
   kwargs: {}            # for gymnasium.make
+  wrappers: []          # each is module:Name, or {name: module:Name, kwargs: {...}}
   num_envs: 1           # in each process
   subprocesses: false   # one process for each environment
+  native_vector: false  # use the environment's own vector implementation
+  single_instance: false  # only one may be open, so evaluation takes turns with training
 seed: 0
 total_steps: 100000     # warm-up included
 max_seconds: null       # also stop after this much wall time
@@ -24,8 +27,12 @@ gamma: 0.99
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within 5
 trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
+images:
+  entries: auto         # to read as images beside arrays of bytes; auto: with a trunk and no such array, all with 2 axes or more
+  channels: auto        # first or last
 text:
   key: instruction      # the entry that holds token ids; a string is found under any name
+  float_ids: false      # take that entry for ids even if it holds floats
   max_length: 32        # words in one instruction
   max_words: 256        # distinct words
 replay:
@@ -48,6 +55,8 @@ resume: false           # continue the run in run_dir, if there is one
 eval:
   every: 5000           # 0: only at the end
   episodes: 10
+  env:                  # null: as in training
+    {id: null, kwargs: {}, wrappers: null, num_envs: null, subprocesses: null, native_vector: null, single_instance: null}
   max_steps: 30000      # an episode is cut here
   stop_return: null     # stop at the first evaluation with this return
   stop_success: null    # or with this success rate

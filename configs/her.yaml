@@ -4,3 +4,4 @@ her:
   probability: 0.8
   ends_on_success: auto # for environments without compute_terminated
   info_keys: []         # entries of info for compute_reward, beyond those it reads at the first step
+  keep_reward_difference: false  # keep what step pays beyond compute_reward, such as a crash's cost

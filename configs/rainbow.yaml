@@ -1,4 +1,4 @@
-defaults: [common, auxiliary, _self_]
+defaults: [common, auxiliary, her, _self_]
 
 env: {id: CartPole-v1}
 total_steps: 50000
@@ -7,6 +7,7 @@ hidden: [128, 128]      # the last is the width of the noisy streams
 lr: 0.0005
 updates_per_step: 0.5
 replay: {capacity: 100000, n_step: 10, prioritized: true}
+her: {strategy: none}
 # With rewards within 1 and gamma 0.99, no return lies outside this support.
 atoms: 101
 v_min: -100.0

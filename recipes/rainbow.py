@@ -24,8 +24,11 @@ def main(cfg: RainbowSettings) -> None:
     loss = objectives.RainbowLoss(network, gamma=cfg.gamma)
     learner = assembly.build_learner(cfg, loss)
     lost_life = "lost_life" if cfg.life_loss_terminal else None
-    collector = assembly.build_collector(cfg, network, terminal_info_key=lost_life)
-    replay = assembly.build_replay(cfg, collector)
+    hindsight, info_keys = assembly.build_her(cfg)
+    collector = assembly.build_collector(
+        cfg, network, info_keys=info_keys, terminal_info_key=lost_life
+    )
+    replay = assembly.build_replay(cfg, collector, hindsight)
     probe = assembly.build_q_probe(cfg, network)
 
     with assembly.open_run(cfg) as run:

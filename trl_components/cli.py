@@ -137,8 +137,9 @@ def _resume(options: argparse.Namespace) -> None:
             f"This run was made by your own recipe, so only that can continue it:\n"
             f"  python {config['script']} run_dir={shlex.quote(str(options.run_dir))} resume=true"
         )
-    folder = str(options.run_dir).replace("${", r"\${")
-    recipe([*options.overrides, f"run_dir='{folder}'", "resume=true"])
+    from trl_components.settings.loading import literal
+
+    recipe([*options.overrides, f"run_dir='{literal(str(options.run_dir))}'", "resume=true"])
 
 
 def _policy(
@@ -156,11 +157,12 @@ def _policy(
                 "recipe does not say how to build it. Give assembly.recipe a `policy` function, "
                 "and run the script once more with resume=true."
             )
-        actor = recipe.make_policy(cfg, *env_spaces(cfg))
+        actor = recipe.make_policy(cfg, *env_spaces(cfg.for_evaluation()))
     return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 
 
 def _eval(options: argparse.Namespace) -> None:
+    from trl_components.assembly.envs import SINGLE, env_maker
     from trl_components.assembly.parts import scorer
     from trl_components.assembly.scripts import Origin
     from trl_components.runs.video import check_video_path, record_video
@@ -182,18 +184,23 @@ def _eval(options: argparse.Namespace) -> None:
             f"code, this score is of the plain {cfg.env.id}, and not comparable with the run's.",
             stacklevel=1,
         )
-    make = cfg.env_factory(policy.task)
-    if isinstance(cfg, ContinualSettings):
-        print(f"Task {policy.task}.")
-    result = scorer(cfg, env=make)(policy)
+    task = policy.task if isinstance(cfg, ContinualSettings) else None
+    if task is not None:
+        print(f"Task {task}.")
+    result = scorer(cfg, task=task)(policy)
     success = "" if result.success_rate is None else f", success {result.success_rate:.0%}"
     spread = f"standard deviation {result.std_return:.2f}"
     print(
         f"Return {result.mean_return:.2f} ({spread}){success} over {len(result.episodes)} episodes."
     )
     if options.video is not None:
-        frames = record_video(make, policy, options.video, derive_seed(cfg.seed, "evaluation"))
+        played = cfg.for_evaluation()
+        played.env.native_vector = False
+        frames = record_video(
+            env_maker(played, task), policy, options.video, derive_seed(cfg.seed, "evaluation")
+        )
         print(f"Wrote {frames} frames to {options.video}.")
+    SINGLE.close()
 
 
 def _report(options: argparse.Namespace) -> None:

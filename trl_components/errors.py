@@ -27,6 +27,12 @@ class Interrupted(RunError):
     exit_code = 128 + signal.SIGTERM
 
 
+def brief(value: object, most: int = 80) -> str:
+    """`value` on one line of limited length."""
+    text = " ".join(repr(value).split())
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or nothing."""
     by_lower_case = {candidate.lower(): candidate for candidate in known}

@@ -1,7 +1,7 @@
 """How Gymnasium spaces map to TensorDict entries, for collectors and networks alike."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -17,9 +17,13 @@ Observation = Mapping[Any, torch.Tensor]
 """A TensorDict, or a plain dict with the same keys."""
 Space: TypeAlias = spaces.Space | specs.TensorSpec
 
-INSTRUCTION = "instruction"
+INSTRUCTION, ACTION_MASK = "instruction", "action_mask"
+IS_INIT, PREVIOUS_ACTION = "is_init", "previous_action"
+STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
-_RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error", "n_step"}
+_RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error"}
+
+Path = tuple[Hashable, ...]
 
 
 @dataclass(frozen=True)
@@ -27,73 +31,99 @@ class Entry:
     """One array of an observation."""
 
     key: Key
-    path: tuple[str, ...]
+    path: Path
     """Where the raw observation holds it."""
-    kind: Literal["vector", "image", "category", "text", "tokens"]
+    kind: Literal["vector", "image", "category", "text", "tokens", "info_mask"]
     space: Any
 
     @functools.cached_property
     def dtype(self) -> type:
-        return {"vector": np.float32, "image": np.uint8}.get(self.kind, np.int64)
+        floats = {"vector": np.float32, "info_mask": np.float32}
+        return {**floats, "image": np.uint8}.get(self.kind, np.int64)
 
-    def read(self, observation: Any) -> Any:
-        """This entry of a raw observation, as a new array (text stays a string)."""
-        for name in self.path:
-            observation = observation[name]
-        return self.convert(observation)
-
-    def convert(self, value: Any) -> Any:
-        if self.kind == "text":
-            return value
-        # Always a copy: some environments write every observation into the same array.
-        array: np.ndarray = np.array(value, dtype=self.dtype)
-        if array.shape != self.space.shape:
-            raise InputError(
-                f"The observation entry {self.key!r} has shape {array.shape}, "
-                f"but its space declares {self.space.shape}."
-            )
-        return array
+    @property
+    def name(self) -> str:
+        """As the user knows it."""
+        return ".".join(map(str, self.path)) if self.path else str(self.key)
 
 
 def observation_entries(space: Space, text_key: str | None = None) -> list[Entry]:
-    """The entries of an observation space.
+    """The entries of an observation space. One of size 0 holds nothing, and is left out.
 
-    Text goes under `instruction`. So does the entry `text_key`, which may hold token ids.
+    An entry's key is its path, with numbers as text. A name that transitions use for something
+    else gets `observed_` before it. The entry `text_key`, which may hold token ids, goes under
+    `instruction`, and so by default does the first text.
     """
-    entries = list(_entries(as_space(space), (), text_key))
-    keys = [entry.key for entry in entries]
-    if keys.count(INSTRUCTION) > 1:
-        raise InputError("An observation may hold one instruction, but this one holds several.")
-    if text_key is not None and not any(entry.path == (text_key,) for entry in entries):
-        raise InputError(f"The observation has no entry {text_key!r}. Its entries are {keys}.")
+    leaves = list(_leaves(as_space(space), ()))
+    if not leaves:
+        raise InputError(f"The observation space {space} holds nothing.")
+    texts = [path for path, leaf in leaves if _is_text(leaf)]
+    named = [path for path, _ in leaves if text_key is not None and path == (text_key,)]
+    if text_key is not None and not named:
+        names = [".".join(map(str, path)) for path, _ in leaves]
+        raise InputError(f"The observation has no entry {text_key!r}. Its entries are {names}.")
+    instruction = next(iter(named + [p for p in texts if p == (INSTRUCTION,)] + texts), None)
+    taken = _RESERVED | (set() if instruction is None else {INSTRUCTION})
+    keys = _keys([path for path, _ in leaves if path != instruction], taken)
+    entries = []
+    for path, leaf in leaves:
+        kind = _kind(leaf, is_instruction=path == instruction)
+        key = keys.get(path) or ("pixels" if kind == "image" else "observation")
+        entries.append(Entry(INSTRUCTION if path == instruction else key, path, kind, leaf))
     return entries
 
 
-def _entries(space: Any, path: tuple[str, ...], text_key: str | None) -> Iterator[Entry]:
-    if len(path) == 1 and path[0] in _RESERVED:
-        raise InputError(
-            f"The observation entry {path[0]!r} has a name that transitions use for something "
-            "else. Rename it with gymnasium.wrappers.TransformObservation."
-        )
-    key: Key = path[0] if len(path) == 1 else path
-    if isinstance(space, spaces.Dict):
-        for name, inner in space.items():
-            yield from _entries(inner, (*path, name), text_key)
-    elif isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind == "U"):
-        yield Entry(INSTRUCTION, path, "text", space)
-    elif path == (text_key,):
-        yield Entry(INSTRUCTION, path, "tokens", space)
-    elif isinstance(space, spaces.Discrete):
-        yield Entry(key or "observation", path, "category", space)
-    elif isinstance(space, spaces.Box) and space.dtype in (np.uint8, bool) and len(space.shape) > 2:
-        yield Entry(key or "pixels", path, "image", space)
-    elif isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
-        yield Entry(key or "observation", path, "vector", space)
-    else:
-        raise InputError(
-            f"The observation space {space} is not supported. "
-            "Wrap the environment in gymnasium.wrappers.FlattenObservation."
-        )
+def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _leaves(inner, (*path, name))
+    elif space.shape is None or 0 not in space.shape:
+        yield path, space
+
+
+def _is_text(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Text) or (space.dtype is not None and space.dtype.kind == "U")
+
+
+def _kind(
+    space: spaces.Space, is_instruction: bool
+) -> Literal["vector", "image", "category", "text", "tokens"]:
+    if _is_text(space):
+        return "text"
+    if is_instruction:
+        return "tokens"
+    if isinstance(space, spaces.Discrete):
+        return "category"
+    if isinstance(space, spaces.Box) and space.dtype in (np.uint8, bool) and len(space.shape) > 2:
+        return "image"
+    if isinstance(space, spaces.Box | spaces.MultiBinary | spaces.MultiDiscrete):
+        return "vector"
+    raise InputError(
+        f"The observation space {space} is not supported: entries need a fixed size. Wrap the "
+        "environment in gymnasium.wrappers.TransformObservation to give them one."
+    )
+
+
+def _keys(paths: list[Path], taken: set[str]) -> dict[Path, Key]:
+    """A TensorDict key for each path that is not empty. No two are the same."""
+    names = list(dict.fromkeys(path[0] for path in paths if path))
+    kept = {name for name in names if isinstance(name, str) and name and name not in taken}
+    used, keys = taken | kept, dict[Path, Key]()
+    for name in names:
+        text = str(name)
+        while name not in kept and (text in used or not text):
+            text = f"observed_{text}"
+        used.add(text)
+        inner = _keys([path[1:] for path in paths if path[:1] == (name,)], set())
+        for rest, key in inner.items():
+            keys[name, *rest] = (text, *((key,) if isinstance(key, str) else key))
+        keys |= {} if inner else {(name,): text}
+    return keys
+
+
+def mask_entry(action_space: spaces.Discrete) -> Entry:
+    """The entry for an action mask that comes in info."""
+    return Entry(ACTION_MASK, (), "info_mask", spaces.MultiBinary(int(action_space.n)))
 
 
 def as_space(space: Space) -> spaces.Space:
@@ -147,20 +177,20 @@ def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
             f"Action bounds must be finite, but they are {low.tolist()} to {high.tolist()}. "
             "Give the environment's action space finite bounds."
         )
-    if not (high > low).all():
-        raise InputError(
-            f"Each upper action bound must exceed its lower one: {low.tolist()} to {high.tolist()}."
-        )
+    if not (high > low).any():
+        raise InputError(f"The action bounds leave nothing to choose: {box}.")
     return low, high
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
     """Describe a space as plain data, for saved policies."""
     if isinstance(space, spaces.Dict):
-        return {"type": "dict", "items": [[k, space_to_json(v)] for k, v in space.items()]}
+        return {"type": "dict", "items": [[_plain(k), space_to_json(v)] for k, v in space.items()]}
+    if isinstance(space, spaces.Tuple):
+        return {"type": "tuple", "items": [space_to_json(inner) for inner in space]}
     if isinstance(space, spaces.Discrete):
         return {"type": "discrete", "n": int(space.n), "start": int(space.start)}
-    if isinstance(space, spaces.Text) or space.dtype.kind == "U":
+    if _is_text(space):
         return {"type": "text"}
     if isinstance(space, spaces.MultiDiscrete):
         space = spaces.Box(space.start, space.start + space.nvec - 1, dtype=np.int64)
@@ -175,13 +205,24 @@ def space_to_json(space: Any) -> dict[str, Any]:
     }
 
 
+def _plain(key: Hashable) -> Hashable:
+    """A key as it can be stored. One that is no number, text or tuple of those becomes text."""
+    if isinstance(key, tuple):
+        return tuple(map(_plain, key))
+    return key if key is None or isinstance(key, str | int | float | np.generic) else str(key)
+
+
 def _bound_to_json(bound: np.ndarray) -> Any:
+    if not bound.size:
+        return 0
     return bound.flat[0].item() if (bound == bound.flat[0]).all() else bound.tolist()
 
 
 def space_from_json(data: dict[str, Any]) -> spaces.Space:
     if data["type"] == "dict":
         return spaces.Dict([(name, space_from_json(inner)) for name, inner in data["items"]])
+    if data["type"] == "tuple":
+        return spaces.Tuple([space_from_json(inner) for inner in data["items"]])
     if data["type"] == "discrete":
         return spaces.Discrete(data["n"], start=data["start"])
     if data["type"] == "text":

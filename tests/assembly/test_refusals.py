@@ -45,7 +45,6 @@ REFUSALS = [
     ("sac", "env.id=CartPole-v1", "needs continuous actions.*Use the rainbow recipe"),
     ("td3", "env.id=CartPole-v1", "Use the rainbow recipe"),
     ("rainbow", "env.id=Pendulum-v1", "needs discrete actions.*Use the sac or td3 recipe"),
-    ("rainbow", "env.id=Blackjack-v1", "FlattenObservation"),
     ("rainbow", "env.id=trl/Catch-v0 trunk=canonical", "too small"),
     ("goal_sac", "env.id=Pendulum-v1", "needs achieved_goal.*Use the sac recipe"),
     (

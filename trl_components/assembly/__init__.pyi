@@ -1,5 +1,6 @@
 from .command import Recipe, recipe
 from .continual import TaskSequence
+from .envs import env_spaces
 from .hindsight import build_her, build_instruction_hindsight
 from .learners import build_learner, build_rainbow, build_sac, build_td3
 from .networks import (
@@ -9,7 +10,7 @@ from .networks import (
     build_networks,
     build_rainbow_network,
 )
-from .parts import build_collector, build_control, build_q_probe, env_spaces
+from .parts import build_collector, build_control, build_q_probe
 from .replay import build_replay
 from .runs import open_run
 from .settings import (

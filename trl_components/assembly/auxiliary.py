@@ -8,7 +8,7 @@ from torch import nn
 
 from trl_components import objectives
 from trl_components.errors import InputError
-from trl_components.modules import Encoder
+from trl_components.modules import Encoder, ImageEncoder
 from trl_components.modules.images import SMALL_IMAGE, ImageLayout
 from trl_components.settings.base import AuxiliarySettings
 from trl_components.training.groups import critics_of, innermost
@@ -40,6 +40,7 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
         "rotation": objectives.RotationLoss,
     }
     if shift is None:
-        shift = 4 if ImageLayout(image.image_space).height >= SMALL_IMAGE else 1
+        layout = image.layout if isinstance(image, ImageEncoder) else ImageLayout(image.image_space)
+        shift = 4 if layout.height >= SMALL_IMAGE else 1
     losses = {makers[n](image, shift=shift): w for n, w in (weights or {"reward": 0.0}).items()}
     return objectives.CombinedLoss(loss, losses, shift_main=shift_main)

@@ -11,6 +11,7 @@ from torchrl.objectives import LossModule
 from trl_components import distributed, modules, objectives
 from trl_components.assembly.command import MakePolicy
 from trl_components.assembly.devices import learner_device
+from trl_components.assembly.envs import env_maker
 from trl_components.assembly.learners import build_learner
 from trl_components.assembly.networks import build_networks
 from trl_components.assembly.parts import build_collector, build_control, scorer
@@ -66,7 +67,7 @@ class TaskSequence(ContinualLearner):
 
     def start(self, task: int) -> dict[str, Any]:
         """New optimisers, replay and environments for `task`, as arguments of `Run.track`."""
-        cfg, env = self._cfg, self._cfg.env_factory(task)
+        cfg, env = self._cfg, env_maker(self._cfg, task)
         self.begin(task)
         learner = build_learner(cfg, self.loss)
         collector = build_collector(
@@ -77,19 +78,20 @@ class TaskSequence(ContinualLearner):
             exploration_noise=cfg.exploration_noise if cfg.algorithm == "td3" else 0.0,
         )
         share_text(self._plain, collector.text_key, collector.vocabulary)
+        vars(self._plain)["observation_statistics"] = collector.observation_statistics
         return {
             "policy": self.actor,
             "collector": collector,
             "learner": learner,
             "replay": build_replay(cfg, collector),
-            "control": build_control(cfg, self.actor, learner, env=env),
-            "score": scorer(cfg, env=env),
+            "control": build_control(cfg, self.actor, learner, task=task),
+            "score": scorer(cfg, task=task),
             "task_weights": self.task_weights,
             "sequence": self,
         }
 
     def _return_on(self, task: int, policy: nn.Module | None) -> float:
-        score = scorer(self._cfg, env=self._cfg.env_factory(task))
+        score = scorer(self._cfg, task=task)
         return distributed.on_first(lambda: score(policy).mean_return)
 
     def results(self) -> dict[str, Any]:
@@ -113,7 +115,7 @@ def _common_spaces(cfg: ContinualSettings) -> tuple[Space, Space]:
     """This makes every task's environment, so a mistake in the last shows before training."""
     found = []
     for task in range(len(cfg.tasks)):
-        with cfg.env_factory(task)() as env:
+        with env_maker(cfg, task)() as env:
             found.append((env.observation_space, env.action_space))
         if not same_spaces(found[0], found[-1]):
             raise InputError(f"Task {task} has the spaces {found[-1]}, and task 0 has {found[0]}.")

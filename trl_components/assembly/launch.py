@@ -12,6 +12,7 @@ import torch
 
 from trl_components import distributed
 from trl_components.assembly.devices import learner_device
+from trl_components.assembly.envs import SINGLE
 from trl_components.assembly.scripts import Script
 from trl_components.runs.loggers import check_logger
 from trl_components.seeding import derive_seed
@@ -55,6 +56,7 @@ def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str,
             function(cfg)
     finally:
         current.reset(token)
+        SINGLE.close()
         if torch.get_num_threads() != threads:
             torch.set_num_threads(threads)
     return record.summary

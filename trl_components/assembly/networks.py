@@ -3,14 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from gymnasium import Space
+import numpy as np
+from gymnasium.spaces import Box, Space
 
 from trl_components import distributed, modules
 from trl_components.assembly.devices import learner_device
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
 from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
-from trl_components.spaces import observation_entries
+from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
 from trl_components.text import Vocabulary
 
 
@@ -24,7 +25,23 @@ def build_encoder(cfg: Settings, observation_space: Space) -> modules.Observatio
         trunk=cfg.trunk,
         vocabulary=build_vocabulary(cfg),
         text_key=key,
+        images=_further_images(cfg, observation_entries(observation_space, key)),
+        channels=cfg.images.channels,
     )
+
+
+def _further_images(cfg: Settings, entries: list[Entry]) -> list[Key]:
+    names, keys = cfg.images.entries, {entry.name: entry.key for entry in entries}
+    if names != "auto":
+        return [keys.get(name, name) for name in names]
+    if cfg.trunk == "auto" or any(entry.kind == "image" for entry in entries):
+        return []
+    boxes = [entry for entry in entries if isinstance(entry.space, Box) and entry.kind == "vector"]
+    return [
+        entry.key
+        for entry in boxes
+        if len(entry.space.shape) > 1 and min(sorted(entry.space.shape)[-2:]) >= 3
+    ]
 
 
 def build_vocabulary(cfg: Settings) -> Vocabulary:
@@ -39,13 +56,27 @@ def _words_of_all_processes(words: set[str]) -> set[str]:
 
 def text_key(cfg: Settings, observation_space: Space) -> str | None:
     """The entry that holds the instruction, or None if the default one is absent."""
-    paths = [entry.path for entry in observation_entries(observation_space)]
-    if (cfg.text.key,) in paths:
-        return cfg.text.key
-    if cfg.text.key != "instruction":
-        names = [".".join(path) for path in paths if path]
-        raise InputError(f"text.key={cfg.text.key}, but the observation's entries are {names}.")
-    return None
+    entries, key, float_ids = (
+        observation_entries(observation_space),
+        cfg.text.key,
+        cfg.text.float_ids,
+    )
+    entry = next((entry for entry in entries if entry.path == (key,)), None)
+    if entry is None and key != INSTRUCTION:
+        names = [entry.name for entry in entries if entry.path]
+        raise InputError(f"text.key={key}, but the observation's entries are {names}.")
+    if entry is None or (key == INSTRUCTION and not _holds_ids(entry, float_ids)):
+        return None
+    return key
+
+
+def _holds_ids(entry: Entry, float_ids: bool) -> bool:
+    if entry.kind == "text":
+        return True
+    space = entry.space
+    return len(space.shape) == 1 and (
+        float_ids or (space.dtype.kind != "f" and np.min(getattr(space, "low", 0)) >= 0)
+    )
 
 
 def build_backbone(

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from gymnasium import Space
 from torch import nn
 
 from trl_components import distributed
 from trl_components.assembly.devices import resolve_device
+from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import build_vocabulary
 from trl_components.collectors import Evaluation, GymCollector, evaluate
 from trl_components.modules import ObservationNormalizer, RainbowNetwork
@@ -18,15 +18,6 @@ from trl_components.settings import ActorCriticSettings, RainbowSettings, Settin
 from trl_components.spaces import INSTRUCTION
 from trl_components.training import ControlRollouts, Learner, Schedule
 from trl_components.training.probes import HeldOutValues
-
-_EVALUATION_ENVS = 5
-
-
-def env_spaces(cfg: Settings) -> tuple[Space, Space]:
-    """The observation space and the action space."""
-    with cfg.env_factory()() as env:
-        spaces = env.observation_space, env.action_space
-    return spaces
 
 
 def schedule_of(cfg: Settings) -> Schedule:
@@ -46,7 +37,7 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
     """
     schedule, declared = schedule_of(cfg), text_use(policy)
     usual = {
-        "env": cfg.env_factory(),
+        "env": env_maker(cfg),
         "frames_per_batch": schedule.round_frames,
         "num_envs": cfg.env.num_envs,
         "seed": derive_seed(cfg.seed, "collector", distributed.rank()),
@@ -65,14 +56,19 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
 
 
 def scorer(
-    cfg: Settings, purpose: str = "evaluation", **options: Any
+    cfg: Settings, purpose: str = "evaluation", task: int | None = None, **options: Any
 ) -> Callable[[nn.Module | None], Evaluation]:
-    """Evaluates on seeds that are fixed by the run's seed and `purpose`."""
+    """Evaluates on seeds that are fixed by the run's seed and `purpose`.
+
+    Only evaluation itself plays `eval.env`. Choosing a policy by it would bias its score.
+    """
     episodes = options.get("episodes", cfg.eval.episodes)
+    played = cfg.for_evaluation(episodes, as_in_training=purpose != "evaluation")
     usual = {
-        "env": cfg.env_factory(),
+        "env": env_maker(played, task),
         "episodes": episodes,
-        "num_envs": min(episodes, _EVALUATION_ENVS),
+        "num_envs": played.env.num_envs,
+        "subprocesses": played.env.subprocesses,
         "seed": derive_seed(cfg.seed, purpose),
         "max_steps": cfg.eval.max_steps,
         **cfg.evaluation_options(),
@@ -99,4 +95,8 @@ def build_control(
 
 def build_q_probe(cfg: RainbowSettings, network: RainbowNetwork) -> Callable[[], dict[str, float]]:
     """Measures the mean greedy Q on states from random play that training never sees."""
-    return HeldOutValues(cfg.env_factory(), network, seed=derive_seed(cfg.seed, "held out"))
+    return HeldOutValues(
+        env_maker(cfg.for_evaluation(as_in_training=True)),
+        network,
+        seed=derive_seed(cfg.seed, "held out"),
+    )

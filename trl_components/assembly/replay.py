@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 
 from trl_components.assembly.devices import learner_device, resolve_device
+from trl_components.assembly.envs import env_maker
 from trl_components.collectors import GymCollector
 from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler, sizing
 from trl_components.data.hindsight import Hindsight
 from trl_components.errors import InputError
+from trl_components.modules import ImageEncoder
 from trl_components.modules.base import text_use
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.spaces import INSTRUCTION
@@ -35,16 +37,20 @@ def build_replay(
         raise InputError(
             "Hindsight and replay.prioritized do not combine. A step has one priority but gets "
             "a new goal at each draw, so the error under one goal would weight it under all "
-            "others. replay.n_step does combine with hindsight."
+            "others. Set replay.prioritized=false. replay.n_step does combine with hindsight."
         )
     device, scratch_dir = replay_place(cfg)
-    frames = sizing.frame_stacks(collector.entries, stack=1)
-    if frames:
-        with cfg.env_factory()() as env:
-            frames = sizing.frame_stacks(collector.entries, stack=sizing.stack_size(env))
+    layers = () if collector.policy is None else collector.policy.modules()
+    images = [x.in_keys[0] for x in layers if isinstance(x, ImageEncoder)]
+    frames = sizing.frame_stacks(collector.entries, stack=1, images=images)
+    if frames and not cfg.env.native_vector:
+        with env_maker(cfg)() as env:
+            frames = sizing.frame_stacks(
+                collector.entries, stack=sizing.stack_size(env), images=images
+            )
     step_bytes = sizing.step_bytes(
         collector.entries,
-        action_size=math.prod(collector.action_space.shape),
+        action_size=math.prod(collector.action_space.shape or ()),
         text_length=collector.vocabulary.max_length,
         frames=frames,
     )

@@ -12,14 +12,17 @@ from typing import Any
 
 from trl_components import distributed
 from trl_components.assembly import launch
+from trl_components.assembly.envs import env_maker, spaces_of
 from trl_components.assembly.parts import schedule_of, scorer
 from trl_components.assembly.warm_start import apply_init_from, init_from
 from trl_components.errors import InputError
+from trl_components.modules import ObservationEncoder
 from trl_components.modules.base import share_text
 from trl_components.runs import Run
 from trl_components.runs.folder import flatten
 from trl_components.runs.saving import interface_of
-from trl_components.runs.warm_start import check_spaces, take_words
+from trl_components.runs.warm_start import check_spaces, same_spaces, take_words
+from trl_components.seeding import preserved_random_state
 from trl_components.settings import Settings
 from trl_components.settings.loading import default_values
 from trl_components.settings.usage import values_of
@@ -97,6 +100,7 @@ class _RecipeRun(Run):
             share_text(parts.policy, parts.collector.text_key, parts.collector.vocabulary)
         if parts.score is None:
             parts.score = scorer(cfg)
+            self._try_evaluation_env()
         if (folder := init_from(cfg)) is not None and is_new:
             if (interface := interface_of(parts.policy, parts.collector)) is not None:
                 check_spaces(folder, interface)
@@ -107,6 +111,17 @@ class _RecipeRun(Run):
         if self._launch is not None and not self._recorder.is_open:
             self._unapplied = self._launch.unapplied_settings()
             self._refuse_unapplied(is_new)
+
+    def _try_evaluation_env(self) -> None:
+        """Whatever is wrong with it shows now, and not after training."""
+        played, collector = self._cfg.for_evaluation(), self._parts.collector
+        with preserved_random_state(), contextlib.closing(env_maker(played)()) as env:
+            found = spaces_of(env)
+        is_changed = any(x not in (None, {}) for x in values_of(self._cfg.eval.env).values())
+        if collector is not None and is_changed:
+            trained = collector.observation_space, collector.action_space
+            if not same_spaces(found, trained):
+                raise InputError(f"eval.env has the spaces {found}, and training has {trained}.")
 
     def _refuse_unapplied(self, is_new: bool) -> None:
         usual = default_values(type(self._cfg))
@@ -123,6 +138,11 @@ class _RecipeRun(Run):
         self._folder.write_config(_without(self._config, self._unapplied))
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
+        for encoder in self._parts.policy.modules():
+            if isinstance(encoder, ObservationEncoder):
+                first, *others = encoder.entries
+                if others or first.kind != "vector" or len(first.space.shape) > 1:
+                    print(*encoder.explain(), sep="\n")
 
     def finish(self, **results: Any) -> dict[str, Any]:
         summary = super().finish(**results)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -16,11 +15,6 @@ class Episode:
     total_reward: float
     length: int
     success: bool | None
-
-
-def success_of(info: dict[str, Any]) -> bool | None:
-    value = info.get("is_success", info.get("success"))
-    return None if value is None else bool(value)
 
 
 def success_rate(episodes: Sequence[protocols.Episode]) -> float | None:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from trl_components.collectors.acting import ActionSource, stack_observations
-from trl_components.collectors.episodes import Episode, success_of, success_rate
+from trl_components.collectors.episodes import Episode, success_rate
 from trl_components.collectors.runners import Runner
 from trl_components.collectors.sources import EnvSource, open_runner
+from trl_components.envs.edge import Wanted
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.modules.base import text_use
 from trl_components.seeding import derive_seed, preserved_random_state
-from trl_components.spaces import INSTRUCTION
 from trl_components.text import Vocabulary
 
 
@@ -54,11 +54,13 @@ def evaluate(
     epsilon: float = 0.0,
     text_key: str | None = None,
     vocabulary: Vocabulary | None = None,
+    subprocesses: bool = False,
 ) -> Evaluation:
     """Play whole episodes with the deterministic policy, or at random if `policy` is None.
 
     Each environment plays a fixed share of them, since keeping the first to finish would favour
-    short ones. The global random state is left as it was.
+    short ones. The global random state is left as it was. Returns are those from before any of
+    Gymnasium's reward normalisers.
 
     Args:
         env: as for `GymCollector`. An environment that is passed in is left open.
@@ -76,31 +78,36 @@ def evaluate(
         random.seed(seed)
         np.random.seed(derive_seed(seed))
         torch.manual_seed(seed)
-        runner = open_runner(env, num_envs, False, text_key)
+        runner = open_runner(env, num_envs, subprocesses, Wanted(text_key))
         try:
-            runner.reset(seed)
-            actions = ActionSource(policy, runner.action_space, explore=False)
-            has_text = any(entry.kind == "text" for entry in runner.entries)
-            if (
-                vocabulary is None
-                and has_text
-                and policy is not None
-                and INSTRUCTION in policy.in_keys
-            ):
-                raise InputError(
-                    "The policy reads text, and without its vocabulary every word would be "
-                    "unknown. Pass vocabulary=collector.vocabulary."
+            # Statistics that a `NormalizeObservation` wrapper learnt in training, if any.
+            with runner.holding(getattr(policy, "observation_statistics", [])):
+                runner.reset(seed)
+                actions = ActionSource(
+                    policy, runner.action_space, explore=False, count=runner.count
                 )
-            vocabulary = vocabulary or Vocabulary()
-            actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
-            with actions.acting():
-                chance = 1.0 if policy is None else epsilon
-                return Evaluation(_play(runner, actions, vocabulary, chance, episodes, max_steps))
+                actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
+                words, chance = (
+                    _words(policy, runner, vocabulary),
+                    1.0 if policy is None else epsilon,
+                )
+                with actions.acting():
+                    return Evaluation(_play(runner, actions, words, chance, episodes, max_steps))
         except NonFiniteError as error:
             raise NonFiniteError(f"{error} in evaluation.") from None
         finally:
             if not isinstance(env, gym.Env | gym.vector.VectorEnv):
                 runner.close()
+
+
+def _words(policy: Any, runner: Runner, vocabulary: Vocabulary | None) -> Vocabulary:
+    texts = {entry.key for entry in runner.entries if entry.kind == "text"}
+    if vocabulary is None and policy is not None and texts & set(policy.in_keys):
+        raise InputError(
+            "The policy reads text, and without its vocabulary every word would be unknown. "
+            "Pass vocabulary=collector.vocabulary."
+        )
+    return vocabulary or Vocabulary()
 
 
 def _play(
@@ -117,23 +124,30 @@ def _play(
     results: dict[int, Episode] = {}
     capped = 0
     while len(results) < episodes:
-        cut = [False] * count
-        for index, step in enumerate(runner.step(_choose(runner, actions, vocabulary, epsilon))):
+        cut, observations = [], stack_observations(runner.entries, runner.observations, vocabulary)
+        for index, step in enumerate(
+            runner.step(actions.choose(observations, count, epsilon).actions)
+        ):
+            done = step is None or step.outcome.terminated or step.outcome.truncated
+            if done:
+                actions.forget(index)
             if step is None or playing[index] >= episodes:
                 continue
-            returns[index] += np.asarray(step.reward).item()
+            returns[index] += step.raw_reward
             lengths[index] += 1
             if not math.isfinite(returns[index]):
                 raise NonFiniteError("The reward is not finite")
-            done = step.terminated or step.truncated
-            cut[index] = not done and lengths[index] >= max_steps
-            if done or cut[index]:
-                episode = Episode(returns[index], lengths[index], success_of(step.info))
-                results[playing[index]] = episode
+            if done or lengths[index] >= max_steps:
+                cut += [] if done else [index]
+                results[playing[index]] = Episode(
+                    returns[index], lengths[index], step.outcome.success
+                )
                 playing[index], returns[index], lengths[index] = playing[index] + count, 0.0, 0
-        if any(cut):
-            capped += sum(cut)
+        if cut:
+            capped += len(cut)
             runner.restart(cut)
+            for index in cut:
+                actions.forget(index)
     if capped:
         warnings.warn(
             f"{capped} of {episodes} evaluation episodes were cut at the cap of {max_steps:,} "
@@ -141,16 +155,3 @@ def _play(
             stacklevel=3,
         )
     return [results[number] for number in range(episodes)]
-
-
-def _choose(
-    runner: Runner, actions: ActionSource, vocabulary: Vocabulary, epsilon: float
-) -> np.ndarray:
-    if epsilon >= 1:
-        return actions.random(runner.count)
-    observations = stack_observations(runner.entries, runner.observations, vocabulary)
-    chosen = actions.from_policy(observations, runner.count)
-    if epsilon:
-        rows = actions.generator.random(runner.count) < epsilon
-        chosen[rows] = actions.random(runner.count)[rows]
-    return chosen

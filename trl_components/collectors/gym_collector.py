@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,13 +12,17 @@ from torch.utils._pytree import tree_map_only
 from torchrl.collectors import BaseCollector
 
 from trl_components.collectors.acting import ActionSource, stack_observations
-from trl_components.collectors.episodes import Episode, success_of
-from trl_components.collectors.runners import Step
+from trl_components.collectors.episodes import Episode
+from trl_components.collectors.runners import LocalRunner
 from trl_components.collectors.sources import EnvSource, open_runner
-from trl_components.collectors.workspace import REQUIRED, build_workspace, chosen_info
+from trl_components.collectors.workspace import Step, build_workspace
+from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
+from trl_components.envs.normalizers import Statistics
+from trl_components.envs.single import Turn
 from trl_components.errors import InputError, NonFiniteError, RunError
 from trl_components.modules.base import text_use
 from trl_components.seeding import derive_seed
+from trl_components.spaces import Key
 from trl_components.text import Vocabulary
 
 _MAX_BACKLOG = 100_000
@@ -27,7 +31,8 @@ _MAX_BACKLOG = 100_000
 class GymCollector(BaseCollector):
     """Yields workspaces of shape [envs, time], in TorchRL's layout.
 
-    The policy explores, and acts with its live weights. Only its `action` is stored.
+    The policy explores, and acts with its live weights. What it writes under `("next", key)` is
+    its `key` at the next step. That state is zero at a first step, where `is_init` is set.
 
     Args:
         env: an id, a factory, an environment, or a vector environment in any autoreset mode.
@@ -42,10 +47,12 @@ class GymCollector(BaseCollector):
         subprocesses: give each environment a process.
         policy_device: act there, with a copy that is refreshed before each workspace.
         info_keys: entries of info to store under ("next", "info"). A mapping gives each a value
-            for the steps that lack it.
+            for the steps that lack it. "name?" is stored if a step has it, beside a flag "_name".
         terminal_info_key: a step whose info has this key set, such as Atari's "lost_life", is
             stored as the terminal one of its trajectory, while the environment plays on.
         text_key, vocabulary: as for `ObservationEncoder`, and by default the policy's.
+        policy_keys: further outputs of the policy to store, or keys of its state. Beside such
+            outputs, the stored action is the policy's own, also where the bounds clipped it.
     """
 
     def __init__(
@@ -65,40 +72,74 @@ class GymCollector(BaseCollector):
         terminal_info_key: str | None = None,
         text_key: str | None = None,
         vocabulary: Vocabulary | None = None,
+        policy_keys: Sequence[Key] = (),
     ) -> None:
         super().__init__()
         declared = text_use(policy)
         self.text_key = text_key or declared.key
         self.vocabulary = vocabulary or declared.vocabulary or Vocabulary()
-        self._runner = runner = open_runner(env, num_envs, subprocesses, self.text_key)
+        wanted = _wanted(self.text_key, info_keys, terminal_info_key)
+        self._runner = runner = open_runner(env, num_envs, subprocesses, wanted)
         self.observation_space, self.action_space = runner.observation_space, runner.action_space
         self.policy, self.num_envs = policy, runner.count
         self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
         self.total_frames, self.init_random_frames = total_frames, init_random_frames
         self._steps_in(frames_per_batch)
         self._actions = ActionSource(
-            policy, self.action_space, explore=True, noise=exploration_noise, device=policy_device
+            policy,
+            self.action_space,
+            explore=True,
+            count=self.num_envs,
+            noise=exploration_noise,
+            device=policy_device,
+            policy_keys=[policy_keys] if isinstance(policy_keys, str) else policy_keys,
         )
         if policy is None or init_random_frames:
             self._actions.check_random()
-        info_keys = [info_keys] if isinstance(info_keys, str) else info_keys
-        self._info = (
-            info_keys if isinstance(info_keys, Mapping) else dict.fromkeys(info_keys, REQUIRED)
-        )
-        self._terminal_key, self.entries = terminal_info_key, runner.entries
+        if self._actions.own_outputs and (
+            policy is None or init_random_frames or exploration_noise
+        ):
+            raise InputError(
+                "policy_keys would describe the policy's action, and with warm-up or noise another "
+                "is taken. Leave out init_random_frames and exploration_noise."
+            )
         self.frames = self._next_id = 0
         self._finished: collections.deque[Episode] = collections.deque(maxlen=10_000)
         self.set_seed(int(np.random.default_rng().integers(2**31)) if seed is None else seed)
+        self.entries = runner.entries
+        self.observation_statistics: Statistics = runner.observation_statistics()
+        """Those of a `NormalizeObservation` wrapper. The list is kept up to date."""
+        if self.observation_statistics and policy is not None:  # For whatever evaluates it.
+            vars(policy)["observation_statistics"] = self.observation_statistics
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Start new episodes from `seed`."""
         self._seed = seed
         self._actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
         self._runner.reset(seed)
-        self._pending: list[list[tuple[Step, int]]] = [[] for _ in range(self.num_envs)]
-        self._ids = [self._new_id() for _ in range(self.num_envs)]
-        self._returns, self._lengths = [0.0] * self.num_envs, [0] * self.num_envs
+        self._pending: list[list[Step]] = [[] for _ in range(self.num_envs)]
+        self._ids, self._returns = [0] * self.num_envs, [0.0] * self.num_envs
+        self._lengths = [0] * self.num_envs
+        for index in range(self.num_envs):
+            self._start_episode(index)
         return seed
+
+    def take_turns(self, between_episodes: Callable[[], None]) -> bool:
+        """If the environment is a single instance, call this after each episode, and say so."""
+        runner = self._runner
+        if not (isinstance(runner, LocalRunner) and isinstance(runner.envs[0].env, Turn)):
+            return False
+
+        def take_turn() -> None:
+            self._share_statistics()
+            between_episodes()
+
+        runner.envs[0].between_episodes = take_turn
+        return True
+
+    def _share_statistics(self) -> None:
+        if self.observation_statistics:
+            self.observation_statistics[:] = self._runner.observation_statistics()
 
     def iterator(self) -> Iterator[TensorDict]:
         while self.total_frames < 0 or self.frames < self.total_frames:
@@ -112,6 +153,8 @@ class GymCollector(BaseCollector):
         length = self._steps_in(self.frames_per_batch if frames is None else frames)
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
+        for index in self._runner.recover():
+            self._start_episode(index)
         with self._actions.acting():
             while (ready := min(map(len, self._pending))) < length:
                 self._step(self.frames + ready * self.num_envs)
@@ -124,41 +167,40 @@ class GymCollector(BaseCollector):
             )
         workspace = build_workspace(rows, self._runner.entries, self.vocabulary, self.frames)
         self.frames += length * self.num_envs
+        self._share_statistics()
         if self.post_collect_hook is not None:
             self.post_collect_hook(workspace)
         return workspace
 
     def _step(self, frames: int) -> None:
-        runner = self._runner
-        if self.policy is None or frames < self.init_random_frames:
-            actions = self._actions.random(self.num_envs)
-        else:
-            observations = stack_observations(runner.entries, runner.observations, self.vocabulary)
-            try:
-                actions = self._actions.from_policy(observations, self.num_envs)
-            except NonFiniteError as error:
-                raise NonFiniteError(f"{error} at step {frames:,}.") from None
+        runner, shown = self._runner, self._runner.observations
+        observations = stack_observations(runner.entries, shown, self.vocabulary)
+        at_random = self.policy is None or frames < self.init_random_frames
+        try:
+            actions, stored, outputs = self._actions.choose(observations, self.num_envs, at_random)
+        except NonFiniteError as error:
+            raise NonFiniteError(f"{error} at step {frames:,}.") from None
         for index, step in enumerate(runner.step(actions)):
-            if step is not None:
-                self._record(index, step)
-
-    def _record(self, index: int, step: Step) -> None:
-        info, traj_id = step.info, self._ids[index]
-        self._returns[index] += step.reward
-        self._lengths[index] += 1
-        if step.terminated or step.truncated:
-            total = np.asarray(self._returns[index]).item()
-            self._finished.append(Episode(total, self._lengths[index], success_of(info)))
-            self._start_episode(index)
-        if self._terminal_key is not None and info.get(self._terminal_key):
-            step = step._replace(terminated=True)
-            self._ids[index] = self._new_id()
-        if info or self._info:
-            step = Step(*step[:-1], chosen_info(info, self._info))
-        self._pending[index].append((step, traj_id))
+            if step is None:  # The policy saw the last episode's end, which it must forget.
+                self._actions.forget(index)
+                continue
+            outcome, traj_id = step.outcome, self._ids[index]
+            self._returns[index] += step.raw_reward
+            self._lengths[index] += 1
+            if outcome.terminated or outcome.truncated:
+                self._finished.append(
+                    Episode(self._returns[index], self._lengths[index], outcome.success)
+                )
+                self._start_episode(index)
+            if outcome.ends_trajectory:
+                outcome, self._ids[index] = outcome._replace(terminated=True), self._new_id()
+                self._actions.forget(index)
+            own = outputs and {key: value[index] for key, value in outputs.items()}
+            self._pending[index].append(Step(shown[index], stored[index], outcome, traj_id, own))
 
     def _start_episode(self, index: int) -> None:
         self._ids[index], self._returns[index], self._lengths[index] = self._new_id(), 0.0, 0
+        self._actions.forget(index)
 
     def _new_id(self) -> int:
         self._next_id += 1
@@ -198,9 +240,10 @@ class GymCollector(BaseCollector):
             "vocabulary": self.vocabulary.state_dict(),
             "next_id": self._next_id,
             "ids": list(self._ids),
-            "returns": [np.asarray(total).item() for total in self._returns],
+            "returns": list(self._returns),
             "lengths": list(self._lengths),
             "finished": [dataclasses.astuple(episode) for episode in self._finished],
+            **({"memory": self._actions.memory.state_dict()} if self._actions.memory else {}),
             # As tensors, because torch.load refuses arrays by default.
             "episodes": tree_map_only(np.ndarray, torch.tensor, self._runner.open_episodes()),
         }
@@ -219,12 +262,25 @@ class GymCollector(BaseCollector):
         self._finished.clear()
         self._finished.extend(Episode(*fields) for fields in state["finished"])
         self._pending = [[] for _ in range(self.num_envs)]
+        if self._actions.memory is not None and "memory" in state:
+            self._actions.memory.load_state_dict(state["memory"])
         episodes = tree_map_only(torch.Tensor, lambda x: x.cpu().numpy(), state["episodes"])
         for index in self._runner.restore(episodes, derive_seed(self._seed, "resume", self.frames)):
             self._start_episode(index)
+        self._share_statistics()
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
     ) -> None:
         if close_env:
             self._runner.close()
+
+
+def _wanted(
+    text_key: str | None, info_keys: Sequence[str] | Mapping[str, Any], terminal_key: str | None
+) -> Wanted:
+    if isinstance(info_keys, Mapping):
+        return Wanted(text_key, {}, dict(info_keys), terminal_key)
+    names = [info_keys] if isinstance(info_keys, str) else info_keys
+    needs = {name.removesuffix("?"): OPTIONAL if name.endswith("?") else REQUIRED for name in names}
+    return Wanted(text_key, needs, {}, terminal_key)

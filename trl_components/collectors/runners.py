@@ -1,124 +1,153 @@
 """Stepping several environments behind one interface, whoever resets them."""
 
+import contextlib
 import warnings
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
-from trl_components.envs.replayable import ReplayableEpisodes
-from trl_components.errors import InputError
-from trl_components.spaces import observation_entries
-
-Arrays = list[Any]
-"""One observation: an array, or a string, for each of the space's entries."""
-
-
-class Step(NamedTuple):
-    observation: Arrays
-    action: Any
-    following: Arrays
-    """The true next observation, also on an episode's last step."""
-    reward: float
-    terminated: bool
-    truncated: bool
-    info: dict[str, Any]
+from trl_components.envs.edge import Arrays, Wanted
+from trl_components.envs.normalizers import Statistics
+from trl_components.envs.played import Advance, PlayedEnv
+from trl_components.spaces import Entry
 
 
 class Runner:
     """Environments that reset themselves. `observations` holds what each one shows now."""
 
-    def __init__(
-        self, count: int, observation_space: Any, action_space: Any, text_key: Any
-    ) -> None:
-        self.count, self.observation_space = count, observation_space
-        self.action_space = action_space
-        self.entries = observation_entries(observation_space, text_key)
-        self.observations: list[Arrays] = []
-
-    def read(self, observation: Any) -> Arrays:
-        return [entry.read(observation) for entry in self.entries]
+    count: int
+    observation_space: gym.Space
+    action_space: gym.Space
+    entries: list[Entry]
+    """Known once the environments have been reset."""
+    observations: list[Arrays]
 
     def reset(self, seed: int) -> None:
         raise NotImplementedError
 
-    def step(self, actions: np.ndarray) -> Sequence[Step | None]:
+    def step(self, actions: np.ndarray) -> Sequence[Advance | None]:
         """One step of each environment: None for one that spent it on a reset."""
         raise NotImplementedError
 
-    def call(self, method: str, *arguments: Any) -> Sequence[Any] | None:
-        """Call each environment's `ReplayableEpisodes`. None for a user's vector environment."""
-        return None
+    def restart(self, chosen: list[int]) -> None:
+        """Abandon the episodes of the chosen environments."""
+        raise NotImplementedError
+
+    def recover(self) -> list[int]:
+        """The environments whose episodes were lost to another user, and have started anew."""
+        return []
+
+    def open_episodes(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
+        """Play `open_episodes()` again. Returns the environments that had to start anew."""
+        raise NotImplementedError
+
+    def observation_statistics(self) -> Statistics:
+        """Those of the first environment's normalisers."""
+        raise NotImplementedError
+
+    def holding(self, statistics: Statistics) -> contextlib.AbstractContextManager:
+        """Inside, the environments' normalisers use `statistics`, and learn nothing."""
+        raise NotImplementedError
 
     def close(self) -> None:
         raise NotImplementedError
 
+
+class SeededRunner(Runner):
+    """Environments that we reset ourselves, each a `PlayedEnv`."""
+
+    def call(self, method: str, arguments: dict[int, tuple]) -> list[Any]:
+        """Call a method of the environments that `arguments` names."""
+        raise NotImplementedError
+
+    def _each(self, method: str, *arguments: object) -> list[Any]:
+        return self.call(method, dict.fromkeys(range(self.count), arguments))
+
+    def reset(self, seed: int) -> None:
+        self.observations = self._each("begin", seed)
+        (first,) = self.call("description", {0: ()})
+        self.observation_space, self.action_space, self.entries = first
+
+    def step(self, actions: np.ndarray) -> list[Advance]:
+        steps = self.call("advance", {index: (action,) for index, action in enumerate(actions)})
+        self.observations = [step.observation for step in steps]
+        return steps
+
+    def restart(self, chosen: list[int]) -> None:
+        for index, fresh in zip(chosen, self.call("reset", dict.fromkeys(chosen, ())), strict=True):
+            self.observations[index] = fresh
+
+    def observation_statistics(self) -> Statistics:
+        return self.call("observation_statistics", {0: ()})[0]
+
     def open_episodes(self) -> dict[str, Any]:
-        records = self.call("episode_record")
-        return {"records": records and list(records), "observations": list(self.observations)}
+        return {"records": self._each("record"), "observations": list(self.observations)}
 
     def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
-        """Play `open_episodes()` again. Returns the environments that had to start anew."""
-        replayed = episodes["records"] and self.call("replay_episode", episodes["records"])
-        if not replayed:
-            warnings.warn(
-                "A vector environment does its own resetting, so its episodes cannot be played "
-                "again. New episodes start. Pass an id or a factory to resume exactly.",
-                stacklevel=3,
-            )
+        if not episodes["records"]:
             self.reset(fallback_seed)
             return list(range(self.count))
-        self.observations = list(episodes["observations"])
+        arguments = {index: (record,) for index, record in enumerate(episodes["records"])}
+        replayed, same_rewards = zip(*self.call("replay", arguments), strict=True)
+        self.observations = list(replayed)
         lost = [
-            raw is None or not all(map(np.array_equal, self.read(raw), stored))
-            for raw, stored in zip(replayed, self.observations, strict=True)
+            index
+            for index, (now, stored) in enumerate(
+                zip(replayed, episodes["observations"], strict=True)
+            )
+            if now is None or not all(map(np.array_equal, now, stored))
         ]
-        indices = np.flatnonzero(lost).tolist()
-        if indices:
+        if lost:
             warnings.warn(
                 f"Playing the open episode again did not give the stored observation in "
-                f"environments {indices}. They start new episodes, so the resume is not exact.",
+                f"environments {lost}. They start new episodes, so the resume is not exact.",
                 stacklevel=3,
             )
             self.restart(lost)
-        return indices
-
-    def restart(self, chosen: list[bool]) -> None:
-        """Abandon the episodes of the chosen environments."""
-        fresh = self.call("restart_episodes", chosen)
-        if fresh is None:
-            raise InputError(
-                "An episode reached the step cap, and one member of a vector environment cannot "
-                "be reset. Give the environment a time limit, or pass an id or a factory."
+        elif not all(same_rewards):
+            warnings.warn(
+                "Playing the latest steps again gave other rewards. The environment remembers "
+                "something across episodes that is not stored, so the resume is not exact.",
+                stacklevel=3,
             )
-        for index in np.flatnonzero(chosen).tolist():
-            self.observations[index] = self.read(fresh[index])
+        return lost
 
 
-class LocalRunner(Runner):
-    def __init__(self, envs: list[gym.Env], text_key: str | None) -> None:
-        super().__init__(len(envs), envs[0].observation_space, envs[0].action_space, text_key)
-        self._envs = [ReplayableEpisodes(env, index, len(envs)) for index, env in enumerate(envs)]
+class LocalRunner(SeededRunner):
+    def __init__(self, envs: list[gym.Env], wanted: Wanted) -> None:
+        self.count = len(envs)
+        self.envs = [PlayedEnv(env, index, len(envs), wanted) for index, env in enumerate(envs)]
+        self.observation_space, self.action_space, self.entries = self.envs[0].description()
 
-    def reset(self, seed: int) -> None:
-        self.call("seed_episodes", seed)
-        self.observations = [self.read(env.reset()[0]) for env in self._envs]
+    def call(self, method: str, arguments: dict[int, tuple]) -> list[Any]:
+        return [getattr(self.envs[index], method)(*each) for index, each in arguments.items()]
 
-    def step(self, actions: np.ndarray) -> list[Step]:
-        steps, shown, given = [], self.observations, actions.copy()
-        for index, env in enumerate(self._envs):
-            raw, reward, terminated, truncated, info = env.step(given[index])
-            following = self.read(raw)
-            steps.append(
-                Step(shown[index], actions[index], following, reward, terminated, truncated, info)
-            )
-            shown[index] = self.read(env.reset()[0]) if terminated or truncated else following
+    def step(self, actions: np.ndarray) -> list[Advance]:
+        steps = [env.advance(actions[index]) for index, env in enumerate(self.envs)]
+        self.observations = [step.observation for step in steps]
         return steps
 
-    def call(self, method: str, *arguments: Any) -> list[Any]:
-        return [getattr(env, method)(*arguments) for env in self._envs]
+    def recover(self) -> list[int]:
+        recovered = self.envs[0].recover()
+        if recovered is None:
+            return []
+        self.observations[0], lost_steps = recovered
+        if lost_steps:
+            warnings.warn(
+                "The single instance was used during an episode, which is cut.", stacklevel=3
+            )
+        return [0] * lost_steps
+
+    def holding(self, statistics: Statistics) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for env in self.envs:
+            stack.enter_context(env.normalizers.held(statistics))
+        return stack
 
     def close(self) -> None:
-        for env in self._envs:
-            env.close()
+        self._each("close")

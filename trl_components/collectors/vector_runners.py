@@ -1,31 +1,31 @@
-"""Runners over Gymnasium's vector environments: the user's own, or our subprocesses."""
+"""A runner over a Gymnasium vector environment, which does its own resetting."""
 
 import contextlib
-import functools
-import multiprocessing
-import signal
-import time
-import weakref
-from collections.abc import Callable, Sequence
+import warnings
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
-from trl_components.collectors.runners import Arrays, Runner, Step
-from trl_components.envs.replayable import ReplayableEpisodes
-from trl_components.errors import RunError
+from trl_components.collectors.runners import Runner
+from trl_components.envs.edge import Arrays, Edge, Wanted
+from trl_components.envs.normalizers import Normalizers, Statistics
+from trl_components.envs.played import Advance
+from trl_components.errors import InputError
 from trl_components.seeding import derive_seed
 
 
 class VectorRunner(Runner):
-    """A vector environment, in any autoreset mode."""
+    """In any autoreset mode."""
 
-    def __init__(self, env: VectorEnv, text_key: str | None) -> None:
-        spaces = env.single_observation_space, env.single_action_space
-        super().__init__(env.num_envs, *spaces, text_key)
+    def __init__(self, env: VectorEnv, wanted: Wanted) -> None:
+        self.count, self._normalizers = env.num_envs, Normalizers(env)
+        self.observation_space, self.action_space = (
+            env.single_observation_space,
+            env.single_action_space,
+        )
+        self._edge = Edge(self.observation_space, self.action_space, wanted)
         self._env = env
         # Vector environments of one class can share one metadata dict, so the attribute is first.
         declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
@@ -40,32 +40,73 @@ class VectorRunner(Runner):
         )
         self._resetting = np.zeros(self.count, bool)
 
-    def _split(self, batched: Any) -> list[Arrays]:
-        return [self.read(raw) for raw in iterate(self._env.observation_space, batched)]
+    def _started(self, result: tuple, chosen: np.ndarray) -> dict[int, Arrays]:
+        rows = list(iterate(self._env.observation_space, result[0]))
+        return {i: self._edge.start((rows[i], _info_of(result[1], i))) for i in chosen.tolist()}
 
     def reset(self, seed: int) -> None:
-        self.observations = self._split(self._env.reset(seed=derive_seed(seed))[0])
+        result = self._env.reset(seed=derive_seed(seed))
+        self.observations = list(self._started(result, np.arange(self.count)).values())
+        self.entries = self._edge.entries
         self._resetting[:] = False
 
-    def step(self, actions: np.ndarray) -> list[Step | None]:
+    def step(self, actions: np.ndarray) -> list[Advance | None]:
         batched, rewards, terminated, truncated, infos = self._env.step(actions.copy())
-        before, self.observations = self.observations, self._split(batched)
-        done = np.logical_or(terminated, truncated)
-        steps: list[Step | None] = []
-        for i in range(self.count):
-            following, info = self.observations[i], _info_of(infos, i)
+        done, tap = np.logical_or(terminated, truncated).reshape(-1), self._normalizers.tap
+        outcomes, self.observations = [], []
+        for i, raw in enumerate(iterate(self._env.observation_space, batched)):
+            info = _info_of(infos, i)
+            last = raw, info
             if done[i] and self._mode == AutoresetMode.SAME_STEP:
-                following, info = self.read(info["final_obs"]), info.get("final_info", {})
-            flags = bool(terminated[i]), bool(truncated[i])
-            step = Step(before[i], actions[i], following, float(rewards[i]), *flags, info)
-            steps.append(None if self._resetting[i] else step)
+                last = info["final_obs"], info.get("final_info", {})
+            outcome = None
+            if not self._resetting[i]:
+                outcome = self._edge.outcome(
+                    (last[0], rewards[i], terminated[i], truncated[i], last[1])
+                )
+            goes_on = outcome is not None and not (
+                done[i] and self._mode == AutoresetMode.SAME_STEP
+            )
+            self.observations.append(
+                outcome.following if outcome and goes_on else self._edge.start((raw, info))
+            )
+            outcomes.append(outcome)
         if self._resets_by_mask and done.any():
-            fresh = self._split(self._env.reset(options={"reset_mask": done.copy()})[0])
-            for index in np.flatnonzero(done):
-                self.observations[index] = fresh[index]
+            result = self._env.reset(options={"reset_mask": done.copy()})
+            for index, fresh in self._started(result, np.flatnonzero(done)).items():
+                self.observations[index] = fresh
         elif self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = done
-        return steps
+        return [
+            x
+            and Advance(x, x.reward if tap is None else float(tap.reward[i]), self.observations[i])
+            for i, x in enumerate(outcomes)
+        ]
+
+    def restart(self, chosen: list[int]) -> None:
+        raise InputError(
+            "An episode reached the step cap, and one member of a vector environment cannot be "
+            "reset. Give the environment a time limit, or pass an id or a factory."
+        )
+
+    def observation_statistics(self) -> Statistics:
+        return self._normalizers.of_observations()
+
+    def holding(self, statistics: Statistics) -> contextlib.AbstractContextManager:
+        return self._normalizers.held(statistics)
+
+    def open_episodes(self) -> dict[str, Any]:
+        return {"records": None, "normalizers": self._normalizers.state()}
+
+    def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
+        warnings.warn(
+            "A vector environment does its own resetting, so its episodes cannot be played again. "
+            "New episodes start. Pass an id or a factory to resume exactly.",
+            stacklevel=3,
+        )
+        self._normalizers.restore(episodes.get("normalizers", []))
+        self.reset(fallback_seed)
+        return list(range(self.count))
 
     def close(self) -> None:
         self._env.close()
@@ -80,65 +121,3 @@ def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
         and isinstance(value, dict | np.ndarray | list | tuple)
         and (f"_{key}" not in infos or infos[f"_{key}"][index])
     }
-
-
-class ProcessRunner(VectorRunner):
-    """One subprocess for each environment."""
-
-    _env: AsyncVectorEnv
-
-    def __init__(self, factory: Callable[[], gym.Env], count: int, text_key: str | None) -> None:
-        makers = [functools.partial(_worker_env, factory, index, count) for index in range(count)]
-        env = self._guard(
-            AsyncVectorEnv,
-            makers,
-            shared_memory=False,
-            context="spawn",
-            autoreset_mode=AutoresetMode.SAME_STEP,
-        )
-        self._stop = weakref.finalize(self, _stop_workers, env)
-        super().__init__(env, text_key)
-
-    @staticmethod
-    def _guard(function: Callable, *arguments: Any, **options: Any) -> Any:
-        try:
-            return function(*arguments, **options)
-        except (EOFError, ConnectionError) as error:
-            raise RunError(
-                "An environment's worker process died. To see why, run without subprocesses. "
-                "A script that starts them needs an `if __name__ == '__main__':` guard."
-            ) from error
-
-    def reset(self, seed: int) -> None:
-        self.call("seed_episodes", seed)
-        self._guard(super().reset, seed)
-
-    def step(self, actions: np.ndarray) -> list[Step | None]:
-        return self._guard(super().step, actions)
-
-    def call(self, method: str, *arguments: Any) -> Sequence[Any]:
-        return self._guard(self._env.call, method, *arguments)
-
-    def close(self) -> None:
-        self._stop()
-
-
-def _worker_env(factory: Callable[[], gym.Env], index: int, count: int) -> gym.Env:
-    if multiprocessing.current_process().name.startswith("Worker<"):
-        # Ctrl-C and schedulers signal every process of a job. The parent needs its workers
-        # until it has saved, and they end when its pipe closes.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    return ReplayableEpisodes(factory(), index, count)
-
-
-def _stop_workers(env: AsyncVectorEnv) -> None:
-    """Ask, then kill. AsyncVectorEnv.close() can wait for ever once a worker has failed."""
-    env.closed = True
-    for pipe in filter(None, env.parent_pipes):
-        with contextlib.suppress(OSError):
-            pipe.send(("close", None))
-    deadline = time.monotonic() + 5
-    for process in env.processes:
-        process.join(max(0.0, deadline - time.monotonic()))
-        process.kill()

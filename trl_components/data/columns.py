@@ -11,7 +11,7 @@ from trl_components.data.allocation import Allocator
 from trl_components.data.episode_index import EpisodeIndex
 from trl_components.data.frames import FramePool
 from trl_components.errors import InputError
-from trl_components.spaces import INSTRUCTION
+from trl_components.spaces import ACTION_MASK, INSTRUCTION
 
 Path = tuple[str, ...]
 
@@ -51,6 +51,7 @@ class Columns:
         return sum(tensor.nbytes for tensor in (*self.tensors.values(), *pools))
 
     def write(self, slots: np.ndarray, entries: dict[Path, Tensor]) -> None:
+        self._align(entries)
         self._check(entries)
         if self._by_episode and self.size:
             self._check_continuity(entries)
@@ -64,9 +65,10 @@ class Columns:
             self._allocate(entries)
         where = self.index(slots)
         for path, column in self.tensors.items():
-            if not torch.can_cast(entries[path].dtype, column.dtype):
+            if not _holds(column.dtype, entries[path].dtype):
                 # Say, an info entry that was the integer 0 until now.
-                wider = self._allocator.empty(column.shape, entries[path].dtype)
+                dtype = torch.promote_types(column.dtype, entries[path].dtype)
+                wider = self._allocator.empty(column.shape, dtype)
                 wider[: self.size] = column[: self.size]
                 column = self.tensors[path] = wider
             column.index_copy_(0, where, entries[path].detach().to(column.device, column.dtype))
@@ -80,6 +82,26 @@ class Columns:
         """Reads leave out the padding that all instructions have, so it costs networks nothing."""
         used = np.flatnonzero(tokens.cpu().numpy().any(0))
         self._longest_instruction = max(self._longest_instruction, int(used.max(initial=0)) + 1)
+
+    def _align(self, entries: dict[Path, Tensor]) -> None:
+        """Give both sides the optional entries that only one has, with what their absence means."""
+        if not self.tensors or entries.keys() == self.tensors.keys():
+            return
+        count, known = len(next(iter(entries.values()))), {*entries, *self.tensors}
+        optional = [path for path in known if _is_optional(path, known)]
+        fresh = {}
+        for path in optional:
+            if path not in entries and path[-1] != ACTION_MASK:
+                column = self.tensors[path]
+                entries[path] = torch.zeros((count, *column.shape[1:]), dtype=column.dtype)
+            elif path not in self.tensors:
+                was_there = path[-1] == ACTION_MASK or (*path[:-1], path[-1][1:]) in self.tensors
+                column = self._allocator.empty(
+                    (self.capacity, *entries[path].shape[1:]), entries[path].dtype
+                )
+                column[: self.size] = int(was_there)
+                fresh[path] = column
+        self.tensors = dict(sorted({**self.tensors, **fresh}.items()))
 
     def _check(self, entries: dict[Path, Tensor]) -> None:
         needed: list[Path] = [TRAJ_IDS, DONE, REWARD, TERMINATED] if self._by_episode else []
@@ -173,3 +195,19 @@ class Columns:
 
 def _host(values: Tensor) -> np.ndarray:
     return values.cpu().numpy().reshape(-1)
+
+
+def _is_optional(path: Path, known: set[Path]) -> bool:
+    """An entry of info that has a flag, that flag, or a mask that earlier steps did without."""
+    if path in ((ACTION_MASK,), ("next", ACTION_MASK)):
+        return True
+    name = path[-1].removeprefix("_")
+    return path[:2] == ("next", "info") and {(*path[:-1], name), (*path[:-1], f"_{name}")} <= known
+
+
+def _holds(column: torch.dtype, values: torch.dtype) -> bool:
+    return (
+        column == values
+        or column.is_floating_point
+        or torch.promote_types(column, values) == column
+    )

@@ -1,5 +1,6 @@
 """Asking a goal environment what another goal would have earned."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,13 +10,15 @@ import numpy as np
 from trl_components.errors import InputError
 
 GOAL_KEYS = ("achieved_goal", "desired_goal")
+_WRONG_SHAPE = (TypeError, ValueError, IndexError, AttributeError, AssertionError)
 
 
 class RowFunction:
     """Applies f(achieved, desired, info) to many rows: in one call, if that proves to be right.
 
     A function written for one goal may accept a batch and still be wrong, say by taking one norm
-    over all of it. So the first batches are also worked out row by row.
+    over all of it. So the first batches are also worked out row by row. A function that takes only
+    batches is given each row as a batch of one.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -26,7 +29,10 @@ class RowFunction:
         if together is not None and self._rows_to_check <= 0:
             return together
         try:
-            rows = [self._function(*row) for row in zip(achieved, desired, infos, strict=True)]
+            rows = [
+                call_on_one(self._function, *row)
+                for row in zip(achieved, desired, infos, strict=True)
+            ]
         except KeyError as error:
             raise InputError(
                 f"The environment reads info[{error}] to judge a goal. Add it to info_keys."
@@ -42,8 +48,19 @@ class RowFunction:
             return np.array(self._function(achieved, desired, infos), np.float32).reshape(
                 len(infos)
             )
-        except (TypeError, ValueError, IndexError, AttributeError, AssertionError):
+        except _WRONG_SHAPE:
             return None
+
+
+def call_on_one(function: Callable[..., Any], achieved: Any, desired: Any, info: dict) -> float:
+    try:
+        return float(np.asarray(function(achieved, desired, info)).item())
+    except _WRONG_SHAPE as error:
+        try:
+            batch = np.asarray(achieved)[None], np.asarray(desired)[None], np.array([info])
+            return float(np.asarray(function(*batch)).item())
+        except _WRONG_SHAPE:
+            raise error from None
 
 
 class _Spy(dict):
@@ -56,8 +73,12 @@ class _Spy(dict):
         return super().__getitem__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
-        self.read |= {key} & self.keys()
+        self.read.add(key)
         return super().get(key, default)
+
+    def __contains__(self, key: object) -> bool:
+        self.read.add(str(key))
+        return super().__contains__(key)
 
 
 def goal_method(env: Any, name: str) -> Callable[..., Any] | None:
@@ -76,12 +97,14 @@ def success_method(env: Any) -> Callable[..., Any] | None:
 
 
 def info_keys_read(env: gym.Env) -> list[str]:
-    """The entries of info that judging a goal reads. It plays one step of `env`."""
+    """The entries of info that judging a goal asks for. It plays one step of `env`."""
     env.reset(seed=0)
     env.action_space.seed(0)
     observation, *_, info = env.step(env.action_space.sample())
     spy = _Spy(info)
     for name in ("compute_reward", "compute_terminated"):
         if (method := goal_method(env, name)) is not None:
-            method(*(observation[key] for key in GOAL_KEYS), spy)
+            # An entry that it insists on and that info lacks is named when steps are judged.
+            with contextlib.suppress(NotImplementedError, KeyError):
+                call_on_one(method, observation["achieved_goal"], observation["desired_goal"], spy)
     return sorted(spy.read)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from trl_components.data.columns import TERMINATED, Columns
+from trl_components.data.columns import REWARD, TERMINATED, Columns
 from trl_components.data.goal_rules import RowFunction, goal_method, success_method
 from trl_components.data.hindsight import Hindsight, Relabeled
 from trl_components.errors import InputError, check_choice
@@ -29,6 +29,8 @@ class GoalHindsight(Hindsight):
         probability: the share of samples to relabel.
         ends_on_success: for an environment without `compute_terminated`. "auto" goes by the
             successes stored so far.
+        keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
+            such as the cost of a crash. Without it, such a difference gets a warning.
     """
 
     def __init__(
@@ -38,6 +40,7 @@ class GoalHindsight(Hindsight):
         strategy: Literal["future", "final", "episode"] = "future",
         probability: float = 0.8,
         ends_on_success: bool | Literal["auto"] = "auto",
+        keep_reward_difference: bool = False,
     ) -> None:
         check_choice("strategy", strategy, ("future", "final", "episode"))
         check_choice("ends_on_success", ends_on_success, (True, False, "auto"))
@@ -51,16 +54,23 @@ class GoalHindsight(Hindsight):
         self._terminated = terminated and RowFunction(terminated)
         self._success = success and RowFunction(success)
         self._seen = {"ended": False, "went_on": False}  # What has followed a real success.
+        self._keeps_difference, self._has_warned = keep_reward_difference, False
+        self._has_tried_terminated = False
+        goal = getattr(getattr(env, "observation_space", None), "spaces", {}).get("achieved_goal")
+        # Replay holds whole-numbered goals as floats, and the environment gets its own type back.
+        is_whole = goal is not None and goal.dtype is not None and goal.dtype.kind in "biu"
+        self._dtype = goal.dtype if goal is not None and is_whole else None
 
     def observe(self, stored: Columns, slots: np.ndarray) -> None:
         if missing := [path for path in (_ACHIEVED, _DESIRED) if path not in stored.tensors]:
             raise InputError(f"Hindsight needs the entries {missing}, and the data lacks them.")
+        (achieved, desired), infos = self._goals(stored, slots), _infos(stored, slots)
+        self._try_terminated(achieved, desired, infos)
+        if not (self._keeps_difference or self._has_warned):
+            self._check_rewards(stored, slots, self._reward(achieved, desired, infos))
         if self._terminated or self._setting is False or self._seen["went_on"]:
             return
-        achieved, desired, ended = (
-            _host(stored, p, slots) for p in (_ACHIEVED, _DESIRED, TERMINATED)
-        )
-        infos, ended = _infos(stored, slots), ended.reshape(-1)
+        ended = _host(stored, TERMINATED, slots).reshape(-1)
         success = self._succeeds(achieved, desired, infos)
         self._seen["ended"] |= bool((success & ended).any())
         self._seen["went_on"] |= bool((success & ~ended).any()) and self._setting == "auto"
@@ -71,6 +81,33 @@ class GoalHindsight(Hindsight):
                     "An episode ended, and a dense reward does not show whether it succeeded. Give "
                     "the environment compute_terminated, or set ends_on_success to false."
                 )
+
+    def _goals(self, stored: Columns, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        achieved, desired = (_host(stored, path, slots) for path in (_ACHIEVED, _DESIRED))
+        return self._typed(achieved), self._typed(desired)
+
+    def _typed(self, goals: np.ndarray) -> np.ndarray:
+        return goals if self._dtype is None else goals.astype(self._dtype)
+
+    def _try_terminated(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> None:
+        """Gymnasium-Robotics's `GoalEnv` declares the method, and subclasses may not write it."""
+        if self._terminated and not self._has_tried_terminated:
+            try:
+                self._terminated(achieved, desired, infos)
+            except NotImplementedError:
+                self._terminated = None
+            self._has_tried_terminated = True
+
+    def _check_rewards(self, stored: Columns, slots: np.ndarray, computed: np.ndarray) -> None:
+        paid = _host(stored, REWARD, slots).reshape(-1)
+        if (odd := np.flatnonzero(np.abs(paid - computed) > 1e-3 * (1 + np.abs(paid)))).size:
+            self._has_warned = True
+            warnings.warn(
+                f"A step paid {paid[odd[0]]:.4g}, and compute_reward gives {computed[odd[0]]:.4g} "
+                "for it. Relabelled steps would lose the difference. Set her.keep_reward_difference"
+                "=true to keep it, or name what compute_reward reads in her.info_keys.",
+                stacklevel=1,
+            )
 
     def relabel(self, stored: Columns, windows: np.ndarray, draw: Any) -> Relabeled | None:
         rows = np.flatnonzero(draw(len(windows)) < self._probability)
@@ -89,14 +126,19 @@ class GoalHindsight(Hindsight):
         goals = stored.read(_ACHIEVED, stored.episodes.shift(windows[:, 0], offsets))
 
         slots = windows.reshape(-1)
-        achieved, infos = _host(stored, _ACHIEVED, slots), _infos(stored, slots)
-        desired = goals.cpu().numpy().repeat(windows.shape[1], axis=0)
+        (achieved, old_goals), infos = self._goals(stored, slots), _infos(stored, slots)
+        desired = self._typed(goals.cpu().numpy()).repeat(windows.shape[1], axis=0)
+        self._try_terminated(achieved, desired, infos)
         terminated = _host(stored, TERMINATED, slots).reshape(-1)
         if (ended := np.flatnonzero(terminated)).size:
-            old_goals = _host(stored, _DESIRED, slots[ended])
-            terminated[ended] = ~self._ends(achieved[ended], old_goals, infos[ended])
+            terminated[ended] = ~self._ends(achieved[ended], old_goals[ended], infos[ended])
         terminated |= self._ends(achieved, desired, infos)
-        outcome = (self._reward(achieved, desired, infos), terminated)
+        rewards = self._reward(achieved, desired, infos)
+        if self._keeps_difference:
+            rewards += _host(stored, REWARD, slots).reshape(-1) - self._reward(
+                achieved, old_goals, infos
+            )
+        outcome = (rewards, terminated)
         reward, flags = (torch.from_numpy(values).view(windows.shape) for values in outcome)
         return Relabeled(rows, _DESIRED[0], goals, reward, flags)
 
@@ -127,9 +169,17 @@ def _host(stored: Columns, path: tuple[str, ...], slots: np.ndarray) -> np.ndarr
 
 def _infos(stored: Columns, slots: np.ndarray) -> np.ndarray:
     """One dict for each step, in an array, which is how Stable-Baselines3 passes them."""
-    columns = {p[2]: _host(stored, p, slots) for p in stored.tensors if p[:2] == ("next", "info")}
+    columns = {p[2:]: _host(stored, p, slots) for p in stored.tensors if p[:2] == ("next", "info")}
     if not columns:
         return np.full(len(slots), {}, object)
-    return np.array(
-        [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    )
+    infos: list[dict[str, Any]] = [{} for _ in slots]
+    for (*groups, name), values in columns.items():
+        if name.startswith("_") and (*groups, name[1:]) in columns:
+            continue  # It says which steps have the entry of that name.
+        has = columns.get((*groups, f"_{name}"))
+        for row in range(len(slots)) if has is None else np.flatnonzero(has):
+            place = infos[row]
+            for group in groups:
+                place = place.setdefault(group, {})
+            place[name] = values[row]
+    return np.array(infos)

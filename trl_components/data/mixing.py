@@ -7,6 +7,7 @@ from tensordict import TensorDictBase
 
 from trl_components.data.buffer import ReplayBuffer
 from trl_components.errors import InputError
+from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
 
 _BATCHES_PER_GATHER = 20
 
@@ -67,21 +68,22 @@ def _indexed(rows: TensorDictBase, name: str) -> TensorDictBase:
 
 def _alike(parts: list[TensorDictBase]) -> list[TensorDictBase]:
     """The parts with one layout. What a plain one-step sample leaves unsaid is filled in."""
-    present = {key for part in parts for key in part.keys()}  # noqa: SIM118
-    span = max((p["n_step", "rewards"].shape[-1] for p in parts if "n_step" in p), default=0)
+    present = {key for part in parts for key in part.keys(True)}
+    span = max((p[STEP_REWARDS].shape[-1] for p in parts if STEP_REWARDS in p), default=0)
     for part in parts:
         reward = part["next", "reward"].reshape(len(part), -1).float()
         usual = {
             "steps_to_next_obs": torch.ones_like(reward[:, 0], dtype=torch.long),
-            "priority_weight": torch.ones(len(part)),
+            "priority_weight": torch.ones_like(reward[:, 0]),
             "one_step": part["next"].copy(),
-            "n_step": {"rewards": reward, "gamma": torch.ones_like(reward[:, 0])},
+            STEP_REWARDS: reward,
+            STEP_GAMMA: torch.ones_like(reward[:, 0]),
         }
         if "steps_to_next_obs" in part:
             del usual["one_step"]  # Its `next` is further away.
-        part.update({key: usual[key] for key in (present & usual.keys()) - set(part.keys())})
+        part.update({key: x for key, x in usual.items() if key in present and key not in part})
         if span:
-            rewards = part["n_step", "rewards"]
-            part["n_step", "rewards"] = torch.nn.functional.pad(rewards, (0, span - len(rewards.T)))
+            rewards = part[STEP_REWARDS]
+            part[STEP_REWARDS] = torch.nn.functional.pad(rewards, (0, span - rewards.shape[-1]))
     keys = sorted(set.intersection(*(set(part.keys(True, True)) for part in parts)), key=str)
     return [part.select(*keys) for part in parts]

@@ -9,8 +9,9 @@ from tensordict import TensorDictBase
 
 from trl_components import distributed
 from trl_components.errors import InputError
+from trl_components.spaces import STEP_REWARDS
 
-_REWARDS = (("next", "reward"), ("n_step", "rewards"))
+_REWARDS = (("next", "reward"), STEP_REWARDS)
 
 
 class RewardScaler:

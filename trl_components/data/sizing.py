@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import gymnasium as gym
@@ -12,18 +12,23 @@ import psutil
 import torch
 
 from trl_components.errors import InputError
-from trl_components.spaces import Entry
+from trl_components.spaces import Entry, Key
 
 _SMALLEST_SHARED_FRAME = 1_024
 """For a smaller image, in bytes, finding its twin costs more than storing it twice."""
 
 
-def frame_stacks(entries: Sequence[Entry], *, stack: int) -> dict[str, int]:
-    """`ReplayStorage`'s `frames`, for an environment that stacks `stack` observations."""
+def frame_stacks(
+    entries: Sequence[Entry], *, stack: int, images: Collection[Key] = ()
+) -> dict[str, int]:
+    """`ReplayStorage`'s `frames`, for an environment that stacks `stack` observations.
+
+    `images` are entries that are read as images, though they are stored as vectors.
+    """
     return {
         entry.key: stack if entry.space.shape[0] == stack else 1
         for entry in entries
-        if entry.kind == "image" and isinstance(entry.key, str)
+        if (entry.kind == "image" or entry.key in images) and isinstance(entry.key, str)
         if math.prod(entry.space.shape) >= _SMALLEST_SHARED_FRAME
     }
 

@@ -15,6 +15,7 @@ from trl_components.data.allocation import Allocator
 from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns
 from trl_components.data.hindsight import Hindsight
 from trl_components.errors import InputError
+from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
 
 Entries = dict[tuple[str, ...], Tensor]
 
@@ -31,7 +32,7 @@ class ReplayStorage(TensorStorage):
             step. `next` is the last step's, its reward is the discounted sum, and
             `steps_to_next_obs` is their number.
         gamma: the discount of that sum. Samples also hold it and the steps' rewards, under
-            `n_step`, so our losses use their own gamma throughout if it differs.
+            `collector`, so our losses use their own gamma throughout if it differs.
         one_step: with n-step, also give the first step's `next` under `one_step`.
         hindsight: a `GoalHindsight` or an `InstructionHindsight`.
         frames: for each image entry whose frames are to be kept once, how many frames its first
@@ -162,8 +163,8 @@ class ReplayStorage(TensorStorage):
             entries = self._read(slots, windows[np.arange(len(slots)), _first_or_last(last)])
             entries["steps_to_next_obs",] = steps
             spanned = torch.arange(self.n_step, device=steps.device) < steps[:, None]
-            entries["n_step", "rewards"] = torch.where(spanned, rewards, 0.0).float()
-            entries["n_step", "gamma"] = torch.full(steps.shape, self._gamma, device=steps.device)
+            entries[STEP_REWARDS] = torch.where(spanned, rewards, 0.0).float()
+            entries[STEP_GAMMA] = torch.full(steps.shape, self._gamma, device=steps.device)
             _set_outcome(entries, "next", returns, ended.gather(1, steps[:, None] - 1))
             if self._one_step:
                 following = [path for path in stored.tensors if path[0] == "next"]

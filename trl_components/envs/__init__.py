@@ -1,4 +1,4 @@
-"""The Gymnasium side. Importing this registers trl/LanguageReach-v0 and trl/Catch-v0."""
+"""The Gymnasium side. Importing this registers our own environments, under trl/."""
 
 from trl_components.envs.changes import change_env
 from trl_components.envs.distractors import Distractors

@@ -1,10 +1,15 @@
 """Making an environment from its id, with errors that name the fix."""
 
+import contextlib
 import importlib
+import pkgutil
 import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from trl_components.envs.games import ATARI_DEFAULTS, FreshMinAtar, prepare_atari
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
@@ -12,6 +17,7 @@ from trl_components.errors import InputError, import_extra, missing_extra, sugge
 gym.register(
     "trl/LanguageReach-v0", "trl_components.envs.reach:LanguageReach", max_episode_steps=20
 )
+gym.register("trl/BitFlip-v0", "trl_components.envs.bit_flip:BitFlip")
 gym.register("trl/Catch-v0", "trl_components.envs.catch:Catch")
 
 # (ids, the module that registers them, the extra that installs it)
@@ -21,26 +27,88 @@ _FAMILIES = [
     (r"MiniGrid-|BabyAI-", "minigrid", "minigrid"),
     (r"Fetch|Hand[A-Z]|Adroit|PointMaze|AntMaze|FrankaKitchen", "gymnasium_robotics", "robotics"),
     (r"Panda(?!NL)\w+-v3", "panda_gym", "panda"),
+    (r"dm_control/", "shimmy", "dm_control"),
+    (r"parking-|highway-|merge-v|roundabout-v|intersection-v|racetrack-", "highway_env", "highway"),
+    (r"popgym-", "popgym", "popgym"),
 ]
 
 
 def make_env(env_id: str, **kwargs: Any) -> gym.Env:
-    """`gymnasium.make`, which also takes ids of the form `module:Name-v0`.
+    """`gymnasium.make`, which also takes `module:Name-v0`, and `module:Class` for any class.
 
     It imports the package behind a well-known id. An Atari game comes prepared as for Rainbow,
-    without sticky actions unless `repeat_action_probability` is given.
+    without sticky actions unless `repeat_action_probability` is given. Gymnasium's checker is off
+    by default, since collectors check every step themselves.
     """
     name = env_id.rpartition(":")[2]
-    try:
-        _register(env_id, name)
+    with _explaining(env_id, kwargs):
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
-        env = gym.make(env_id, **({**ATARI_DEFAULTS, **kwargs} if atari else kwargs))
+        usual = {"disable_env_checker": True, **(ATARI_DEFAULTS if atari else {})}
+        # A copy, since an environment may change what it is given.
+        env = gym.make(_found(env_id), **{**usual, **_copied(kwargs)})
         return prepare_atari(env) if atari else FreshMinAtar(env) if "MinAtar/" in name else env
+
+
+def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
+    """The environment's own vector implementation."""
+    with _explaining(env_id, kwargs):
+        found = _found(env_id)
+        return gym.make_vec(found, num_envs, "vector_entry_point", **_copied(kwargs))
+
+
+def wrapped(
+    make: Callable[..., Any], wrappers: Sequence[tuple[str, Mapping[str, Any]]], **options: Any
+) -> Any:
+    """What `make` gives, inside each `module:Name` with its arguments, the first innermost."""
+    env = make(**options)
+    for name, arguments in wrappers:
+        try:
+            wrapper = pkgutil.resolve_name(name)
+        except (ImportError, AttributeError, ValueError) as error:
+            env.close()
+            raise InputError(
+                f"There is no wrapper {name!r}. Write module:Name. ({error})"
+            ) from error
+        try:
+            env = wrapper(env, **_copied(arguments))
+        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
+            env.close()
+            raise InputError(
+                f"Cannot apply {name} with the arguments {arguments}: {error}"
+            ) from error
+    return env
+
+
+def _copied(value: Any) -> Any:
+    """New dicts, lists and arrays. Any other object, such as a connection, is passed as it is."""
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) in (list, tuple):
+        return type(value)(map(_copied, value))
+    return {name: _copied(x) for name, x in value.items()} if type(value) is dict else value
+
+
+def _found(env_id: str) -> Any:
+    """The id, once its module has registered it, or a specification of the class that it names."""
+    module, _, name = env_id.rpartition(":")
+    _register(env_id, name)
+    made = getattr(importlib.import_module(module), name, None) if module else None
+    if name in gym.registry or not callable(made):
+        return env_id
+    is_vector = isinstance(made, type) and issubclass(made, gym.vector.VectorEnv)
+    return EnvSpec(name, **{"vector_entry_point" if is_vector else "entry_point": made})
+
+
+@contextlib.contextmanager
+def _explaining(env_id: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
+    name = env_id.rpartition(":")[2]
+    try:
+        yield
     except InputError:
         raise
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv) as error:
         hint = suggest(name, gym.registry)
-        hint = hint or " For your own, write the module that registers it: module:Name-v0."
+        hint = hint or " For your own, write module:Class, or module:Name-v0 if it is registered."
         raise InputError(f"There is no environment {env_id!r}.{hint}") from error
     except (gym.error.DependencyNotInstalled, ImportError) as error:
         if re.search(r"mujoco", str(error), re.IGNORECASE):
@@ -63,6 +131,8 @@ def _register(env_id: str, name: str) -> None:
         return
     for pattern, module, extra in _FAMILIES:
         if re.match(pattern, name):
+            if extra == "dm_control":  # Without it, Shimmy would register nothing, in silence.
+                import_extra("dm_control", env_id, extra)
             imported = import_extra(module, env_id, extra)
             if extra == "minatar" and "MinAtar/Breakout-v1" not in gym.registry:
                 imported.register_envs()

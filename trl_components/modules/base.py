@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from trl_components.errors import InputError
 from trl_components.spaces import Key, Observation
@@ -75,3 +77,8 @@ def share_text(policy: nn.Module, key: str | None, vocabulary: Vocabulary) -> No
         vars(policy)["vocabulary"] = vocabulary
     if declared.key is None and key is not None:
         vars(policy)["text_key"] = key
+
+
+def is_tracing() -> bool:
+    """Whether operations are being recorded, so that no value may be read."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None

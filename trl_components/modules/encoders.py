@@ -1,6 +1,7 @@
 """The encoder that an observation space implies."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 
 from trl_components.errors import InputError
 from trl_components.modules.base import Encoder
-from trl_components.modules.images import SMALL_IMAGE, ImageEncoder, ImageLayout
+from trl_components.modules.images import SMALL_IMAGE, Channels, ImageEncoder, ImageLayout
 from trl_components.modules.normalizer import ObservationNormalizer
 from trl_components.modules.recurrent import InstructionEncoder
-from trl_components.spaces import Entry, Observation, Space, as_space, observation_entries
+from trl_components.spaces import Entry, Key, Observation, Space, as_space, observation_entries
 from trl_components.text import Vocabulary
 
 
@@ -29,6 +30,9 @@ class ObservationEncoder(Encoder):
             text mission for MiniGrid's symbols.
         vocabulary: for text. By default a new one.
         text_key: an entry that holds token ids, with 0 for padding.
+        images: the keys of further entries to read as images. A uint8 or boolean `Box` with three
+            axes or more always is one.
+        channels: as for `ImageEncoder`.
     """
 
     ignores_padding = True
@@ -46,12 +50,19 @@ class ObservationEncoder(Encoder):
         trunk: str = "auto",
         vocabulary: Vocabulary | None = None,
         text_key: str | None = None,
+        images: Sequence[Key] = (),
+        channels: Channels = "auto",
     ) -> None:
         observation_space = as_space(observation_space)
         entries = observation_entries(observation_space, text_key)
         super().__init__([entry.key for entry in entries], 0)
         self.observation_space, self.entries, self.text_key = observation_space, entries, text_key
         self.normalizer, self._trunk = normalizer, trunk
+        self._images, self._channels = list(images), channels
+        if unknown := [key for key in images if key not in self.in_keys]:
+            raise InputError(
+                f"There is no entry {unknown[0]!r} to read as an image: {self.in_keys}."
+            )
         has_text = any(entry.kind == "text" for entry in entries)
         self.vocabulary = (vocabulary or Vocabulary()) if has_text else None
         parts = [self._part(entry) for entry in entries]
@@ -59,7 +70,7 @@ class ObservationEncoder(Encoder):
         self.out_features = sum(part.out_features for part in parts)
 
     def _part(self, entry: Entry) -> Any:
-        if entry.kind == "vector":
+        if entry.kind == "vector" and entry.key not in self._images:
             return _Flatten(entry.space.shape)
         if entry.kind == "category":
             return OneHot(entry.space)
@@ -67,10 +78,12 @@ class ObservationEncoder(Encoder):
             return InstructionEncoder(self.vocabulary.size)
         if entry.kind == "tokens":
             return InstructionEncoder(token_count(entry))
-        small = ImageLayout(entry.space).height < SMALL_IMAGE
+        small = (
+            entry.kind == "image" and ImageLayout(entry.space, self._channels).height < SMALL_IMAGE
+        )
         is_minigrid = small and any(other.path == ("mission",) for other in self.entries)
         trunk = "symbols" if self._trunk == "auto" and is_minigrid else self._trunk
-        return ImageEncoder(entry.space, trunk=trunk, key=entry.key)
+        return ImageEncoder(entry.space, trunk=trunk, key=entry.key, channels=self._channels)
 
     @property
     def images(self) -> list[ImageEncoder]:
@@ -84,6 +97,8 @@ class ObservationEncoder(Encoder):
             trunk=self._trunk,
             vocabulary=self.vocabulary,
             text_key=self.text_key,
+            images=self._images,
+            channels=self._channels,
         )
         for position, part in enumerate(self.parts):
             if isinstance(part, ImageEncoder):
@@ -93,7 +108,7 @@ class ObservationEncoder(Encoder):
     def encode(self, observation: Observation) -> Tensor:
         features = []
         for entry, part in zip(self.entries, self.parts, strict=True):
-            if entry.kind == "image":
+            if isinstance(part, ImageEncoder):
                 features.append(part.encode(observation))
             elif entry.kind == "vector" and self.normalizer is not None:
                 features.append(part(self.normalizer(entry.key, observation[entry.key])))
@@ -109,7 +124,22 @@ class ObservationEncoder(Encoder):
             "trunk": trunks.pop() if len(trunks) == 1 else self._trunk,
             "vocabulary": self.vocabulary and self.vocabulary.state_dict(),
             "text_key": self.text_key,
+            "images": self._images,
+            "channels": self._channels,
         }
+
+    def explain(self) -> list[str]:
+        """How each entry is read, in words."""
+        lines = []
+        for entry, part in zip(self.entries, self.parts, strict=True):
+            how = {"category": "one-hot", "vector": "a vector"}.get(entry.kind, "words, by a GRU")
+            if isinstance(part, ImageEncoder):
+                size, channels = f"{part.layout.height} x {part.layout.width}", part.layout.channels
+                how = f"an image of {size} with {channels} channels, by the {part.trunk} trunk"
+            elif entry.kind == "vector" and len(entry.space.shape) > 1:
+                how = f"{part.out_features:,} flat numbers, not as an image"
+            lines.append(f"{entry.name} {list(entry.space.shape or ())} is read as {how}.")
+        return lines
 
     @classmethod
     def from_description(cls, space: spaces.Space, options: dict[str, Any]) -> "ObservationEncoder":
@@ -125,6 +155,7 @@ class ObservationEncoder(Encoder):
             trunk=options["trunk"],
             vocabulary=vocabulary,
             text_key=options["text_key"],
+            **{name: options[name] for name in ("images", "channels") if name in options},
         )
 
 
@@ -134,7 +165,7 @@ def token_count(entry: Entry) -> int:
     if len(space.shape) != 1 or np.max(largest) >= 1_000_000:
         raise InputError(
             f"Token ids need a one-dimensional space whose upper bound is the largest id, below "
-            f"a million. {entry.path[0]!r} is {space}."
+            f"a million. {entry.name!r} is {space}."
         )
     return int(np.max(largest)) + 1
 

@@ -1,5 +1,6 @@
 """Value heads: what a critic's outputs mean, and how they learn."""
 
+import warnings
 from collections.abc import Callable
 from typing import Literal
 
@@ -50,6 +51,9 @@ class ValueHead(nn.Module):
         """Numbers [...] to log, from the arguments of `target`."""
         return {}
 
+    def advise(self) -> None:
+        """Give any warnings. `Learner.metrics` calls this, so it may wait for the device."""
+
 
 class ScalarHead(ValueHead):
     """One number, with a squared, absolute or Huber error."""
@@ -77,20 +81,41 @@ class CategoricalHead(ValueHead):
     """
 
     support: Tensor
+    reach: Tensor
 
     def __init__(self, atoms: int = 101, v_min: float = -5.0, v_max: float = 5.0) -> None:
         if atoms < 2 or v_min >= v_max:
             raise InputError("A support needs two atoms or more, and v_min < v_max.")
         super().__init__(atoms)
-        self.v_min, self.v_max = v_min, v_max
+        self.v_min, self.v_max, self._advised = v_min, v_max, set[str]()
         self.register_buffer("support", torch.linspace(v_min, v_max, atoms), persistent=False)
+        # The lowest and the highest expected target so far.
+        self.register_buffer("reach", torch.tensor([float(v_min), v_max]), persistent=False)
 
     def value(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1)
 
     def target(self, following: Tensor, backup: Backup) -> Tensor:
         atoms = backup(self.support.expand_as(following))
-        return functional.project_categorical(atoms, following.softmax(-1), self.support)
+        masses = following.softmax(-1)
+        expected, (lowest, highest) = (atoms * masses).sum(-1).detach(), self.reach
+        self.reach.copy_(
+            torch.stack([lowest.minimum(expected.min()), highest.maximum(expected.max())])
+        )
+        return functional.project_categorical(atoms, masses, self.support)
+
+    def advise(self) -> None:
+        """Warn if a target has been far outside the support, where all returns look the same."""
+        (lowest, highest), margin = self.reach.tolist(), 0.1 * (self.v_max - self.v_min)
+        sides = ("v_min", self.v_min, lowest), ("v_max", self.v_max, highest)
+        for name, limit, value in sides:
+            if abs(value - limit) > margin and name not in self._advised:
+                self._advised.add(name)
+                warnings.warn(
+                    f"A return of {value:.4g} was cut to {name}={limit:g}, and the critic cannot "
+                    f"tell such returns apart. Widen {name}, or set normalize_rewards=bounded.",
+                    stacklevel=1,
+                )
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         return -(target * outputs.log_softmax(-1)).sum(-1)

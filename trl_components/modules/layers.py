@@ -147,6 +147,7 @@ class ActionScale(nn.Module):
     high: Tensor
     center: Tensor
     half_range: Tensor
+    divisor: Tensor
 
     def __init__(self, space: Space) -> None:
         super().__init__()
@@ -158,6 +159,9 @@ class ActionScale(nn.Module):
         self.register_buffer("high", high, persistent=False)
         self.register_buffer("center", (high + low) / 2, persistent=False)
         self.register_buffer("half_range", (high - low) / 2, persistent=False)
+        # A dimension with one allowed value is 0 in [-1, 1].
+        divisor = torch.where(high > low, self.half_range, 1.0)
+        self.register_buffer("divisor", divisor, persistent=False)
 
     def to_env(self, unit: Tensor) -> Tensor:
         action = unit if len(self.shape) == 1 else unit.reshape(unit.shape[:-1] + self.shape)
@@ -167,5 +171,5 @@ class ActionScale(nn.Module):
         return torch.addcmul(self.center, action, self.half_range).clamp(self.low, self.high)
 
     def to_unit(self, action: Tensor) -> Tensor:
-        unit = action if self.is_unit else (action - self.center) / self.half_range
+        unit = action if self.is_unit else (action - self.center) / self.divisor
         return unit.reshape(*unit.shape[: unit.ndim - len(self.shape)], self.size)

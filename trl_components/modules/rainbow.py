@@ -18,7 +18,7 @@ from trl_components.modules.backbones import (
 )
 from trl_components.modules.base import Encoder
 from trl_components.modules.heads import CategoricalHead
-from trl_components.spaces import Observation, Space
+from trl_components.spaces import ACTION_MASK, Observation, Space
 
 
 class NoisyLinear(nn.Module):
@@ -64,6 +64,8 @@ class _Stream(nn.Module):
 
 class RainbowNetwork(Actor):
     """A distribution of returns for each action. It explores by its weight noise.
+
+    It never chooses an action for which the input's `action_mask` [..., actions] is 0.
 
     Args:
         encoder: an `Encoder`, or an observation space or spec to build the default one from.
@@ -132,4 +134,7 @@ class RainbowNetwork(Actor):
         return self.head.value(self.logits(observation, noisy))
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
-        return self.q_values(observation, explore).argmax(-1) + self.first_action
+        values, mask = self.q_values(observation, explore), observation.get(ACTION_MASK, None)
+        if mask is not None and mask.shape[-1:] == values.shape[-1:]:
+            values = values.masked_fill(mask == 0, -math.inf)
+        return values.argmax(-1) + self.first_action

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from trl_components.modules.base import is_tracing
 from trl_components.text import PADDING
 
 
@@ -19,7 +19,7 @@ class InstructionEncoder(nn.Module):
 
     def forward(self, tokens: Tensor) -> Tensor:
         cell, linear = self.cell, nn.functional.linear
-        if tokens.is_cpu and not _is_tracing():  # Padding changes nothing, and takes time.
+        if tokens.is_cpu and not is_tracing():  # Padding changes nothing, and takes time.
             used = tokens.reshape(-1, tokens.shape[-1]).any(0).nonzero()
             tokens = tokens[..., : int(used[-1]) + 1 if len(used) else 1]
         by_time = tokens.movedim(-1, 0)
@@ -32,10 +32,6 @@ class InstructionEncoder(nn.Module):
             stepped = new + torch.sigmoid(x_keep + h_keep) * (state - new)
             state = torch.where(is_real.unsqueeze(-1), stepped, state)
         return state
-
-
-def _is_tracing() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None
 
 
 class InstructionWriter(nn.Module):

@@ -11,7 +11,7 @@ from torchrl.objectives import LossModule
 
 from trl_components import functional
 from trl_components.errors import InputError
-from trl_components.modules import Encoder
+from trl_components.modules import Encoder, ImageEncoder
 from trl_components.modules.images import ImageLayout
 from trl_components.objectives.base import Reduction, TransitionLoss
 from trl_components.spaces import Key
@@ -82,7 +82,10 @@ class AuxiliaryLoss(TransitionLoss):
             raise InputError(
                 "An auxiliary loss needs an encoder of one image, and its image_space."
             )
-        self.encoder, self.layout, self.shift = encoder, ImageLayout(image_space), shift
+        self.encoder, self.shift = encoder, shift
+        self.layout = (
+            encoder.layout if isinstance(encoder, ImageEncoder) else ImageLayout(image_space)
+        )
         self.out_keys = [f"loss_{self.name}"]
 
     @property

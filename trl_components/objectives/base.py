@@ -13,7 +13,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
 from trl_components.objectives import weights
-from trl_components.spaces import Key
+from trl_components.spaces import STEP_GAMMA, STEP_REWARDS, Key
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -133,11 +133,11 @@ class BootstrapLoss(TransitionLoss):
             self.gamma, terminated, None if steps is None else steps.reshape(shape)
         )
         reward = batch["next", keys.reward].reshape(shape).float()
-        if keys.reward == "reward" and (window := batch.get("n_step", None)) is not None:
+        if keys.reward == "reward" and (rewards := batch.get(STEP_REWARDS, None)) is not None:
             # Replay summed with its own gamma. Adding the difference keeps any change that was
             # made to the reward since, and adds exactly zero if the two agree.
-            delays = torch.arange(window["rewards"].shape[-1], device=reward.device)
-            change = self.gamma**delays - window["gamma"].unsqueeze(-1) ** delays
-            differs = (window["gamma"] != self.gamma).unsqueeze(-1)
-            reward = reward + (window["rewards"] * change * differs).sum(-1)
+            delays = torch.arange(rewards.shape[-1], device=reward.device)
+            change = self.gamma**delays - batch[STEP_GAMMA].unsqueeze(-1) ** delays
+            differs = (batch[STEP_GAMMA] != self.gamma).unsqueeze(-1)
+            reward = reward + (rewards * change * differs).sum(-1)
         return reward, discount

@@ -18,7 +18,7 @@ class RainbowLoss(BootstrapLoss):
 
     With d = gamma^n (1 - terminated), support z, and p' from the target network:
 
-        a*          = argmax_a sum_i z_i p_i(s', a)
+        a*          = argmax_a sum_i z_i p_i(s', a), among those that the next `action_mask` allows
         m           = p'(s', a*) at the atoms r + d z, projected onto z
         loss_qvalue = -sum_i m_i log p_i(s, a)
 

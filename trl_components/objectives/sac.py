@@ -169,4 +169,4 @@ class SACLoss(ActorCriticLoss):
             action = distribution.rsample()
             log_prob = distribution.log_prob(action)
         log_prob = log_prob.reshape(*batch.batch_size, -1).sum(-1)
-        return action, log_prob + self.scale.half_range.log().sum()
+        return action, log_prob + self.scale.divisor.log().sum()

@@ -138,7 +138,9 @@ class TD7Loss(BootstrapLoss):
                 raise InputError("TD7 needs one-step pairs. Give the storage one_step=True.")
             following = batch["one_step" if "one_step" in batch else "next"]
             state, goal = encoder.encode(batch), self.embedding.of_state(encoder.encode(following))
-        unit = (2 * (action - self.low) / (self.high - self.low) - 1).reshape(*batch.shape, -1)
+        unit = (
+            (2 * action - self.high - self.low) / (self.high - self.low).clamp(min=1e-30)
+        ).reshape(*batch.shape, -1)
         return (
             (self.embedding.of_action(self.embedding.of_state(state), unit) - goal)
             .square()

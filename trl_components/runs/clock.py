@@ -1,7 +1,9 @@
 """Timing a run across resumes."""
 
+import contextlib
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -29,6 +31,12 @@ class Clock:
     def skip(self) -> None:
         """The time since the last call was not training."""
         self._mark = time.perf_counter()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._mark += time.perf_counter() - start
 
     def count(self, steps: int, compile_seconds: float) -> None:
         """The time since the last call trained on `steps`, apart from `compile_seconds`."""

@@ -22,7 +22,11 @@ class Position:
     own_frames: int = 0
     """The steps of a loop without a collector."""
     recorded: Row = dataclasses.field(default_factory=dict)
+    measured: Row = dataclasses.field(default_factory=dict)
+    """What hooks have returned, and is to be logged at the end of this round."""
     latest: Row = dataclasses.field(default_factory=dict)
+    waiting: list[str] = dataclasses.field(default_factory=list)
+    """Hooks that are due, and wait for a single instance's episode to end."""
 
 
 class Counter:

@@ -11,7 +11,7 @@ from trl_components.errors import RunError, import_extra
 from trl_components.modules.actors import act
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
-from trl_components.spaces import Entry, Key
+from trl_components.spaces import ACTION_MASK, Entry, Key
 
 _TRIAL_ROWS = 64
 
@@ -32,7 +32,7 @@ def export_policy(policy: Policy, path: str | Path) -> list[str]:
     gives a `torch.export` program.
     """
     path = Path(path).expanduser()
-    entries = [entry for entry in policy.entries if entry.key in policy.in_keys]
+    entries = [entry for entry in policy.entries if entry.key in (*policy.in_keys, ACTION_MASK)]
     names = [entry.key if isinstance(entry.key, str) else ".".join(entry.key) for entry in entries]
     module = _Positional(policy, [entry.key for entry in entries]).eval()
     trials = tuple(_trial_rows(entry, policy) for entry in entries)

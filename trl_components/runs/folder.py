@@ -1,15 +1,13 @@
 """The files of a run folder, and who may write them."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import yaml
-
 from trl_components.errors import InputError
 from trl_components.runs.formats import FORMAT_VERSION, check_version, write_text
+from trl_components.yaml_files import dump_yaml, plain, read_yaml
 
 if TYPE_CHECKING:
     from filelock import BaseFileLock
@@ -75,19 +73,17 @@ class RunFolder:
 
     def write_config(self, config: dict[str, Any]) -> None:
         stored = {"format_version": FORMAT_VERSION, **config}
-        write_text(
-            self.config, yaml.dump(stored, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-        )
+        write_text(self.config, dump_yaml(stored))
 
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise InputError(f"{self.path} is not a run folder: it has no config.yaml.")
-        try:
-            config = yaml.safe_load(self.config.read_bytes())
-        except yaml.YAMLError as error:
-            raise InputError(f"{self.config} is not valid YAML: {error}") from error
-        version = config.pop("format_version", None) if isinstance(config, dict) else None
+        config = plain(read_yaml(self.config))
+        version = config.pop("format_version", None)
         check_version(version, self.config)
+        if version == 1:  # It wrote text such as (1, 2) without quotes.
+            config = from_first_config(plain(read_yaml(self.config), tuples=False))
+            del config["format_version"]
         return config
 
     def write_summary(self, summary: dict[str, Any]) -> None:
@@ -100,36 +96,20 @@ class RunFolder:
             return None
         try:
             summary = json.loads(self.summary.read_bytes())
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(f"{self.summary} is not valid JSON: {error}") from error
+        if not isinstance(summary, dict):
+            raise InputError(f"{self.summary} is no summary: it should hold names and values.")
         check_version(summary.get("format_version"), self.summary)
         return summary
 
 
-class ConfigLoader(yaml.SafeLoader):
-    """Reads 1e5 as a number and a date as text, and refuses a name that is given twice."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if key.tag == self.DEFAULT_SCALAR_TAG and key.value in seen:
-                problem = f"found duplicate key {key.value}"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text that `ConfigLoader` would take for a number."""
-
-
-ConfigLoader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-for _side in (ConfigLoader, _Dumper):
-    _side.add_implicit_resolver(
-        "tag:yaml.org,2002:float",
-        re.compile(r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"),
-        list("-+0123456789."),
-    )
+def from_first_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 read any `instruction` as token ids, and only arrays of bytes as images."""
+    if "text" not in config or "trunk" not in config:
+        return config
+    images: dict[str, Any] = {} if config["trunk"] == "auto" else {"images": {"entries": []}}
+    return {**config, "text": {**config["text"], "float_ids": True}, **images}
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

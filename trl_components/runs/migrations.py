@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_components.runs.files import load_tree, stored_version
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.folder import RunFolder, from_first_config
 
 Tree = dict[str, Any]
 
@@ -12,7 +12,7 @@ Tree = dict[str, Any]
 def load_checkpoint(path: Path) -> Tree:
     state = load_tree(path)
     if stored_version(path) == 1:
-        state["position"] |= {"reported_updates": 0, "own_frames": 0, "latest": {}}
+        state["config"] = from_first_config(state["config"])
         state["clock"]["cpu_s"] = float("nan")  # It was not measured.
     return state
 

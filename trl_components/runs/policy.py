@@ -1,6 +1,7 @@
 """Saved policies."""
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,10 @@ from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from trl_components.collectors.acting import ActionSource, stack_observations
+from trl_components.envs.edge import Edge, Wanted, read_mask
 from trl_components.errors import InputError
 from trl_components.modules.actors import act
 from trl_components.modules.base import text_use
@@ -22,7 +25,7 @@ from trl_components.modules.packnet import weights_of
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.migrations import from_first_checkpoint, load_stored_policy
 from trl_components.runs.saving import Tree, interface_of
-from trl_components.spaces import Entry, Key, observation_entries, space_from_json
+from trl_components.spaces import ACTION_MASK, Entry, Key, mask_entry, space_from_json
 from trl_components.text import Vocabulary
 
 
@@ -46,17 +49,25 @@ class Policy(TensorDictModuleBase):
         self.vocabulary = text_use(actor).vocabulary or Vocabulary()
         if interface.get("vocabulary"):
             self.vocabulary.load_state_dict(interface["vocabulary"])
+        self._has_info_mask = interface.get("has_info_mask", False)
+        self.observation_statistics = tree_map_only(
+            torch.Tensor, np.asarray, interface.get("observation_statistics", [])
+        )
         stored = [interface.get(name) for name in ("observation_space", "action_space")]
         found: list[Any] = [each and space_from_json(each) for each in stored]
         self.observation_space, self.action_space = found
 
     @functools.cached_property
-    def entries(self) -> list[Entry]:
+    def _edge(self) -> Edge:
         if self.observation_space is None:
             raise InputError(
                 "This run did not store its spaces, so call the policy on a TensorDict."
             )
-        return observation_entries(self.observation_space, self.text_key)
+        return Edge(self.observation_space, self.action_space, Wanted(self.text_key))
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._edge.entries + ([mask_entry(self.action_space)] if self._has_info_mask else [])
 
     @functools.cached_property
     def _critics(self) -> tuple[nn.Module | None, float]:
@@ -65,16 +76,31 @@ class Policy(TensorDictModuleBase):
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.set("action", act(self.actor, tensordict, explore=False))
 
-    def act(self, observation: Any, *, deterministic: bool = True) -> Any:
+    def act(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
         """Take a raw Gymnasium observation, and return what `env.step` takes.
 
         A batch, as a list of observations or as a vector environment gives it, gets an array of
         actions. With `deterministic=False` the actor samples, from torch's generator.
+        `action_mask` is for an environment that gives its mask in info.
         """
         arrays, count = self._read(observation)
+        if action_mask is not None:
+            if not isinstance(self.action_space, spaces.Discrete):
+                raise InputError("Only discrete actions have a mask.")
+            masks, entry = (
+                [action_mask] if count is None else action_mask,
+                mask_entry(self.action_space),
+            )
+            arrays[ACTION_MASK] = np.array([read_mask(entry, mask) for mask in masks])
+        elif self._has_info_mask:
+            raise InputError(
+                "This policy was trained with masks: pass action_mask=info['action_mask']."
+            )
+        if action_mask is not None and not arrays[ACTION_MASK].any(-1).all():
+            raise InputError("action_mask allows no action.")
         source = ActionSource(self.actor, self.action_space, explore=not deterministic)
         with source.acting():
-            actions = source.from_policy(arrays, count or 1)
+            actions = source.choose(arrays, count or 1).actions
         if count is not None:
             return actions
         is_discrete = isinstance(self.action_space, spaces.Discrete)
@@ -112,30 +138,51 @@ class Policy(TensorDictModuleBase):
 
     def _read(self, observation: Any) -> tuple[dict[Key, np.ndarray], int | None]:
         """The entries with a batch axis, and its length, which is None for one observation."""
-        entries = self.entries
+        edge = self._edge
         try:
-            rows, count = _rows(entries, observation)
+            singles = _unbatched(observation, self.observation_space, edge.entries)
+            rows = [edge.read(each) for each in ([observation] if singles is None else singles)]
+            if not rows:
+                raise ValueError("The batch is empty.")
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(
                 f"The policy takes one observation of {self.observation_space}, or a batch of "
-                f"them. ({error!r})"
+                f"them. {error}"
             ) from error
-        return stack_observations(entries, rows, self.vocabulary), count
+        arrays = stack_observations(edge.entries, rows, self.vocabulary)
+        return arrays, None if singles is None else len(rows)
 
 
-def _rows(entries: list[Entry], observation: Any) -> tuple[list[list[Any]], int | None]:
-    if entries[0].path and isinstance(observation, list):
-        rows = [[entry.read(each) for entry in entries] for each in observation]
-    else:
-        found = [functools.reduce(lambda x, name: x[name], e.path, observation) for e in entries]
-        shape = () if entries[0].kind == "text" else entries[0].space.shape
-        if np.ndim(found[0]) <= len(shape):
-            return [[entry.read(observation) for entry in entries]], None
-        columns = [map(entry.convert, values) for entry, values in zip(entries, found, strict=True)]
-        rows = [list(row) for row in zip(*columns, strict=True)]
-    if not rows:
-        raise ValueError("the batch is empty")
-    return rows, len(rows)
+def _unbatched(observation: Any, space: spaces.Space, entries: list[Entry]) -> list[Any] | None:
+    """The observations of a batch, or None if this is a single one."""
+
+    def is_single(candidate: Any, axes: int = 0) -> bool:
+        try:
+            found = [functools.reduce(operator.getitem, x.path, candidate) for x in entries]
+            shapes = [() if entry.kind == "text" else entry.space.shape for entry in entries]
+            return all(
+                np.ndim(x) == len(shape) + axes for x, shape in zip(found, shapes, strict=True)
+            )
+        except (KeyError, IndexError, TypeError, ValueError):
+            return False
+
+    def row(value: Any, inner: spaces.Space, index: int) -> Any:
+        if isinstance(inner, spaces.Dict):
+            return {name: row(value[name], each, index) for name, each in inner.items()}
+        if isinstance(inner, spaces.Tuple):
+            return tuple(row(value[i], each, index) for i, each in enumerate(inner))
+        return value[index]
+
+    if is_single(observation):
+        return None
+    if isinstance(observation, list) and all(map(is_single, observation)):
+        return observation
+    if not is_single(observation, axes=1):
+        return None  # Reading it will say what is wrong.
+    lengths = {len(functools.reduce(operator.getitem, x.path, observation)) for x in entries}
+    if len(lengths) > 1:
+        raise ValueError(f"Its entries have the lengths {sorted(lengths)}.")
+    return [row(observation, space, index) for index in range(lengths.pop())]
 
 
 def load_policy(

@@ -13,7 +13,7 @@ from torch import nn
 from torchrl.checkpoint import StopOnSignal
 
 from trl_components import distributed, protocols
-from trl_components.collectors import Evaluation
+from trl_components.collectors import Evaluation, GymCollector
 from trl_components.errors import InputError, Interrupted, NonFiniteError
 from trl_components.modules.packnet import TaskWeights
 from trl_components.runs import resuming, rows
@@ -197,6 +197,7 @@ class Run(Counter):
             self._position = Position(stage, steps, updates, self._clock.wall_s, steps, updates)
         parts = Parts(policy, collector, learner, control, score, probe, task_weights, others)
         self._parts, is_first, self._is_tracking = parts, not self._is_tracking, True
+        self._takes_turns = isinstance(collector, GymCollector) and collector.take_turns(self._turn)
         self._follow(parts.frames, lambda: learner.updates, parts.charged_steps)
         stored, self._stored = self._stored, None
         if stored is not None:
@@ -254,18 +255,32 @@ class Run(Counter):
         control = self._parts.control
         hooks = [(control.every, Run._play_control), *self._hooks] if control else self._hooks
         due, last = ([x for n, x in each if self.passed(n)] for each in (hooks, self._last_hooks))
-        row: Row = {}
         for hook in due:
-            self._parts.learner.check_finite()
-            row.update(rows.from_hook(hook(self)))
-            self._position.latest.update(row)
-            self._clock.skip()
+            if self._takes_turns and hook in _PLAYING.values():
+                self._position.waiting.append(hook.__name__)
+            else:
+                self._call(hook)
+                self._clock.skip()
+        row, self._position.measured = self._position.measured, {}
         if row or self.passed(self._log_every):
             self._log(row)
         self._close_round()
         for hook in last:
             hook(self)
         self._save_before_a_short_round()
+
+    def _call(self, hook: Hook) -> None:
+        self._parts.learner.check_finite()
+        measured = rows.from_hook(hook(self))
+        self._position.measured.update(measured)
+        self._position.latest.update(measured)
+
+    def _turn(self) -> None:
+        """The single instance is between two episodes, so the hooks that play it can have it."""
+        waiting, self._position.waiting = self._position.waiting, []
+        with self._clock.paused():
+            for name in dict.fromkeys(waiting):
+                self._call(_PLAYING[name])
 
     def _check_conditions(self) -> bool:
         """Note why the run is to stop, if it is. Returns whether a signal came to any process."""
@@ -374,3 +389,6 @@ class Run(Counter):
         }
         self._recorder.finish(summary)
         return summary
+
+
+_PLAYING: dict[str, Hook] = {hook.__name__: hook for hook in (Run._play_control, Run._evaluate)}

@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from gymnasium import spaces
 from torch import nn
+from torch.utils._pytree import tree_map_only
 
 from trl_components import protocols
 from trl_components.modules.base import text_use
@@ -40,7 +43,11 @@ def interface_of(actor: nn.Module, collector: protocols.Collector | None = None)
     """How raw observations reach the actor: as the collector passed them, or as it declares."""
     if collector is not None:
         sides = collector.observation_space, collector.action_space
-        return _interface(*sides, collector.text_key, collector.vocabulary)
+        statistics = getattr(collector, "observation_statistics", [])
+        return _interface(*sides, collector.text_key, collector.vocabulary) | {
+            "has_info_mask": any(x.kind == "info_mask" for x in getattr(collector, "entries", ())),
+            "observation_statistics": tree_map_only(np.ndarray, torch.tensor, statistics),
+        }
     observation_space = getattr(getattr(actor, "encoder", None), "observation_space", None)
     action_space, text = getattr(actor, "action_space", None), text_use(actor)
     if observation_space is None or action_space is None:

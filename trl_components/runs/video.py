@@ -7,10 +7,12 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trl_components.envs.normalizers import Normalizers
 from trl_components.errors import InputError, import_extra, missing_extra
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
 from trl_components.seeding import derive_seed
+from trl_components.spaces import ACTION_MASK
 
 MAX_FRAMES = 2_000
 
@@ -25,17 +27,20 @@ def record_video(make: Callable[..., gym.Env], policy: Policy, path: Path, seed:
     """Film the first evaluation episode, up to `MAX_FRAMES`. Returns the number of frames."""
     imageio = import_extra("imageio.v2", "Video", "video")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with make(render_mode="rgb_array") as env, atomic(path) as partial:
+    env = make(render_mode="rgb_array")
+    with env, Normalizers(env).held(policy.observation_statistics), atomic(path) as partial:
         fps = env.metadata.get("render_fps") or 30
         gif = path.suffix.lower() == ".gif"
         # Players slow down GIF frames shorter than 20 ms.
         options = {"duration": max(20, 1000 / fps), "loop": 0} if gif else {"fps": fps}
-        observation, _ = env.reset(seed=derive_seed(seed, 0))
+        observation, info = env.reset(seed=derive_seed(seed, 0))
         frames, done = 0, False
         with imageio.get_writer(partial, **options) as writer:
             while not done and frames < MAX_FRAMES:
                 writer.append_data(_frame(env))
-                observation, _, terminated, truncated, _ = env.step(policy.act(observation))
+                mask = info.get(ACTION_MASK) if policy.entries[-1].kind == "info_mask" else None
+                action = policy.act(observation, action_mask=mask)
+                observation, _, terminated, truncated, info = env.step(action)
                 frames, done = frames + 1, terminated or truncated
     return frames
 

@@ -8,9 +8,12 @@ from pydantic import Field
 from trl_components.errors import InputError
 from trl_components.settings.base import (
     Activation,
+    Atoms,
     AuxiliarySettings,
     Count,
     CountOrZero,
+    HERSettings,
+    Members,
     NonNegative,
     Number,
     OptimizerSettings,
@@ -19,22 +22,23 @@ from trl_components.settings.base import (
     Section,
     Settings,
     Share,
+    Widths,
 )
 
 
 @dataclass(kw_only=True)
 class NetworkSettings(Section):
-    hidden: list[Count] | None
+    hidden: Widths | None
     backbone: Literal["plain", "batch_norm", "residual"]
 
 
 @dataclass(kw_only=True)
 class CriticSettings(NetworkSettings):
-    members: Count
+    members: Members
     layer_norm: bool
     loss: Literal["l2", "l1", "smooth_l1"]
     head: Literal["scalar", "categorical", "quantile"]
-    atoms: Count
+    atoms: Atoms
     v_min: Number
     v_max: Number
 
@@ -117,14 +121,6 @@ class SACSettings(ActorCriticSettings):
             "entropy_multiplier": self.alpha.entropy_multiplier,
             "alpha_loss": self.alpha.loss,
         }
-
-
-@dataclass(kw_only=True)
-class HERSettings(Section):
-    strategy: Literal["future", "final", "episode", "none"]
-    probability: Share
-    ends_on_success: bool | Literal["auto"]
-    info_keys: list[str]
 
 
 @dataclass(kw_only=True)

@@ -1,17 +1,26 @@
 """A recipe's command line: Hydra's override grammar, and plain text where text is expected."""
 
 import argparse
+import ast
+import contextlib
 import dataclasses
+import itertools
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import QuotedString
 from hydra.errors import HydraException
 
-from trl_components.errors import InputError
+from trl_components.errors import InputError, brief
 from trl_components.settings.checking import setting_types
+from trl_components.yaml_files import MAX_DEPTH, Typed, parse_yaml
+
+MAX_SWEEP_RUNS, MAX_CHARACTERS = 10_000, 50_000
+_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 @dataclasses.dataclass
@@ -53,6 +62,7 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
         if not equals:
             fix = f"--config {override}" if name.endswith((".yaml", ".yml")) else "name=value"
             raise InputError(f"Cannot read the argument {override!r}. Write {fix}.")
+        _check_size(name, text)
         if name.startswith(("hydra.", "hydra/")):
             arguments.hydra.append(override)
             continue
@@ -63,7 +73,7 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
             is_sweep = arguments.multirun and name != "run_dir" and "," in text
             values = [_text(part) for part in (text.split(",") if is_sweep else [text])]
         else:
-            values = _values(text)
+            values = _values(name, text)
         if len(values) == 1:
             arguments.overrides[name] = values[0]
         elif arguments.multirun:
@@ -73,6 +83,10 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
                 f"{name}={text} gives several values. Add -m to sweep them, write a list in "
                 "brackets, and write a number as 100000, 100_000 or 1e5."
             )
+    if (runs := math.prod(map(len, arguments.swept.values()))) > MAX_SWEEP_RUNS:
+        raise InputError(
+            f"{', '.join(arguments.swept)} make {runs:,} runs. The limit is {MAX_SWEEP_RUNS:,}."
+        )
     if arguments.hydra and not arguments.multirun:
         raise InputError(f"{arguments.hydra[0]} applies to sweeps: add -m. The folder is run_dir.")
     return arguments
@@ -88,18 +102,72 @@ def _is_search(text: str) -> bool:
 def _text(text: str) -> str | None:
     if len(text) > 1 and text[0] == text[-1] and text[0] in "'\"":
         return text[1:-1]
-    return None if text in ("null", "") else text
+    return None if text in ("null", "None", "~", "") else text
 
 
-def _values(text: str) -> list[Any]:
+def _values(name: str, text: str) -> list[Any]:
+    """One value, or those of a sweep."""
     try:
         parsed = OverridesParser.create().parse_override(f"value={text}")
     except HydraException:
-        return [text]  # Text that the grammar has no letters for. Validation has the last word.
+        return _beyond_hydra(name, text)
     if not parsed.is_sweep_override():
-        return [None if text == "None" else parsed.value()]
+        return [_as_meant(parsed._value)]
     if not parsed.is_discrete_sweep():
         raise InputError(
             f"Cannot sweep {text}. List the values, use range(), or add hydra/sweeper=optuna."
         )
-    return [value for part in parsed.sweep_string_iterator() for value in _values(part)]
+    parts = list(itertools.islice(parsed.sweep_string_iterator(), MAX_SWEEP_RUNS + 1))
+    if len(parts) > MAX_SWEEP_RUNS:
+        raise InputError(
+            f"{name}={brief(text)} has more than {MAX_SWEEP_RUNS:,} values, the limit."
+        )
+    return [value for part in parts for value in _values(name, part)]
+
+
+def _as_meant(value: Any) -> Any:
+    """Hydra's value, in which words without quotes, such as no and None, mean what they say."""
+    if isinstance(value, QuotedString):
+        return value.text
+    if isinstance(value, list):
+        return [_as_meant(item) for item in value]
+    if isinstance(value, dict):
+        return {name: _as_meant(inner) for name, inner in value.items()}
+    if not isinstance(value, str):
+        return value
+    if value.lower() in _WORDS:
+        return Typed(_WORDS[value.lower()], value)
+    return None if value == "None" else int(value) if re.fullmatch(r"0\d+", value) else value
+
+
+def _beyond_hydra(name: str, text: str) -> list[Any]:
+    """Python's literals, YAML's flow style, or else text that the grammar has no letters for."""
+    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+        node = ast.parse(text.strip(), mode="eval").body
+        # Without brackets around them, values are a sweep.
+        is_sweep = isinstance(node, ast.Tuple) and not _is_bracketed(node, text.strip())
+        value = ast.literal_eval(node)
+        return list(value) if is_sweep else [value]
+    if text.startswith(("[", "{")):
+        return [parse_yaml(text, f"The value of {name}")]
+    if text.startswith("(") and text.endswith(")") and "," in text:
+        raise InputError(f"Cannot read {name}={text}. Put quotes around any text in a tuple.")
+    return [text]
+
+
+def _is_bracketed(node: ast.Tuple, text: str) -> bool:
+    inside = not node.elts or node.elts[0].col_offset > 0
+    return (
+        text.startswith("(")
+        and inside
+        and (not node.elts or node.elts[-1].end_col_offset != len(text.encode()))
+    )
+
+
+def _check_size(name: str, text: str) -> None:
+    depths = itertools.accumulate((x in "([{") - (x in ")]}") for x in text)
+    if len(text) > MAX_CHARACTERS or max(depths, default=0) + name.count(".") > MAX_DEPTH:
+        raise InputError(
+            f"The value of {brief(name)} is too large. The limits are {MAX_CHARACTERS:,} "
+            f"characters and {MAX_DEPTH} levels of nesting."
+        )

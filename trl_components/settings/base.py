@@ -1,21 +1,25 @@
 """The types and ranges of the settings that every recipe has. Defaults are in configs/."""
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from trl_components.errors import InputError
 from trl_components.runs.folder import RunFolder
 
-if TYPE_CHECKING:
-    import gymnasium as gym
-
 Layer = dict[str, Any]
 """Some settings, nested as in a YAML file."""
-MakeEnv = Callable[..., "gym.Env"]
+Expand = Callable[[Layer, Path], list[Layer]]
+"""Gives a file's settings, after those of the preset and the defaults that it names."""
+MakeEnv = Callable[..., Any]
+"""Gives a Gymnasium environment, which with `env.native_vector` is a vector environment."""
+_EVALUATION_ENVS = 5
 
 
 def _not_boolean(value: Any) -> Any:
@@ -33,6 +37,26 @@ NonNegative = Annotated[float, Field(ge=0), _NUMBER]
 Share = Annotated[float, Field(ge=0, le=1), _NUMBER]
 PositiveShare = Annotated[float, Field(gt=0, le=1), _NUMBER]
 Activation = Literal["relu", "silu", "elu", "gelu", "tanh", "mish", "leaky_relu"]
+Size = Annotated[int, Field(ge=1, le=2**20), _NUMBER]
+"""Rows that are held at once."""
+Widths = Annotated[list[Annotated[int, Field(ge=1, le=16_384), _NUMBER]], Field(max_length=64)]
+Members = Annotated[int, Field(ge=1, le=1_000), _NUMBER]
+Atoms = Annotated[int, Field(ge=1, le=10_001), _NUMBER]
+
+
+def _name_and_arguments(wrapper: object) -> tuple[str, dict[str, Any]]:
+    if isinstance(wrapper, str):
+        return wrapper, {}
+    if isinstance(wrapper, dict) and "name" in wrapper and wrapper.keys() <= {"name", "kwargs"}:
+        wrapper = {wrapper["name"]: wrapper.get("kwargs")}
+    if isinstance(wrapper, dict) and len(wrapper) == 1:
+        ((name, arguments),) = wrapper.items()
+        if isinstance(name, str) and isinstance(arguments, dict | None):
+            return name, arguments or {}
+    raise ValueError("a wrapper should be module:Name, or {name: module:Name, kwargs: {...}}")
+
+
+Wrapper = Annotated[Any, BeforeValidator(lambda x: _name_and_arguments(x) and x)]
 
 
 class Section:
@@ -51,14 +75,57 @@ class Section:
 class EnvSettings(Section):
     id: str
     kwargs: dict[str, Any]
+    wrappers: list[Wrapper]
     num_envs: Count
     subprocesses: bool
+    native_vector: bool
+    single_instance: bool
+
+    def wrapping(self, make: MakeEnv) -> MakeEnv:
+        """`make`, with the wrappers around what it gives."""
+        if not self.wrappers:
+            return make
+        from trl_components.envs.make import wrapped  # Its package imports torch.
+
+        return functools.partial(wrapped, make, [_name_and_arguments(x) for x in self.wrappers])
+
+    def check(self, prefix: str = "env") -> None:
+        most = 65_536 if self.native_vector else 256 if self.subprocesses else 4_096
+        if self.num_envs > most:
+            raise InputError(
+                f"{prefix}.num_envs={self.num_envs} is above the limit of {most:,}. It is 4,096 "
+                "in one process, 256 with subprocesses, and 65,536 with native_vector."
+            )
+        if self.native_vector and self.subprocesses:
+            raise InputError(f"{prefix}.native_vector does not combine with {prefix}.subprocesses.")
+        if self.single_instance and (self.subprocesses or self.num_envs > 1):
+            raise InputError(
+                f"{prefix}.single_instance needs {prefix}.num_envs=1 and no subprocesses."
+            )
+        if self.single_instance and self.native_vector:
+            raise InputError(
+                f"{prefix}.single_instance does not combine with {prefix}.native_vector."
+            )
+
+
+@dataclass(kw_only=True)
+class EvalEnvSettings(Section):
+    """Each that is None is as in training. `kwargs` are added to those of training."""
+
+    id: str | None
+    kwargs: dict[str, Any]
+    wrappers: list[Wrapper] | None
+    num_envs: Count | None
+    subprocesses: bool | None
+    native_vector: bool | None
+    single_instance: bool | None
 
 
 @dataclass(kw_only=True)
 class EvalSettings(Section):
     every: CountOrZero
-    episodes: Count
+    episodes: Annotated[Count, Field(le=1_000_000)]
+    env: EvalEnvSettings
     max_steps: Count
     stop_return: Number | None
     stop_success: Share | None
@@ -93,8 +160,24 @@ class ReplaySettings(Section):
 @dataclass(kw_only=True)
 class TextSettings(Section):
     key: str
+    float_ids: bool
     max_length: Annotated[int, Field(ge=1, le=1000), _NUMBER]
     max_words: Annotated[int, Field(ge=1, le=1_000_000), _NUMBER]
+
+
+@dataclass(kw_only=True)
+class ImageSettings(Section):
+    entries: list[str] | Literal["auto"]
+    channels: Literal["auto", "first", "last"]
+
+
+@dataclass(kw_only=True)
+class HERSettings(Section):
+    strategy: Literal["future", "final", "episode", "none"]
+    probability: Share
+    ends_on_success: bool | Literal["auto"]
+    info_keys: list[str]
+    keep_reward_difference: bool
 
 
 @dataclass(kw_only=True)
@@ -142,10 +225,10 @@ class Settings(Section):
     total_steps: Count
     max_seconds: Positive | None
     warmup_steps: CountOrZero
-    round_steps: Count
-    updates_per_step: Annotated[float, Field(ge=1e-4), _NUMBER]
-    batch_size: Count
-    hidden: list[Count]
+    round_steps: Size
+    updates_per_step: Annotated[float, Field(ge=1e-4, le=1e4), _NUMBER]
+    batch_size: Size
+    hidden: Widths
     activation: Activation
     lr: Positive
     lr_schedule: RateSettings
@@ -153,11 +236,12 @@ class Settings(Section):
     normalize: bool
     normalize_rewards: Literal["none", "std", "bounded"]
     trunk: Literal["auto", "data_efficient", "canonical", "canonical_padded", "grid", "symbols"]
+    images: ImageSettings
     text: TextSettings
     replay: ReplaySettings
     device: str
     act_device: str | None
-    threads: Count | None
+    threads: Annotated[int, Field(ge=1, le=1_024), _NUMBER] | None
     compile: bool | Literal["auto"]
     cuda_graphs: bool
     rank_timeout: Positive
@@ -185,7 +269,7 @@ class Settings(Section):
     )
 
     @classmethod
-    def completed(cls, layers: list[Layer]) -> list[Layer]:
+    def completed(cls, layers: list[Layer], expand: Expand) -> list[Layer]:
         """Add any layers of settings that these imply. The first holds the defaults."""
         return layers
 
@@ -196,9 +280,29 @@ class Settings(Section):
 
     def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment. Override it to wrap the environment everywhere it is used."""
-        from trl_components.envs.make import make_env  # Its package imports torch.
+        from trl_components.envs import make  # Its package imports torch.
 
-        return functools.partial(make_env, self.env.id, **self.env.kwargs)
+        env = self.env
+        if env.native_vector:
+            return env.wrapping(
+                functools.partial(make.make_native_vector, env.id, env.num_envs, **env.kwargs)
+            )
+        return env.wrapping(functools.partial(make.make_env, env.id, **env.kwargs))
+
+    def for_evaluation(self, episodes: int | None = None, as_in_training: bool = False) -> Self:
+        """These settings, with a few environments, which `eval.env` may change."""
+        own, changes = dataclasses.asdict(self.env), dataclasses.asdict(self.eval.env)
+        changes["kwargs"] = _updated(own["kwargs"], changes["kwargs"])
+        changes = {
+            name: value
+            for name, value in changes.items()
+            if value is not None and not as_in_training
+        }
+        is_single = changes.get("single_instance", own["single_instance"])
+        count = 1 if is_single else min(episodes or self.eval.episodes, _EVALUATION_ENVS)
+        settings = copy.copy(self)
+        settings.env = EnvSettings(**{**own, "num_envs": count, "subprocesses": False, **changes})
+        return settings
 
     def evaluation_options(self) -> dict[str, Any]:
         """Further arguments of `evaluate`."""
@@ -211,3 +315,10 @@ class Settings(Section):
         stops = self.eval.stop_return is not None or self.eval.stop_success is not None
         if stops and not self.eval.every:
             raise InputError("Stopping at a score needs evaluations on the way: set eval.every.")
+        self.env.check()
+        self.for_evaluation().env.check("eval.env")
+
+
+def _updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    both = {k: _updated(old[k], x) for k, x in new.items() if type(x) is type(old.get(k)) is dict}
+    return {**old, **new, **both}

@@ -2,15 +2,19 @@
 
 import dataclasses
 import functools
+import re
 import typing
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import pydantic
 
-from trl_components.errors import InputError, suggest
+from trl_components.errors import InputError, brief, suggest
 from trl_components.settings.base import Layer
+from trl_components.yaml_files import Typed, plain
 
 T = TypeVar("T")
+MAX_CHAINED_REFERENCES = 18
 
 
 def setting_types(kind: type) -> dict[str, Any]:
@@ -30,9 +34,46 @@ def _setting_types(kind: type, prefix: str) -> dict[str, Any]:
 
 def validated(kind: type[T], values: Layer) -> T:
     try:
-        return _adapter(kind).validate_python(values)  # type: ignore[arg-type]
+        return _adapter(kind).validate_python(_as_declared(values, kind))  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         raise InputError(_explained(kind, error)) from None
+
+
+def _as_declared(value: Any, hint: Any) -> Any:
+    """Where a setting is text, it gets what was typed. Anywhere else it gets the value."""
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, dict):
+        hints = typing.get_type_hints(hint)
+        return {name: _as_declared(inner, hints.get(name)) for name, inner in value.items()}
+    if typing.get_origin(hint) is list and isinstance(value, list):
+        return [_as_declared(item, typing.get_args(hint)[0]) for item in value]
+    is_text = hint in (str, str | None)
+    return value.text if is_text and isinstance(value, Typed) else plain(value)
+
+
+def check_references(values: Any) -> None:
+    """Refuse `${...}` that lead to each other so often that resolving them might never end."""
+
+    def texts(value: Any) -> Iterator[str]:
+        if isinstance(value, dict | list):
+            for inner in value.values() if isinstance(value, dict) else value:
+                yield from texts(inner)
+        elif isinstance(value, str):
+            yield value
+
+    def leads_on(name: str) -> bool:
+        target = values
+        for part in name.split("."):
+            if not isinstance(target, dict) or part not in target:
+                return True
+            target = target[part]
+        return isinstance(target, dict | list) or "${" in str(target)
+
+    names = [x for text in texts(values) for x in re.findall(r"(?<!\\)\$\{([^}$]*)", text)]
+    if sum(map(leads_on, names)) > MAX_CHAINED_REFERENCES:
+        raise InputError(
+            f"More than {MAX_CHAINED_REFERENCES} of the ${{...}} in these settings lead to a group "
+            "or to another one. Refer to plain values."
+        )
 
 
 _adapter = functools.cache(pydantic.TypeAdapter)
@@ -63,9 +104,15 @@ def _explained(kind: type, error: pydantic.ValidationError) -> str:
         name = next((name for name in known if f"{place}.".startswith(f"{name}.")), place)
         reason = problem["msg"].replace("Input should", "it should").removeprefix("Value error, ")
         if problem["type"] == "list_type":
-            reason = f"it should be a list, as in {name}=[{problem['input']}]"
+            is_item = (
+                isinstance(problem["input"], int | float)
+                and len(problem["loc"]) <= name.count(".") + 1
+            )
+            reason = "it should be a list" + (
+                f", as in {name}=[{problem['input']}]" if is_item else " in brackets"
+            )
         if name == "tasks" and len(problem["loc"]) > 2:
             name = "tasks[{}].{}".format(*problem["loc"][1:3])
-        shown = name if problem["type"] == "missing" else f"{name}={problem['input']!r}"
+        shown = name if problem["type"] == "missing" else f"{name}={brief(problem['input'])}"
         reasons.setdefault(shown, []).append(reason)
     return "\n".join(f"Cannot use {shown}: {', or '.join(why)}." for shown, why in reasons.items())

@@ -1,7 +1,9 @@
 """From layers of YAML and overrides to checked settings."""
 
 import dataclasses
+import functools
 import inspect
+import re
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +15,9 @@ from trl_components.errors import InputError
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import check_version
 from trl_components.settings.base import Layer, Settings
-from trl_components.settings.checking import check_names, setting_types, validated
-from trl_components.settings.sources import is_packaged, packaged, preset, read_yaml
+from trl_components.settings.checking import check_names, check_references, setting_types, validated
+from trl_components.settings.sources import is_packaged, packaged, preset
+from trl_components.yaml_files import Typed, plain, read_yaml
 
 S = TypeVar("S", bound=Settings)
 
@@ -47,7 +50,9 @@ def default_values(kind: type[Settings]) -> Layer:
     try:
         return dataclasses.asdict(_settings(kind, []))
     except InputError:
-        return _merged(kind, kind.completed([_defaults(kind)]))
+        return _merged(
+            kind, kind.completed([_defaults(kind)], functools.partial(_file_layers, kind))
+        )
 
 
 def base_recipe(kind: type[Settings]) -> str:
@@ -88,7 +93,7 @@ def _with_preset(kind: type[Settings], layer: Layer) -> list[Layer]:
 
 def _file_layers(kind: type[Settings], layer: Layer, path: Path) -> list[Layer]:
     layer = _without_header(kind, layer, path)
-    listed = layer.pop("defaults", None) or []
+    listed = plain(layer.pop("defaults", None)) or []
     parents = [
         name for name in (listed if isinstance(listed, list) else [listed]) if name != "_self_"
     ]
@@ -111,13 +116,18 @@ def _without_header(kind: type[Settings], layer: Layer, path: Path) -> Layer:
     return layer
 
 
+def literal(text: str) -> str:
+    """`text`, escaped so that OmegaConf gives it back as it is."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def _escaped(value: Any) -> Any:
     """Stored text is already resolved, so `${` in it is just text."""
     if isinstance(value, dict):
         return {name: _escaped(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [_escaped(inner) for inner in value]
-    return value.replace("${", r"\${") if isinstance(value, str) else value
+    return literal(value) if isinstance(value, str) else value
 
 
 def _merged(kind: type[Settings], layers: list[Layer], resolve: bool = False) -> Layer:
@@ -130,10 +140,24 @@ def _merged(kind: type[Settings], layers: list[Layer], resolve: bool = False) ->
             parts.append(_without_empty_groups(value, types))
             check_names(parts[-1], list(types))
     try:
-        return OmegaConf.to_container(OmegaConf.unsafe_merge({}, *parts), resolve=resolve)  # type: ignore[return-value]
+        merged = OmegaConf.create({}, flags={"allow_objects": True})
+        for part in parts:
+            merged.merge_with(OmegaConf.create(_tuples_kept(part), flags={"allow_objects": True}))
+        if resolve:
+            check_references(OmegaConf.to_container(merged))
+        return OmegaConf.to_container(merged, resolve=resolve)  # type: ignore[return-value]
     except (OmegaConfBaseException, TypeError) as error:
         name = getattr(error, "full_key", None) or "these settings"
         raise InputError(f"Cannot resolve {name}: {str(error).splitlines()[0]}") from error
+
+
+def _tuples_kept(value: Any) -> Any:
+    """OmegaConf would make lists of them."""
+    if isinstance(value, tuple):
+        return Typed(value, repr(value))
+    if isinstance(value, dict):
+        return {name: _tuples_kept(inner) for name, inner in value.items()}
+    return [_tuples_kept(inner) for inner in value] if isinstance(value, list) else value
 
 
 def _without_empty_groups(layer: Layer, types: dict[str, Any], prefix: str = "") -> Layer:
@@ -150,5 +174,5 @@ def _without_empty_groups(layer: Layer, types: dict[str, Any], prefix: str = "")
 
 
 def _settings(kind: type[S], layers: list[Layer]) -> S:
-    layers = kind.completed([_defaults(kind), *layers])
+    layers = kind.completed([_defaults(kind), *layers], functools.partial(_file_layers, kind))
     return validated(kind, _merged(kind, layers, resolve=True))

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from trl_components.settings.base import (
+    Atoms,
     AuxiliarySettings,
     Count,
+    HERSettings,
     NonNegative,
     Number,
     OptimizerSettings,
@@ -24,7 +26,7 @@ class RainbowOptimizers(Section):
 class RainbowSettings(Settings):
     recipe: ClassVar[str] = "rainbow"
 
-    atoms: Count
+    atoms: Atoms
     v_min: Number
     v_max: Number
     sigma0: NonNegative
@@ -34,6 +36,7 @@ class RainbowSettings(Settings):
     eval_epsilon: Share
     kaixhin_weights: str | None
     optim: RainbowOptimizers
+    her: HERSettings
     auxiliary: AuxiliarySettings
 
     @property

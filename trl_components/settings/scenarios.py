@@ -3,26 +3,32 @@
 import functools
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import BeforeValidator
 
 from trl_components.errors import InputError, suggest
 from trl_components.settings.actor_critic import NoisyActorSettings, SACSettings
 from trl_components.settings.base import (
-    Count,
     CountOrZero,
+    Expand,
     Layer,
     MakeEnv,
     NonNegative,
     Number,
     Positive,
     Section,
+    Size,
 )
-from trl_components.settings.sources import CONFIGS, packaged, read_yaml
+from trl_components.settings.sources import CONFIGS, packaged
+from trl_components.yaml_files import Typed, read_yaml
 
 if TYPE_CHECKING:
     import gymnasium as gym
 
-_Indices = list[CountOrZero] | Literal["all"]
+_Indices = Annotated[
+    list[CountOrZero] | Literal["all"], BeforeValidator(lambda x: [x] if type(x) is int else x)
+]
 
 
 @dataclass
@@ -58,16 +64,20 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
     reset_critics: bool
     l2_coefficient: NonNegative
     ewc_coefficient: NonNegative
-    fisher_states: Count
+    fisher_states: Size
     finetune_updates: CountOrZero
 
     @classmethod
-    def completed(cls, layers: list[Layer]) -> list[Layer]:
+    def completed(cls, layers: list[Layer], expand: Expand) -> list[Layer]:
         """Add TD3's defaults if it is chosen, and the scenario under the layer that names it."""
         layers = list(layers)
         position = max(index for index, layer in enumerate(layers) if "scenario" in layer)
         if "tasks" not in layers[position]:
-            layers.insert(max(1, position), _scenario(str(layers[position]["scenario"])))
+            name = layers[position]["scenario"]
+            place = max(1, position)
+            layers[place:place] = expand(
+                *_scenario(name.text if isinstance(name, Typed) else str(name))
+            )
         if [layer["algorithm"] for layer in layers if "algorithm" in layer][-1] == "td3":
             layers.insert(1, packaged("continual_td3"))
         return layers
@@ -76,6 +86,8 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
         super().check()
         if not self.tasks:
             raise InputError("A scenario needs at least one task.")
+        if self.env.native_vector:
+            raise InputError("continual changes single environments, so it takes no native_vector.")
         if self.init_from is not None and self.method in ("packnet", "scratch"):
             raise InputError(f"init_from does not combine with method={self.method}.")
 
@@ -87,7 +99,7 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
         changes = asdict(self.tasks[-1 if task is None else task])
         kwargs = {**self.env.kwargs, **changes.pop("kwargs")}
         del changes["name"]
-        return functools.partial(_changed_env, self.env.id, changes, **kwargs)
+        return self.env.wrapping(functools.partial(_changed_env, self.env.id, changes, **kwargs))
 
 
 def _changed_env(env_id: str, changes: dict[str, Any], **kwargs: object) -> "gym.Env":
@@ -97,7 +109,7 @@ def _changed_env(env_id: str, changes: dict[str, Any], **kwargs: object) -> "gym
     return change_env(make_env(env_id, **kwargs), **changes)
 
 
-def _scenario(name: str) -> Layer:
+def _scenario(name: str) -> tuple[Layer, Path]:
     known = {file.stem: file for file in sorted((CONFIGS / "scenario").glob("*.yaml"))}
     file = known.get(name, Path(name).expanduser())
     if not file.is_file():
@@ -108,4 +120,4 @@ def _scenario(name: str) -> Layer:
     layer = read_yaml(file)
     if "tasks" not in layer:
         raise InputError(f"The scenario {file} needs a list under `tasks:`.")
-    return layer
+    return layer, file

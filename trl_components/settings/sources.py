@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import hydra
-import yaml
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from omegaconf import OmegaConf
 
 from trl_components.errors import InputError, suggest
-from trl_components.runs.folder import ConfigLoader
 from trl_components.settings.base import Layer
 
 CONFIGS = Path(str(importlib.resources.files("trl_components.configs")))
@@ -63,17 +61,3 @@ def preset(recipe: str, name: str) -> Layer:
             f"Its presets: {', '.join(known) or 'none'}."
         )
     return packaged(f"preset/{recipe}-{name}")
-
-
-def read_yaml(path: Path) -> Layer:
-    try:
-        content = yaml.load(path.read_bytes(), ConfigLoader)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    except yaml.reader.ReaderError as error:
-        raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {error}") from error
-    if not isinstance(content, dict | None):
-        raise InputError(f"{path} must hold settings, as lines of the form `name: value`.")
-    return content or {}

@@ -18,6 +18,7 @@ from trl_components.errors import InputError, Interrupted, import_extra
 from trl_components.settings.arguments import Arguments, parse_arguments
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, setting_types
+from trl_components.settings.loading import literal
 from trl_components.settings.sources import own_hydra
 
 Load = Callable[[Layer], Settings]
@@ -111,7 +112,7 @@ def _nested(name: str) -> Layer:
 
 
 def _literal(path: Path) -> str:
-    return str(path.absolute()).replace("${", r"\${")
+    return literal(str(path.absolute()))
 
 
 def _folder_name(combination: dict[str, Any]) -> str:

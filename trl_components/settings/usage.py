@@ -21,7 +21,8 @@ def start_noting(section: Section) -> None:
 def values_of(section: Section) -> dict[str, object]:
     """All the settings as plain data, without counting them as read."""
     names = [field.name for field in dataclasses.fields(type(section))]  # type: ignore[arg-type]
-    return {name: _plain(vars(section)[name]) for name in names}
+    values = {name: vars(section)[name] for name in names}
+    return {name: _plain(list(x) if isinstance(x, tuple) else x) for name, x in values.items()}
 
 
 def _plain(value: object) -> object:
@@ -29,7 +30,7 @@ def _plain(value: object) -> object:
         return values_of(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return dataclasses.asdict(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, list):
         return [_plain(item) for item in value]
     return {k: _plain(x) for k, x in value.items()} if isinstance(value, dict) else value
 

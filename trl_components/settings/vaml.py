@@ -2,7 +2,9 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+
+from pydantic import Field
 
 from trl_components.errors import InputError
 from trl_components.settings.actor_critic import SACOptimizers, SACSettings
@@ -10,11 +12,14 @@ from trl_components.settings.base import (
     Count,
     CountOrZero,
     MakeEnv,
+    Members,
     NonNegative,
     OptimizerSettings,
     PositiveShare,
     Section,
     Share,
+    Size,
+    Widths,
 )
 
 if TYPE_CHECKING:
@@ -31,20 +36,20 @@ class ModelSettings(Section):
     likelihood_weight: NonNegative
     weight_floor: NonNegative
     head: Literal["mixture", "gaussian", "deterministic"]
-    components: Count
-    hidden: list[Count]
-    members: Count
+    components: Members
+    hidden: Widths
+    members: Members
     elites: Count
     termination: str
     fit_every: Count
-    batch_size: Count
+    batch_size: Size
     patience: Count
     max_epochs: Count
 
 
 @dataclass(kw_only=True)
 class RolloutSettings(Section):
-    per_step: Count
+    per_step: Size
     length: Count
     final_length: Count | None
     length_steps: tuple[CountOrZero, CountOrZero]
@@ -63,7 +68,7 @@ class VAMLSettings(SACSettings):
     recipe: ClassVar[str] = "vaml"
 
     optim: VAMLOptimizers
-    distractors: CountOrZero
+    distractors: Annotated[CountOrZero, Field(le=4_096)]
     model: ModelSettings
     rollout: RolloutSettings
 

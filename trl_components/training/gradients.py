@@ -126,11 +126,13 @@ class GradientPass:
         return Gradients(clipped, gradients.totals, metrics)
 
 
-def average(gradients: Gradients) -> Gradients:
-    """Average gradients and scalar metrics over the processes. Per-sample values stay local."""
+def average(gradients: Gradients, statistics: Sequence[Tensor]) -> Gradients:
+    """Average gradients, scalar metrics and, in place, `statistics` over the processes."""
     scalars = {k: x for k, x in gradients.metrics.items() if x.ndim == 0 and x.is_floating_point()}
     shared: list[dict] = [*gradients.by_group.values(), gradients.totals, scalars]
-    means = iter(distributed.average([x for each in shared for x in each.values()]))
+    means = iter(distributed.average([*statistics, *(x for each in shared for x in each.values())]))
+    for statistic in statistics:
+        statistic.copy_(next(means))
     by_group = {n: {i: next(means) for i in each} for n, each in gradients.by_group.items()}
     totals, scalars = ({key: next(means) for key in each} for each in (gradients.totals, scalars))
     return Gradients(by_group, totals, gradients.metrics | scalars)

@@ -15,6 +15,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trl_components import distributed, protocols
 from trl_components.errors import InputError, RunError, check_choice
+from trl_components.modules import ValueHead
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import (
     TensorCensus,
@@ -219,6 +220,9 @@ class Learner:
     def metrics(self) -> dict[str, float]:
         """The latest value of every scalar metric. This waits for the device."""
         self.check_finite()
+        for head in self.loss.modules():
+            if isinstance(head, ValueHead):
+                head.advise()
         metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
         for name, group in self.groups.items():
             if group.scheduler is not None:

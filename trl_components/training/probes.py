@@ -2,14 +2,16 @@
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
 from trl_components.collectors import GymCollector
 from trl_components.collectors.sources import EnvSource
 from trl_components.modules import RainbowNetwork
+from trl_components.modules.actors import act
 from trl_components.modules.base import text_use
 from trl_components.modules.statistics import in_eval_mode
 from trl_components.seeding import preserved_random_state
-from trl_components.spaces import INSTRUCTION
+from trl_components.spaces import ACTION_MASK
 from trl_components.text import Vocabulary
 
 
@@ -24,21 +26,31 @@ class HeldOutValues:
         self._words = Vocabulary(max_length=1_000, max_words=1_000_000)
         with preserved_random_state():
             np.random.seed(seed)
+            env = env() if callable(env) else env
+            count = env.num_envs if isinstance(env, VectorEnv) else 1
             collector = GymCollector(
-                env, frames_per_batch=states, seed=seed, text_key=text.key, vocabulary=self._words
+                env,
+                frames_per_batch=states + -states % count,
+                seed=seed,
+                text_key=text.key,
+                vocabulary=self._words,
             )
-            self._states = collector.collect()[0].select(*network.in_keys)
+            self._states = (
+                collector.collect().reshape(-1).select(*network.in_keys, ACTION_MASK, strict=False)
+            )
             collector.shutdown()
-        self._texts = []
-        if INSTRUCTION in self._states and any(x.kind == "text" for x in collector.entries):
-            self._texts = [self._words.decode(ids) for ids in self._states[INSTRUCTION].tolist()]
+        keys = [x.key for x in collector.entries if x.kind == "text" and x.key in network.in_keys]
+        self._texts = {
+            key: list(map(self._words.decode, self._states[key].tolist())) for key in keys
+        }
 
     @torch.no_grad()
     def __call__(self) -> dict[str, float]:
         network, batch = self._network, self._states.copy()
         vocabulary = text_use(network).vocabulary
-        if self._texts and vocabulary is not None:  # It grows as the run goes on.
-            batch[INSTRUCTION] = np.array([vocabulary.encode(text) for text in self._texts])
+        for key, texts in self._texts.items() if vocabulary is not None else ():
+            batch[key] = np.array([vocabulary.encode(text) for text in texts])  # type: ignore[union-attr]
+        batch = batch.to(network.support.device)
         with in_eval_mode(network.modules()):
-            values = network.q_values(batch.to(network.support.device))
-        return {"eval_q": values.amax(-1).mean().item()}
+            values, best = network.q_values(batch), act(network, batch, explore=False)
+        return {"eval_q": values.gather(-1, (best - network.first_action)[:, None]).mean().item()}

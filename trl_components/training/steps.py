@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trl_components import protocols
+from trl_components.modules.statistics import KNOWN_NORMS
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.gradients import GradientPass, Gradients, Metrics, average
 from trl_components.training.targets import TargetStep
@@ -116,7 +117,9 @@ class DistributedStep(Step):
     ) -> None:
         super().__init__(work, targets)
         self._local = graph(compile(work.compute))
+        norms = [layer for layer in work.loss.modules() if isinstance(layer, KNOWN_NORMS)]
+        self._statistics = [x for norm in norms for x in norm.buffers() if x.is_floating_point()]
 
     def __call__(self, tensors: list[Tensor]) -> Outcome:
-        gradients = self._work.clip(average(self._local(tensors)))
+        gradients = self._work.clip(average(self._local(tensors), self._statistics))
         return self._move_targets(self._step_optimizers(gradients))

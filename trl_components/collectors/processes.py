@@ -1,0 +1,108 @@
+"""A process for each environment. Only what has passed the environment's edge comes back."""
+
+import contextlib
+import multiprocessing
+import pickle
+import signal
+import time
+import traceback
+import warnings
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector.utils import CloudpickleWrapper
+
+from trl_components.collectors.runners import SeededRunner
+from trl_components.envs.edge import Wanted
+from trl_components.envs.normalizers import Statistics
+from trl_components.envs.played import PlayedEnv
+from trl_components.errors import InputError, RunError
+from trl_components.signals import STOP_SIGNALS
+
+
+class ProcessRunner(SeededRunner):
+    """Gymnasium's `AsyncVectorEnv` would cast observations, rewards and info before we saw them."""
+
+    def __init__(self, factory: Callable[[], gym.Env], count: int, wanted: Wanted) -> None:
+        self.count, context = count, multiprocessing.get_context("spawn")
+        self._pipes: list[Connection] = []
+        workers: list[BaseProcess] = []
+        self._stop = weakref.finalize(self, _stop_workers, self._pipes, workers)
+        for index in range(count):
+            ours, theirs = context.Pipe()
+            arguments = theirs, CloudpickleWrapper(factory), index, count, wanted
+            workers.append(context.Process(target=_serve, args=arguments, daemon=True))
+            workers[-1].start()
+            theirs.close()
+            self._pipes.append(ours)
+        self.observation_space, self.action_space, self.entries = self._each("description")[0]
+
+    def call(self, method: str, arguments: dict[int, tuple]) -> list[Any]:
+        try:
+            for index, each in arguments.items():
+                self._pipes[index].send((method, each))
+            answers = [self._pipes[index].recv() for index in arguments]
+        except (EOFError, ConnectionError) as error:
+            raise RunError(
+                "An environment's worker process died. To see why, run without subprocesses. "
+                "A script that starts them needs an `if __name__ == '__main__':` guard."
+            ) from error
+        for _, failure, said in answers:
+            for message in said:
+                warnings.warn(message, stacklevel=1)
+            if failure is not None:
+                raise failure
+        return [answer[0] for answer in answers]
+
+    def holding(self, statistics: Statistics) -> contextlib.AbstractContextManager:
+        self._each("hold", statistics)
+        return contextlib.nullcontext()
+
+    def close(self) -> None:
+        self._stop()
+
+
+def _serve(
+    pipe: Connection, factory: Callable[[], gym.Env], index: int, count: int, wanted: Wanted
+) -> None:
+    # Ctrl-C and schedulers signal every process of a job. The parent needs its workers until it
+    # has saved, and they end when its pipe closes.
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    env, said = None, list[str]()
+    warnings.showwarning = lambda message, *_, **__: said.append(str(message))
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = pipe.recv()
+            try:
+                env = env or PlayedEnv(factory(), index, count, wanted)
+                answer: tuple = getattr(env, method)(*arguments), None, said
+            except Exception as error:
+                answer = None, _sendable(error), said
+            pipe.send(answer)
+            said.clear()
+    if env is not None:
+        env.close()
+
+
+def _sendable(error: Exception) -> Exception:
+    if not isinstance(error, InputError):
+        error.add_note(f"In an environment's worker process:\n{traceback.format_exc()}")
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return RuntimeError(traceback.format_exc())
+
+
+def _stop_workers(pipes: list[Connection], workers: list[BaseProcess]) -> None:
+    """Ask, then kill."""
+    for pipe in pipes:
+        pipe.close()
+    deadline = time.monotonic() + 5
+    for worker in workers:
+        worker.join(max(0.0, deadline - time.monotonic()))
+        worker.kill()

@@ -1,0 +1,342 @@
+"""The environment's edge: what `reset` and `step` return, checked and made our own.
+
+Every way of playing an environment passes through here. Past it nothing is guessed or aliased.
+"""
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from trl_components.errors import InputError, brief
+from trl_components.spaces import ACTION_MASK, Entry, mask_entry, observation_entries
+
+Arrays = list[Any]
+"""One observation: an array, or a string, for each entry."""
+Info = dict[tuple[str, ...], Any]
+
+REQUIRED, OPTIONAL = "required", "optional"
+_EXACT_IN_FLOAT32 = 2**24
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What is to be read, beyond the observation's spaces."""
+
+    text_key: str | None = None
+    info_keys: Mapping[str, str] = field(default_factory=dict)
+    """Whether each is `REQUIRED` or `OPTIONAL`."""
+    info_defaults: Mapping[str, Any] = field(default_factory=dict)
+    terminal_key: str | None = None
+
+
+class Outcome(NamedTuple):
+    following: Arrays
+    """The true next observation, also on an episode's last step."""
+    reward: float
+    terminated: bool
+    truncated: bool
+    info: Info
+    success: bool | None
+    """What info says of it, if anything."""
+    ends_trajectory: bool
+    """Whether info has the terminal key set."""
+
+
+class Edge:
+    def __init__(
+        self, observation_space: spaces.Space, action_space: spaces.Space | None, wanted: Wanted
+    ) -> None:
+        self.observation_space, self._action_space = observation_space, action_space
+        self._wanted = wanted
+        self._own = observation_entries(observation_space, wanted.text_key)
+        self._readers = [_reader(entry) for entry in self._own]
+        self._containers = list(_containers(observation_space, ()))
+        self._mask: Entry | None = None
+        self._has_started = False
+        shape = (action_space.n,) if isinstance(action_space, spaces.Discrete) else None
+        places = [
+            i for i, x in enumerate(self._own) if (x.key, x.space.shape) == (ACTION_MASK, shape)
+        ]
+        self._mask_place = places[0] if places and shape else None
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The observation's, and after the first reset that of an action mask in info."""
+        return [*self._own, *([self._mask] if self._mask else [])]
+
+    def start(self, result: object) -> Arrays:
+        """What `reset` returned."""
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise InputError(f"reset must return (observation, info), and it gave {brief(result)}.")
+        observation, info = result
+        if not self._has_started:
+            self._has_started = True
+            is_free = all(entry.key != ACTION_MASK for entry in self._own)
+            if ACTION_MASK in info and is_free and isinstance(self._action_space, spaces.Discrete):
+                self._mask, self._mask_place = mask_entry(self._action_space), len(self._own)
+        return self._observed(observation, info, False)
+
+    def outcome(self, result: Any) -> Outcome:
+        """What `step` returned."""
+        try:
+            observation, reward, terminated, truncated, info = result
+        except (TypeError, ValueError):
+            raise InputError(
+                "step must return (observation, reward, terminated, truncated, info), and it gave "
+                f"{brief(result)}."
+            ) from None
+        reward = float(reward) if isinstance(reward, float) else number("The reward", reward)
+        if terminated is not False:
+            terminated = flag("terminated", terminated)
+        if truncated is not False:
+            truncated = flag("truncated", truncated)
+        if type(info) is not dict and not isinstance(info, Mapping):
+            raise InputError(f"step's info must be a dict, and it is {brief(info)}.")
+        is_over, wanted = terminated or truncated, self._wanted
+        key = wanted.terminal_key
+        return Outcome(
+            self._observed(observation, info, is_over),
+            reward,
+            terminated,
+            truncated,
+            self._chosen(info) if wanted.info_keys or wanted.info_defaults else {},
+            _success(info) if info else None,
+            info.get(key) is not None and flag(f"info[{key!r}]", info[key]),
+        )
+
+    def read(self, observation: Any) -> Arrays:
+        """The observation's own entries, as new arrays. Text stays a string."""
+        for path, names in self._containers:
+            self._check_container(observation, path, names)
+        return [read(observation) for read in self._readers]
+
+    def _observed(self, observation: object, info: Mapping[str, Any], is_over: bool) -> Arrays:
+        arrays = self.read(observation)
+        if self._mask is not None:
+            if ACTION_MASK not in info and not is_over:
+                raise InputError("info had an action_mask at the first reset, and now has none.")
+            arrays.append(read_mask(self._mask, info.get(ACTION_MASK)))
+        elif ACTION_MASK in info and isinstance(self._action_space, spaces.Discrete):
+            is_observed = any(entry.key == ACTION_MASK for entry in self._own)
+            if not is_observed:
+                warnings.warn("info's action_mask is not used, as reset gives none.", stacklevel=1)
+        if self._mask_place is not None and not is_over and not arrays[self._mask_place].any():
+            raise InputError("action_mask allows no action, and the episode has not ended.")
+        return arrays
+
+    def _check_container(self, observation: Any, path: tuple, names: list) -> None:
+        try:
+            for name in path:
+                observation = observation[name]
+            size = len(observation)
+        except (KeyError, IndexError, TypeError):
+            raise InputError(
+                f"{_place(path)} should have the entries {names}: {brief(observation)}."
+            ) from None
+        if size > len(names):
+            extra = (
+                [x for x in observation if x not in names]
+                if isinstance(observation, Mapping)
+                else size
+            )
+            warnings.warn(
+                f"{_place(path)} has more than its space, which is left out: {extra}.", stacklevel=1
+            )
+
+    def _chosen(self, info: Mapping[str, Any]) -> Info:
+        chosen: Info = {}
+        for key, need in self._wanted.info_keys.items():
+            if info.get(key) is not None:
+                chosen.update(_copied((key,), info[key], need == OPTIONAL))
+            elif need == REQUIRED:
+                raise InputError(f"The environment's info has no {key!r}. It has {list(info)}.")
+        for key, default in self._wanted.info_defaults.items():
+            value = info.get(key)
+            chosen[key,] = _like(default, default if value is None else value, key)
+        return chosen
+
+
+def _place(path: tuple) -> str:
+    return f"The observation entry {'.'.join(map(str, path))!r}" if path else "The observation"
+
+
+def _containers(space: spaces.Space, path: tuple) -> Iterator[tuple[tuple, list]]:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        inner = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+        yield path, list(inner)
+        for name, each in inner.items():
+            yield from _containers(each, (*path, name))
+
+
+def _reader(entry: Entry) -> Callable[[Any], Any]:
+    path, shape, dtype, declared = entry.path, entry.space.shape, entry.dtype, entry.space.dtype
+    # Nothing can be wrong with an array of such a dtype, so it needs no further checks.
+    is_safe = entry.kind == "image" or (entry.kind == "vector" and _fits_float32(declared))
+
+    def read(observation: Any) -> Any:
+        try:
+            for name in path:
+                observation = observation[name]
+        except (KeyError, IndexError, TypeError):
+            raise InputError(
+                f"The observation has no entry {entry.name!r}, which its space has."
+            ) from None
+        is_usual = is_safe and type(observation) is np.ndarray and observation.dtype == declared
+        if is_usual and observation.shape == shape:
+            return observation.astype(dtype)
+        return convert(entry, observation)
+
+    return read
+
+
+def _fits_float32(dtype: np.dtype) -> bool:
+    return dtype.kind == "f" or dtype.itemsize <= 2
+
+
+def convert(entry: Entry, value: object) -> Any:
+    """A new array of the entry's dtype, unless that would change what `value` says."""
+
+    def refusal(reason: str) -> InputError:
+        return InputError(
+            f"The observation entry {entry.name!r} is {brief(value)}, which {reason}. Its space "
+            f"is {brief(entry.space)}."
+        )
+
+    if entry.kind == "text":
+        if not isinstance(value, str):
+            raise refusal("is not text")
+        return str(value)
+    array = _numbers(value)
+    if array is None:
+        raise refusal("is not an array of numbers")
+    if array.shape != entry.space.shape:
+        raise refusal(f"has shape {array.shape}, not {entry.space.shape}")
+    with np.errstate(invalid="ignore", over="ignore"):
+        stored: np.ndarray = array.astype(entry.dtype)
+    if entry.kind in ("vector", "info_mask"):
+        if not _fits_float32(array.dtype) and (stored.astype(array.dtype) != array).any():
+            warnings.warn(
+                f"The observation entry {entry.name!r} has whole numbers beyond "
+                f"{_EXACT_IN_FLOAT32:,}, which float32 rounds.",
+                stacklevel=1,
+            )
+        return stored
+    if entry.kind == "tokens" and entry.space.dtype.kind == "f":
+        if (stored != array).any():
+            warnings.warn(f"The ids in {entry.name!r} are cut to whole numbers.", stacklevel=1)
+    elif (stored != array).any():
+        raise refusal("is not whole numbers" + " from 0 to 255" * (entry.kind == "image"))
+    if entry.kind != "image" and not _is_inside(stored, entry.space):
+        raise refusal("lies outside its space")
+    return stored
+
+
+def _is_inside(ids: np.ndarray, space: Any) -> bool:
+    if isinstance(space, spaces.Discrete):
+        return bool(space.start <= ids < space.start + space.n)
+    largest = (
+        space.nvec.max() - 1
+        if isinstance(space, spaces.MultiDiscrete)
+        else np.max(getattr(space, "high", 1))
+    )
+    return bool(ids.min() >= 0 and ids.max() <= largest)
+
+
+def read_mask(entry: Entry, value: object) -> np.ndarray:
+    """1 for each legal action. None, as on a last step, allows all."""
+    array = np.ones(entry.space.shape) if value is None else _numbers(value)
+    if array is None or array.shape != entry.space.shape or not np.isin(array, (0, 1)).all():
+        raise InputError(
+            f"action_mask must be 0 or 1 for each of the {entry.space.n} actions, and it is "
+            f"{brief(value)}."
+        )
+    return array.astype(np.float32)
+
+
+def _numbers(value: object) -> np.ndarray | None:
+    """`value` as an array, which may be a view of it."""
+    try:
+        array = value.numpy(force=True) if isinstance(value, torch.Tensor) else np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+    return array if array.dtype.kind in "biuf" else None
+
+
+def number(what: str, value: object) -> float:
+    array = _numbers(value)
+    if array is None or array.size != 1:
+        raise InputError(f"{what} must be one number, and it is {brief(value)}.")
+    return float(array.item())
+
+
+def flag(what: str, value: object) -> bool:
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    array = _numbers(value)
+    if array is None or array.size != 1 or np.isnan(array.item()):
+        raise InputError(f"{what} must be true or false, and it is {brief(value)}.")
+    return bool(array.item())
+
+
+def _success(info: Mapping[str, Any]) -> bool | None:
+    key = "is_success" if "is_success" in info else "success"
+    return None if info.get(key) is None else flag(f"info[{key!r}]", info[key])
+
+
+def _copied(path: tuple[str, ...], value: object, is_optional: bool) -> Iterator[tuple[tuple, Any]]:
+    """An optional entry comes with a flag, as Gymnasium's vector environments mark theirs."""
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from _copied((*path, str(name)), inner, is_optional)
+        return
+    array = None if isinstance(value, str) else _numbers(value)
+    if array is None and not isinstance(value, str):
+        raise InputError(f"info[{'.'.join(path)!r}] must be numbers or text: {brief(value)}.")
+    yield path, value if array is None else array.copy()
+    if is_optional:
+        yield (*path[:-1], f"_{path[-1]}"), np.True_
+
+
+def _like(default: object, value: object, key: str) -> object:
+    """`value` with the shape of `default`, and with its dtype unless that would change it."""
+    if isinstance(default, str) != isinstance(value, str):
+        raise InputError(f"info[{key!r}] should be like its default {default!r}: {brief(value)}.")
+    if isinstance(value, str):
+        return value
+    array, usual = _numbers(value), np.asarray(default)
+    if array is None or array.size != usual.size:
+        raise InputError(f"info[{key!r}] should have the shape {usual.shape}: {brief(value)}.")
+    with np.errstate(invalid="ignore"):
+        cast = array.astype(usual.dtype)
+    is_kept = usual.dtype.kind == "f" or (cast == array).all()
+    return (cast if is_kept else array.copy()).reshape(usual.shape)
+
+
+def check_interface(error: Exception, method: str) -> None:
+    """Explain an error out of an environment's `reset` or `step`, if it is of their interface.
+
+    One that the environment's own code raised stays as it is. One that arose in a Gymnasium
+    wrapper, or in our call, means that the method does not take or give what they expect.
+    """
+    frames = traceback.extract_tb(error.__traceback__)
+    place, root = Path(frames[-1].filename), Path(gym.__file__).parent
+    is_between = len(frames) == 1 or any(
+        place.is_relative_to(root / part) for part in ("core.py", "wrappers", "utils")
+    )
+    if not is_between or not isinstance(error, TypeError | ValueError | AssertionError):
+        return
+    expected = {
+        "reset": "reset(self, *, seed=None, options=None) must return (observation, info)",
+        "step": "step(self, action) must return (observation, reward, terminated, truncated, info)",
+    }
+    raise InputError(
+        f"The environment's {expected[method]}. Calling it gave: {brief(str(error), 200)}"
+    ) from None

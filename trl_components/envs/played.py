@@ -1,0 +1,147 @@
+"""One environment as we play it: seeded, checked at its edge, and able to replay an episode."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+
+from trl_components.envs.edge import Arrays, Edge, Outcome, Wanted, check_interface, number
+from trl_components.envs.normalizers import Normalizers, Statistics
+from trl_components.envs.single import Turn
+from trl_components.errors import InputError
+from trl_components.seeding import derive_seed
+
+MAX_RECORDED_STEPS = 200_000
+"""A longer episode is not recorded, so that one that never ends does not fill the memory."""
+
+Record = dict[str, Any]
+"""An episode's number, actions and summed rewards, and the normalisers' state before it."""
+
+
+class Advance(NamedTuple):
+    outcome: Outcome
+    raw_reward: float
+    """Before any of Gymnasium's reward normalisers."""
+    observation: Arrays
+    """What the environment shows now: after a reset, if the episode ended."""
+
+
+class PlayedEnv:
+    """Of `count` environments, number `index` plays episodes index, index + count, and so on."""
+
+    def __init__(self, env: gym.Env, index: int, count: int, wanted: Wanted) -> None:
+        self.env, self._index, self._count = env, index, count
+        self.edge = Edge(*checked_spaces(env), wanted)
+        self.normalizers = Normalizers(env)
+        self.between_episodes: Callable[[], None] | None = None
+        self._seed = 0
+        self._before: Record | None = None
+        self._record: Record = {"episode": -1}
+
+    def description(self) -> tuple[gym.Space, gym.Space, list]:
+        return self.env.observation_space, self.env.action_space, self.edge.entries
+
+    def begin(self, seed: int) -> Arrays:
+        self._seed, self._record = seed, {"episode": -1}
+        return self.reset()
+
+    def reset(self) -> Arrays:
+        """Start the next episode."""
+        episode = self._record["episode"] + 1
+        self._before = self._record if episode else None
+        self._record = {"episode": episode, "actions": [], "paid": 0.0}
+        self._record["normalizers"] = self.normalizers.state()
+        seed = derive_seed(self._seed, episode * self._count + self._index)
+        try:
+            result = self.env.reset(seed=seed)
+        except Exception as error:
+            check_interface(error, "reset")
+            raise
+        return self.edge.start(result)
+
+    def advance(self, action: Any) -> Advance:
+        """One step, and a reset if it ends the episode."""
+        outcome, tap = self._step(action), self.normalizers.tap
+        raw = outcome.reward if tap is None else number("The reward", tap.reward)
+        if not (outcome.terminated or outcome.truncated):
+            return Advance(outcome, raw, outcome.following)
+        if self.between_episodes is not None:
+            self.between_episodes()
+        return Advance(outcome, raw, self.reset())
+
+    def _step(self, action: Any) -> Outcome:
+        record = self._record
+        if (actions := record["actions"]) is not None:
+            actions.append(action)
+            if len(actions) > MAX_RECORDED_STEPS:
+                record["actions"] = None
+        try:
+            # A copy, since some environments clip or scale their argument in place.
+            result = self.env.step(action.copy())
+        except Exception as error:
+            check_interface(error, "step")
+            raise
+        outcome = self.edge.outcome(result)
+        record["paid"] += outcome.reward
+        return outcome
+
+    def recover(self) -> tuple[Arrays, bool] | None:
+        """Start again if someone else has used a single instance. Also says if steps were lost."""
+        if not (isinstance(self.env, Turn) and self.env.was_interrupted):
+            return None
+        if self._record["actions"] != []:
+            return self.reset(), True
+        before, self._record = self._before, {"episode": self._record["episode"] - 1}
+        observation, self._before = self.reset(), before
+        return observation, False
+
+    def observation_statistics(self) -> Statistics:
+        return self.normalizers.of_observations()
+
+    def hold(self, statistics: Statistics) -> None:
+        """`Normalizers.held`, for as long as the environment lives."""
+        self._held = self.normalizers.held(statistics)
+        self._held.__enter__()
+
+    def record(self) -> Record:
+        """The open episode. If that has no step yet, also the one before, to check rewards by."""
+        is_new = self._record["actions"] == [] and self._before is not None
+        before = _as_arrays(self._before) if is_new and self._before else None
+        return {**_as_arrays(self._record), "seed": self._seed, "before": before}
+
+    def replay(self, record: Record) -> tuple[Arrays | None, bool]:
+        """The observation after `record`, or None if it is lost, and whether the rewards repeat."""
+        self._seed, self._record = record["seed"], {}
+        same_rewards, observation = True, None
+        for each in filter(None, (record.get("before"), record)):
+            self._record["episode"] = each["episode"] - 1
+            self.normalizers.restore(each.get("normalizers", []))
+            observation = self.reset()
+            for action in () if each["actions"] is None else np.array(each["actions"]):
+                outcome = self._step(action)
+                observation = None if outcome.terminated or outcome.truncated else outcome.following
+                if observation is None:
+                    break
+            if each["actions"] is not None and "paid" in each:
+                same_rewards &= math.isclose(self._record["paid"], each["paid"], rel_tol=1e-9)
+        return None if record["actions"] is None else observation, same_rewards
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def checked_spaces(env: gym.Env) -> tuple[gym.Space, gym.Space]:
+    if not all(
+        isinstance(getattr(env, f"{x}_space", None), gym.Space) for x in ("observation", "action")
+    ):
+        raise InputError(
+            "The environment needs two Gymnasium spaces: observation_space and action_space."
+        )
+    return env.observation_space, env.action_space
+
+
+def _as_arrays(record: Record) -> Record:
+    actions = record.get("actions")
+    return {**record, "actions": None if actions is None else np.array(actions)}
