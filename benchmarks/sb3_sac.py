@@ -2,8 +2,8 @@
 
     python benchmarks/sb3_sac.py Hopper-v4 0 100000 runs/sb3/Hopper-v4-seed0
 
-It runs on one thread, is evaluated as our recipes are, and writes the two files of a run folder
-that the score needs.
+It runs on one thread, is evaluated as our recipes are, and writes the files of a run folder
+that `trl-components report` reads.
 """
 
 import argparse
@@ -37,7 +37,9 @@ def train(env_id: str, seed: int, steps: int, folder: Path) -> None:
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
-    (folder / "summary.json").write_text(json.dumps(rows[-1]))
+    config = {"recipe": "stable_baselines3", "env": {"id": env_id}, "seed": seed}
+    for name, values in (("config.yaml", config), ("summary.json", rows[-1])):
+        (folder / name).write_text(json.dumps({"format_version": 2, **values}))
 
 
 if __name__ == "__main__":

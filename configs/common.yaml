@@ -25,7 +25,7 @@ lr_schedule:
   final: 0.0            # the share of the rate that is left at the end
 gamma: 0.99
 normalize: false        # standardise vector observations by running statistics
-normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within 5
+normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support
 trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
 images:
   entries: auto         # to read as images beside arrays of bytes; auto: with a trunk and no such array, all with 2 axes or more
@@ -46,7 +46,7 @@ replay:
   beta_updates: 100000  # it rises to 1 over this many updates; null: it stays
 device: auto            # auto, cpu, cuda or cuda:N
 act_device: null        # null: the learner's
-threads: null           # null: torch's choice
+threads: null           # null: as many as there are free cores, up to 4, or 16 for large networks
 compile: auto           # true, false, or auto: when the run is long enough to repay it
 cuda_graphs: false
 rank_timeout: 600       # seconds that a process under torchrun waits for the others

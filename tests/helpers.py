@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import time
 
 import numpy as np
 import pytest
@@ -138,3 +139,10 @@ def assert_same_run(a, b):
     assert_same(newest_checkpoint(a)["parts"], newest_checkpoint(b)["parts"])
     assert_same(load_tree(a / "policy.safetensors"), load_tree(b / "policy.safetensors"))
     assert metrics(a) == metrics(b)
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert (process is None or process.is_alive()) and time.monotonic() < deadline
+        time.sleep(0.0005)

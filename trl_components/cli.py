@@ -32,7 +32,7 @@ RECIPES = {
 _TOOLS = {
     "resume": "RUN_DIR [total_steps=N]: continue or extend a run",
     "eval": "RUN_DIR [--episodes N] [--video FILE]: score or film a run's policy",
-    "report": "RUN_DIR... [--out DIR]: a table and curves over seeds",
+    "report": "RUN_DIR... [--metric COLUMN] [--out DIR]: tables and curves over seeds and tasks",
     "export": "RUN_DIR [--out FILE]: the policy as a torch.export program, or ONNX",
 }
 
@@ -74,7 +74,7 @@ def _usage() -> str:
 def _parser(command: str) -> argparse.ArgumentParser:
     about = _TOOLS[command].partition(": ")[2]
     parser = argparse.ArgumentParser(f"trl-components {command}", description=about)
-    parser.add_argument("run_dir", type=_path, nargs="+" if command == "report" else None)
+    parser.add_argument("run_dir", type=_path, nargs="*" if command == "report" else None)
     if command == "resume":
         parser.add_argument("overrides", nargs="*", metavar="name=value")
     if command == "eval":
@@ -88,6 +88,15 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument("--out", type=_path, metavar="DIR", default=Path("report"))
         ignored = "a setting that is not to tell runs apart, such as init_from"
         parser.add_argument("--ignore", action="append", default=[], metavar="NAME", help=ignored)
+        parser.add_argument("--metric", metavar="COLUMN", help="any column of metrics.csv")
+        axes = ("steps", "updates", "seconds", "cpu_minutes")
+        parser.add_argument("--x", choices=axes, default="steps", help="the curves' x axis")
+        labelled = "the runs under PATH are the method NAME"
+        parser.add_argument(
+            "--label", action="append", default=[], metavar="NAME=PATH", help=labelled
+        )
+        scale = "a YAML file with the scores that count as 0 and 1 in each environment"
+        parser.add_argument("--references", type=_path, metavar="FILE", help=scale)
     if command == "export":
         parser.add_argument(
             "--out", type=_path, metavar="FILE", help="RUN_DIR/policy.pt2, or a .onnx file"
@@ -147,7 +156,9 @@ def _policy(
 ) -> "Policy":
     """The stored policy, in the recipe's own network if the library cannot rebuild it."""
     from trl_components.assembly import env_spaces
+    from trl_components.assembly.launch import seed_process
     from trl_components.runs.policy import load_policy, read_policy
+    from trl_components.settings.loading import stored_settings
 
     actor = None
     if read_policy(options.run_dir, options.step)["actor"] is None:
@@ -157,6 +168,8 @@ def _policy(
                 "recipe does not say how to build it. Give assembly.recipe a `policy` function, "
                 "and run the script once more with resume=true."
             )
+        # As in training, for a network with random parts that its state does not hold.
+        seed_process(stored_settings(type(cfg), RunFolder(options.run_dir).read_config(), {}))
         actor = recipe.make_policy(cfg, *env_spaces(cfg.for_evaluation()))
     return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 
@@ -165,6 +178,7 @@ def _eval(options: argparse.Namespace) -> None:
     from trl_components.assembly.envs import SINGLE, env_maker
     from trl_components.assembly.parts import scorer
     from trl_components.assembly.scripts import Origin
+    from trl_components.runs.policy import read_policy
     from trl_components.runs.video import check_video_path, record_video
     from trl_components.seeding import derive_seed
     from trl_components.settings import ContinualSettings
@@ -174,7 +188,14 @@ def _eval(options: argparse.Namespace) -> None:
         check_video_path(options.video)
     folder = RunFolder(options.run_dir)
     config = folder.read_config()
-    recipe, origin = _recipe_of(options.run_dir, config), Origin.read(folder)
+    try:
+        recipe = _recipe_of(options.run_dir, config)
+    except InputError as error:
+        if "script" not in config or read_policy(options.run_dir, options.step)["actor"] is None:
+            raise
+        warnings.warn(str(error), stacklevel=1)
+        recipe = None
+    origin = Origin.read(folder)
     changes = {"seed": options.seed, "eval.episodes": options.episodes}
     cfg = stored_settings((recipe or _recipe(config["recipe"])).settings, config, changes)
     policy = _policy(options, recipe, cfg)
@@ -204,10 +225,25 @@ def _eval(options: argparse.Namespace) -> None:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from trl_components.reports.report import write_report
+    from trl_components.reports import compare, write_report
+    from trl_components.yaml_files import plain, read_yaml
 
-    print(write_report(options.run_dir, options.out, options.ignore))
+    labels = dict(map(_label, options.label))
+    if len(labels) < len(options.label):
+        raise InputError("Each label can have one path. Put its runs, or links, in one folder.")
+    references = options.references and plain(read_yaml(options.references))
+    chosen = {"metric": options.metric, "x": options.x, "ignore": options.ignore}
+    report = compare(options.run_dir, labels=labels, references=references, **chosen)
+    print(write_report(report, options.out))
     print(f"\nWrote the report to {options.out}.")
+
+
+def _label(text: str) -> tuple[str, str]:
+    """Both the name and the path may hold an equals sign."""
+    for place in (place for place, letter in enumerate(text) if letter == "=" and place):
+        if text[place + 1 :] and _path(text[place + 1 :]).is_dir():
+            return text[:place], text[place + 1 :]
+    raise InputError(f"--label {text} should be NAME=PATH, with a folder that exists.")
 
 
 def _export(options: argparse.Namespace) -> None:

@@ -94,7 +94,7 @@ def gather(value: T) -> list[T]:
 
 
 def on_first(function: Callable[[], T]) -> T:
-    """Call `function` on the first process. All get its result, or its refusal."""
+    """Call `function` on the first process. All get its result, or an error."""
     if world_size() == 1:
         return function()
     outcome: Any = None
@@ -103,6 +103,9 @@ def on_first(function: Callable[[], T]) -> T:
             outcome = function()
         except (InputError, RunError) as error:
             outcome = error
+        except Exception as error:
+            gather(RunError(f"The first process failed with {error!r}."))
+            raise
     outcome = gather(outcome)[0]
     if isinstance(outcome, InputError | RunError):
         raise outcome

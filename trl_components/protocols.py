@@ -10,7 +10,16 @@ from torch import Tensor
 from trl_components.spaces import Key, Observation
 from trl_components.text import Vocabulary
 
-__all__ = ["Actor", "Collector", "Constrained", "Critic", "Stateful", "StochasticActor", "Updater"]
+__all__ = [
+    "Actor",
+    "Collector",
+    "Constrained",
+    "Critic",
+    "JointBatch",
+    "Stateful",
+    "StochasticActor",
+    "Updater",
+]
 
 State = dict[str, Any]
 """Tensors, numbers and text, nested in dicts, lists and tuples."""
@@ -62,6 +71,13 @@ class Constrained(Protocol):
 
     def project_weights(self) -> None:
         """Change the weights in place. It is compiled with the update."""
+
+
+@runtime_checkable
+class JointBatch(Protocol):
+    """A layer of a critic that can ask to see (s, a) and (s', a') as one batch."""
+
+    joint_batch: bool
 
 
 class Updater(Protocol):

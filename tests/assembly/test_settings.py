@@ -1,5 +1,6 @@
 import dataclasses
 import importlib
+import re
 import signal
 import subprocess
 import sys
@@ -17,9 +18,11 @@ from trl_components.assembly import ContinualSettings, SACSettings
 from trl_components.errors import InputError
 from trl_components.modules import SquashedGaussianActor
 from trl_components.runs import Run, load_weights
+from trl_components.runs.folder import RunFolder
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 from trl_components.settings.sources import packaged, presets
+from trl_components.settings.usage import values_of
 
 ROOT = Path(__file__).parents[2]
 
@@ -195,3 +198,95 @@ def test_optuna_looks_for_the_highest_return(tmp_path):
     assert all(x["activation"] in ("elu", "tanh") and x["seed"] == 3 for x in configs)
     best = yaml.safe_load((tmp_path / ".hydra/optimization_results.yaml").read_text())["best_value"]
     assert best == max(summary(folder)["eval_return"] for folder in tmp_path.glob("trial-*"))
+
+
+ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 10)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (ALIASES, "more than 20,000 values"),
+        ("a: &a [*a]", "holds itself"),
+        ("hidden: " + "[" * 150 + "]" * 150, "more than 24 deep"),
+        ("hidden: " + "[" * 5_000 + "]" * 5_000, "more than 24 deep"),
+        ("defaults: 3", "defaults list"),
+        ("#" * 1_000_001, "larger than 1,000,000 bytes"),
+        ("seed: ${seed}", "Cannot resolve seed"),
+    ],
+    ids=range(7),
+)
+def test_a_file_past_a_limit_is_refused(text, message, tmp_path, capsys):
+    (tmp_path / "big.yaml").write_text(text)
+    assert message in refusal(capsys, ["sac", "--config", tmp_path / "big.yaml"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ("env.num_envs=100000", "env.num_envs=100000 is above the limit of 4,096"),
+        ("-m seed=range(10000000)", "seed=.*more than 10,000 values"),
+        ("-m seed=range(200) batch_size=range(1,200)", "seed, batch_size make 39,800 runs"),
+        ("hidden=[1000000,1000000]", "hidden=.*16384"),
+        ("hidden=[16384,16384,16384]", "hidden=.*268,435,456 weights"),
+        ("batch_size=1e9", "batch_size=.*1048576"),
+        ("hidden=" + "[" * 150 + "]" * 150, "'hidden' is too large"),
+    ],
+    ids=range(7),
+)
+def test_a_setting_past_its_limit_is_refused(settings, message, capsys):
+    assert re.search(message, refusal(capsys, ["sac", *settings.split()]))
+
+
+def test_running_out_of_memory_names_the_settings(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("trl_components.assembly.build_head", lambda cfg: torch.empty(2**50))
+    assert "Out of memory. Lower hidden" in refusal(capsys, arguments("sac", tmp_path))
+
+
+def test_words_and_numbers_mean_what_they_say(tmp_path):
+    parsed = parse_arguments(SACSettings, ["run_dir=None", "hidden=(64,64)"]).overrides
+    (tmp_path / "a.yaml").write_text("seed: 010\nenv: {kwargs: {day: 2026-01-02, time: 1:30}}")
+    cfg = load_settings(SACSettings, parsed, tmp_path / "a.yaml")
+    assert (cfg.run_dir, cfg.hidden, cfg.seed) == (None, [64, 64], 10)
+    assert cfg.env.kwargs == {"day": "2026-01-02", "time": "1:30"}
+
+
+def test_a_scenario_keeps_its_preset_and_its_tasks_names(tmp_path):
+    (file := tmp_path / "tasks.yaml").write_text(
+        "preset: salina_td3\ncontrol: {every: 0}\nenv: {kwargs: {max_episode_steps: 5}}\n"
+        "tasks: [{name: 1.10}, {name: 'cost \\${x}', negate_actions: 0}]"
+    )
+    result = train("continual", tmp_path / "run", f"scenario={file} method=finetune")
+    assert result["tasks"] == ["1.10", "cost ${x}"]
+    cli.main(["resume", str(tmp_path / "run")])
+    config = RunFolder(tmp_path / "run").read_config()
+    assert (config["algorithm"], config["tasks"][1]["negate_actions"]) == ("td3", [0])
+
+
+def test_a_subclass_may_name_a_preset_and_have_lists_and_paths():
+    class Mine(SACSettings):
+        preset = "redq"
+        widths: list[int] = [8, 8]
+        place: Path = Path("data")
+        gama = 0.5
+
+    with pytest.warns(match="Mine.gama is no setting. Did you mean 'gamma'"):
+        kind = assembly.recipe(Mine)(lambda cfg: None).settings
+    assert load_settings(kind, {}).critic.members == 10
+    assert load_settings(kind, {"preset": None}).critic.members == 2
+    assert values_of(load_settings(kind, {}))["place"] == "data"
+
+
+def test_replacing_a_setting_checks_it():
+    cfg = load_settings(SACSettings, {})
+    assert repr(dataclasses.replace(cfg, total_steps=1e3).total_steps) == "1000"
+    with pytest.raises(ValueError, match="less than or equal to 1"):
+        dataclasses.replace(cfg, gamma=2)
+
+
+@pytest.mark.parametrize("setting", ["critic.atoms=51", "replay.alpha=0.9", "trunk=canonical"])
+def test_a_setting_that_needs_another_says_so(setting, tmp_path):
+    with pytest.warns(match=f"{setting} has no effect without"):
+        train("sac", tmp_path, f"{setting} total_steps=60")

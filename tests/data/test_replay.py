@@ -13,7 +13,8 @@ from tests.helpers import episode
 from tests.toys import Counter
 from trl_components import functional
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, sizing
+from trl_components.data.allocation import Allocator
 from trl_components.errors import InputError, NonFiniteError
 
 
@@ -259,3 +260,19 @@ def test_bad_input_is_refused_and_changes_nothing():
     with pytest.raises(InputError, match="differ in the keys"):
         buffer.extend(episode([0]).exclude("observation"))
     assert buffer.extend(episode([0], traj=1)).tolist() == [2]
+
+
+def test_short_episodes_grow_the_frames_without_a_second_pool_and_within_the_check(monkeypatch):
+    collector = stacks(50, 32, frames_per_batch=100, total_frames=4_000)
+    storage, held = ReplayStorage(2_000, frames={"pixels": 4}), []
+    empty, pool = Allocator.empty, storage._columns._pools["pixels"]
+    monkeypatch.setattr(Allocator, "empty", lambda *x: held.append(len(pool.frames)) or empty(*x))
+    buffer = ReplayBuffer(storage)
+    for workspace in collector:
+        held_before, slots = len(held), buffer.extend(workspace)
+        assert collector.frames == 100 or not any(held[held_before:])
+        assert torch.equal(buffer[slots]["pixels"], workspace[0]["pixels"])
+    checked = sizing.step_bytes(
+        collector.entries, action_size=1, text_length=0, frames={"pixels": 4}
+    )
+    assert len(pool.frames) > 2_040 and storage.nbytes <= 2_000 * checked

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -255,3 +256,102 @@ def test_a_recipe_shows_its_method_on_one_page_in_public_names(file):
         p == "modules" and name.endswith(("nActor", "cActor", "Network")) for p, name in used
     )
     assert len(source.splitlines()) <= 75
+
+
+SAC = (ROOT / "recipes/sac.py").read_text()
+FIRST_SAC = (ROOT / "tests/fixtures/release-1/recipes/sac.py").read_text()
+
+
+def test_a_first_release_script_keeps_the_names_that_it_chose_for_its_own_settings(tmp_path):
+    own = """class Mine(assembly.SACSettings):
+    normalize_rewards: bool = False
+    lr_schedule: str = "none"
+    activation: str = "ReLU"
+
+@assembly.recipe(Mine)"""
+    source = re.sub(r"@assembly.recipe\(.*\)", own, FIRST_SAC)
+    script(tmp_path, source)["main"].run(tiny(tmp_path / "own"))
+    helpers.train("sac", tmp_path / "plain")
+    assert_same_run(tmp_path / "own", tmp_path / "plain")
+
+
+def test_copies_of_the_settings_and_other_names_for_them_count_and_printing_does_not(tmp_path):
+    edits = [
+        ("    quantiles: int = 16", "    quantiles: int = 16\n    bonus: float = 0.0"),
+        (
+            "class Pinball",
+            'def pay(config):\n    "cfg.gamma"\n    return config.bonus\nclass Pinball',
+        ),
+        (
+            "    actor = make",
+            "    print(cfg := __import__('copy').deepcopy(cfg))\n    actor = make",
+        ),
+        (", **cfg.loss_options()", ""),
+    ]
+    main = script(tmp_path, EXAMPLE, *edits)["main"]
+    with pytest.warns(match="Nothing in this run applied bonus=2"):
+        main.run(tiny(tmp_path / "a", "bonus=2"))
+    with pytest.raises(InputError, match="applies gamma=0.5"):
+        main.run(tiny(tmp_path / "b", "gamma=0.5 replay.n_step=3 normalize_rewards=std"))
+    main = script(tmp_path, EXAMPLE, edits[-1], ("= 16", "= 16\n    gamma = 0.5"))["main"]
+    with pytest.warns(match="applies the class's gamma=0.5"):
+        main.run(tiny(tmp_path / "c"))
+
+
+def test_a_policy_that_its_weights_do_not_hold_is_never_scored_in_silence(tmp_path, capsys):
+    hook = "    actor.net.register_forward_pre_hook(lambda net, x: -x[0])\n    critics = "
+    script(tmp_path, SAC, ("    critics = ", hook))["main"].run(tiny(tmp_path / "a"))
+    assert "acted differently from this module" in refusal(capsys, ["eval", tmp_path / "a"])
+
+    features = "        last = nn.Linear(hidden[-1], out_features)\n        B = torch.randn(1)\n"
+    features += "        last.register_forward_hook(lambda layer, x, y: y + B)\n"
+    ending = "        return nn.Sequential(*layers, nn.Linear(hidden[-1], out_features))"
+    edit = ending, f"{features}        return nn.Sequential(*layers, last)"
+    result = script(tmp_path, EXAMPLE, edit)["main"].run(tiny(tmp_path / "b"))
+    cli.main(["eval", str(tmp_path / "b")])
+    assert f"Return {result['eval_return']:.2f} (" in capsys.readouterr().out
+
+
+def test_the_right_recipe_is_found_among_several_under_any_name(tmp_path, capsys):
+    first = "@assembly.recipe(SACSettings)\ndef pretrain(cfg): pass\n@assembly.recipe("
+    edits = [("@assembly.recipe(", first), ('if __name__ == "__main__":\n    main()', "")]
+    source = SAC + "\ntrain = main\ndel main\npretrain([])\n"
+    script(tmp_path, source, *edits)["train"].run(tiny(tmp_path / "run"))
+    cli.main(["resume", str(tmp_path / "run"), "total_steps=110"])
+    assert summary(tmp_path / "run")["updates"] == 60
+
+
+def test_stock_networks_are_scored_even_if_their_script_cannot_be_imported(tmp_path, capsys):
+    (tmp_path / "needed").touch()
+    source = f"{SAC}\nopen({str(tmp_path / 'needed')!r}).close()"
+    result = script(tmp_path, source)["main"].run(tiny(tmp_path / "run"))
+    (tmp_path / "needed").unlink()
+    with pytest.warns(match="Cannot import|plain Pendulum"):
+        cli.main(["eval", str(tmp_path / "run")])
+    assert f"Return {result['eval_return']:.2f} (" in capsys.readouterr().out
+
+
+def test_a_hook_that_changes_gamma_resumes_and_one_that_changes_the_policy_is_scored(tmp_path):
+    hooks = """        run.every(60, lambda run: setattr(loss, "gamma", 0.5))
+        run.every(100, lambda run: actor.net[2].bias.data.fill_(9))
+        while run.active:"""
+    main = script(tmp_path, SAC, ("        while run.active:", hooks))["main"]
+    whole = main.run(tiny(tmp_path / "whole", "eval.every=50"))
+    main.run(tiny(tmp_path / "parts", "eval.every=50 total_steps=70"))
+    main.run(tiny(tmp_path / "parts", "eval.every=50 resume=true"))
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    assert whole["eval_return"] == main.run(tiny(tmp_path / "other"))["eval_return"]
+
+
+@pytest.mark.parametrize("name", ["DDPGLoss", "TD3Loss"])
+def test_torchrls_own_losses_save_and_resume_in_a_recipe(name, tmp_path):
+    own = f"""    from torchrl import data, modules as stock, objectives as losses
+    actor = stock.Actor(stock.MLP(3, 1, num_cells=[8]))
+    critic = stock.ValueOperator(stock.MLP(4, 1, num_cells=[8]), ["observation", "action"])
+    bounds = {{"action_spec": data.Bounded(-2, 2, (1,))}} if "TD3" in {name!r} else {{}}
+    loss = losses.{name}(actor, critic, **bounds)
+    learner = """
+    main = script(tmp_path, SAC, ("    learner = ", own))["main"]
+    main.run(tiny(tmp_path / "run"))
+    assert main.run(tiny(tmp_path / "run", "resume=true total_steps=120"))["updates"] == 70
+    assert "grad_norm_actor" in helpers.metrics(tmp_path / "run")[-1]

@@ -1,7 +1,6 @@
 """A run that stops and goes on is the run that never stopped."""
 
 import itertools
-import os
 import random
 import signal
 import time
@@ -17,6 +16,7 @@ from tests.helpers import (
     in_new_process,
     start_process,
     train,
+    wait_for,
 )
 from trl_components import cli
 from trl_components.runs import Run
@@ -142,35 +142,6 @@ def test_evaluation_and_checkpoints_do_not_change_training_but_the_seed_does(tmp
     a, b, c = (helpers.newest_checkpoint(tmp_path / name)["parts"]["learner"] for name in "abc")
     helpers.assert_same(a, b)
     assert a["loss"]["log_alpha"] != c["loss"]["log_alpha"]
-
-
-def wait_for(condition, process):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert process.is_alive() and time.monotonic() < deadline
-        time.sleep(0.0005)
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_first(number, tmp_path):
-    settings, folder = (
-        "log.every=10 checkpoint.every=0 env.id=tests.toys:Counter-v0",
-        tmp_path / "run",
-    )
-    process = start_process(cli.main, arguments("sac", folder, f"{settings} total_steps=1e6"))
-    wait_for(
-        lambda: (
-            (folder / "metrics.csv").exists() and "alpha" in (folder / "metrics.csv").read_text()
-        ),
-        process,
-    )
-    os.kill(process.pid, number)
-    process.join(60)
-    assert process.exitcode == 128 + number and not (folder / "summary.json").exists()
-    total = helpers.newest_checkpoint(folder)["parts"]["collector"]["frames"] + 20
-    cli.main(["resume", str(folder), f"total_steps={total}"])
-    train("sac", tmp_path / "whole", f"{settings} total_steps={total}")
-    assert_same_run(tmp_path / "whole", folder)
 
 
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):

@@ -1,6 +1,5 @@
 """eval, export, report and the loggers."""
 
-import csv
 import subprocess
 import sys
 
@@ -13,7 +12,6 @@ import torch
 from tests.helpers import refusal, train
 from trl_components import cli, load_policy
 from trl_components.collectors import GymCollector
-from trl_components.reports.statistics import bootstrap_interval, interquartile_mean
 from trl_components.runs.folder import RunFolder
 
 
@@ -85,48 +83,6 @@ def test_export_does_not_overwrite_the_run(tmp_path, capsys):
     train("sac", tmp_path)
     for name in ("policy.safetensors", "checkpoints/../metrics.csv", "checkpoints/p.pt2"):
         assert "run's own files" in refusal(capsys, ["export", tmp_path, "--out", tmp_path / name])
-
-
-def test_interquartile_mean_and_its_interval():
-    assert interquartile_mean(np.array([1000.0, 2, 3, 4, 5, -70, 1, 6])) == 3.5
-    assert interquartile_mean(np.array([1.0, 2, 6])) == 3
-    assert bootstrap_interval(np.array([0.0, 1.0])) == (0, 1)
-    # The interquartile mean of n standard normals has a deviation near 1.093 / sqrt(n).
-    low, high = bootstrap_interval(np.random.default_rng(1).standard_normal(900))
-    assert high - low == pytest.approx(2 * 1.96 * 1.093 / 30, rel=0.15)
-
-
-def fake_run(path, seed, label, score):
-    folder = RunFolder(path)
-    path.mkdir(parents=True)
-    env = {"id": "Env-v0", "kwargs": {"label": label}}
-    folder.write_config({"recipe": "sac", "env": env, "seed": seed, "lr": 0.1, "device": str(seed)})
-    folder.metrics.write_text(f"env_steps,eval_return\n10,0\n20,{score}\n")
-    if score is not None:
-        folder.write_summary({"eval_return": score, "eval_success": None, "processes": 1})
-
-
-def test_report_groups_runs_by_the_settings_that_differ(tmp_path, capsys):
-    for seed, score in enumerate([1, 2, 4, 100]):
-        fake_run(tmp_path / f"runs/a{seed}", seed, "=1+$x_$|", score)
-    fake_run(tmp_path / "runs/b", 0, "plain", 7)
-    fake_run(tmp_path / "runs/b again", 0, "plain", 7)
-    fake_run(tmp_path / "runs/c", 1, "plain", None)
-    with pytest.warns(match="unfinished|no independent sample") as caught:
-        cli.main(["report", str(tmp_path / "runs"), "--out", str(tmp_path / "out")])
-    assert len(caught) == 2
-    first, second = csv.DictReader((tmp_path / "out/report.csv").read_text().splitlines())
-    assert list(first.values()) == ["'=1+$x_$|", "4", "3.0", "1.0", "100.0"]
-    assert list(second.values()) == ["plain", "1", "7.0", "", ""]
-    assert r"| =1+$x_$\|" in capsys.readouterr().out
-    assert imageio.imread(tmp_path / "out/curves.png").std() > 0
-
-
-def test_report_can_pool_runs_across_a_setting(tmp_path, capsys):
-    for seed in (0, 1):
-        fake_run(tmp_path / f"runs/{seed}", seed, f"from {seed}", seed)
-    cli.main(["report", str(tmp_path), "--out", str(tmp_path), "--ignore", "env.kwargs.label"])
-    assert "| 2     | 0.5 [0, 1]" in capsys.readouterr().out
 
 
 def logged_returns(logger, folder):

@@ -194,3 +194,50 @@ def test_rainbows_q_values_are_by_action(tmp_path):
     assert policy.q_values([observation] * 2, [1, 0]) == pytest.approx(values[::-1], abs=1e-4)
     with pytest.raises(InputError, match="one action of Discrete"):
         policy.q_values(observation, -1)
+
+
+def test_a_new_run_from_a_config_gets_its_own_horizon_and_an_extension_a_warning(tmp_path):
+    train("sac", tmp_path / "a", "lr_schedule.kind=linear log.every=10")
+    config = str(tmp_path / "a/config.yaml")
+    cli.main(["sac", "--config", config, "total_steps=150", f"run_dir={tmp_path / 'b'}"])
+    assert metrics(tmp_path / "b")[9]["lr_critic"] == pytest.approx(0.0005)
+    with pytest.warns(match="learning rate of .* to 0 early"):
+        cli.main(["resume", str(tmp_path / "a"), "total_steps=150"])
+
+
+def test_packnet_fine_tunes_inside_the_rate_schedule(tmp_path):
+    settings = "method=packnet finetune_updates=50 lr_schedule.kind=linear log.every=100 lr=0.001"
+    train("continual", tmp_path, f"{settings} env.kwargs.max_episode_steps=5")
+    assert metrics(tmp_path)[0]["lr_critic"] == pytest.approx(0.0005)
+
+
+def test_the_best_policy_keeps_the_reward_scale_of_its_time(tmp_path):
+    settings = "normalize_rewards=std control.every=60 control.episodes=1 total_steps=240"
+    best = train("sac", tmp_path, f"{settings} checkpoint.policy_every=60 seed=2 lr=0.003")[
+        "best_step"
+    ]
+    final, then = (load_policy(tmp_path, step=step).q_values([1, 0, 0]) for step in (None, best))
+    assert best < 240 and final == pytest.approx(then)
+
+
+def test_init_from_keeps_what_the_critics_mean(tmp_path, capsys):
+    settings = "critic.head=categorical normalize_rewards=bounded"
+    train("sac", tmp_path / "a", f"{settings} total_steps=200")
+    start = f"{settings} init_from={tmp_path / 'a'} total_steps=10"
+    with pytest.warns(match="untrained"):
+        train("sac", tmp_path / "b", start)
+        for change in ("critic.v_max=0", "critic.head=quantile"):
+            said = refusal(capsys, helpers.arguments("sac", tmp_path / "c", f"{start} {change}"))
+            assert "its head is CategoricalHead" in said
+    old, new = (load_policy(tmp_path / name).q_values([1, 0, 0]) for name in "ab")
+    assert new == pytest.approx(old, rel=0.1)
+    with pytest.warns(match="untrained|scaled its rewards differently") as caught:
+        train("sac", tmp_path / "d", f"{start} normalize_rewards=none")
+    assert any("scaled" in str(warning.message) for warning in caught)
+
+
+def test_one_module_can_load_several_snapshots(tmp_path):
+    train("td3", tmp_path, "checkpoint.policy_every=50")
+    actor = load_policy(tmp_path).actor
+    early, late = (load_policy(tmp_path, step=step, actor=actor) for step in (50, 100))
+    assert early.act([1, 0, 0]) != late.act([1, 0, 0])

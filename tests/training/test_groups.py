@@ -10,6 +10,7 @@ from torch import nn
 from tests.helpers import box, transitions
 from tests.objectives.test_against_torchrl import critic, gaussian_actor
 from trl_components import assembly, modules, objectives
+from trl_components.errors import InputError
 from trl_components.settings import SACSettings, Settings
 from trl_components.settings.loading import load_settings
 
@@ -78,3 +79,60 @@ def test_a_loss_without_critics_is_one_group_under_the_common_settings():
     learner, start = learner_of(ImitateTheBest(actor), Settings, lr=0.25), actor.net[2].bias.clone()
     learner.update(transitions(8))
     torch.testing.assert_close((actor.net[2].bias - start).abs(), torch.full((2,), 0.25))
+
+
+def test_a_total_beside_its_parts_is_not_trained_twice():
+    class WithTotal(DDPG):
+        def forward(self, batch):
+            parts = super().forward(batch)
+            return parts.set("loss", sum(parts.values()))
+
+    norms = []
+    for kind in (DDPG, WithTotal):
+        torch.manual_seed(0)
+        norms.append(learner_of(kind()).update(transitions(8))["grad_norm_critic"])
+    assert norms[0] == norms[1]
+
+
+def test_the_actors_loss_does_not_train_a_critic_that_is_a_plain_network():
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pi = modules.DeterministicActor(box(3), box(2), hidden=[4])
+            self.q = nn.Linear(2, 1, bias=False)
+
+        def forward(self, batch):
+            climbed = self.q(self.pi.choose(batch)).mean()
+            return TensorDict(loss_actor=-climbed, loss_td=3 * self.q.weight[0, 0])
+
+    result = learner_of(Plain()).update(transitions(8))
+    assert result["grad_norm_critic"] == 3 and result["grad_norm_actor"] > 0
+
+
+def test_a_frozen_actor_is_refused_at_the_start_and_can_be_held_later():
+    loss = DDPG()
+    loss.pi.requires_grad_(False)
+    with pytest.raises(InputError, match="actor has no trainable parameter"):
+        learner_of(loss)
+    learner = learner_of(loss.requires_grad_(True))
+    loss.pi.requires_grad_(False)
+    with pytest.warns(match="actor is frozen"):
+        assert "grad_norm_actor" not in learner.update(transitions(8))
+    loss.pi.requires_grad_(True)
+    assert learner.update(transitions(8))["grad_norm_actor"] > 0
+
+
+@pytest.mark.parametrize("changed", ["sample", "choose"])
+def test_an_actor_that_is_two_policies_is_refused(changed):
+    class Shifted(modules.SquashedGaussianActor):
+        def sample(self, observation):
+            action, log_prob = super().sample(observation)
+            return (0.1 * action + 1.5 if changed == "sample" else action), log_prob
+
+        def choose(self, observation, explore=False):
+            action = super().choose(observation, explore)
+            return 0.1 * action + 1.5 if changed == "choose" else action
+
+    critics = modules.CriticEnsemble(box(3), box(2, 2), hidden=[4])
+    with pytest.raises(InputError, match="Shifted is not one policy"):
+        objectives.SACLoss(Shifted(box(3), box(2, 2), hidden=[4]), critics)(transitions(8))

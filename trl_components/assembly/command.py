@@ -4,8 +4,10 @@ import contextlib
 import functools
 import inspect
 import os
+import re
 import shlex
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,7 +16,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 import yaml
 
 from trl_components.assembly.scripts import Script, stop_if_only_importing
-from trl_components.errors import InputError, RunError
+from trl_components.console import forgiving_output
+from trl_components.errors import InputError, RunError, brief
 from trl_components.settings import Settings
 from trl_components.settings.arguments import Arguments, parse_arguments
 from trl_components.settings.loading import as_dataclass, base_recipe, load_settings
@@ -108,19 +111,35 @@ def messages() -> Iterator[None]:
     """Inside, our errors end the process with a message, and warnings take one line."""
     usual = warnings.formatwarning
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    try:
-        yield
-    except (InputError, RunError, OSError) as error:
-        if os.environ.get("TRL_TRACEBACK"):
-            raise
-        print(f"error: {error}", file=sys.stderr)
-        code = getattr(error, "exit_code", 2 if isinstance(error, InputError) else 1)
-        raise SystemExit(code) from None
-    except KeyboardInterrupt:
-        print("\nInterrupted.", file=sys.stderr)
-        raise SystemExit(130) from None
-    finally:
-        warnings.formatwarning = usual
+    with forgiving_output():
+        try:
+            yield
+        except KeyboardInterrupt:
+            print("\nInterrupted.", file=sys.stderr)
+            raise SystemExit(130) from None
+        except Exception as error:
+            if os.environ.get("TRL_TRACEBACK") or (told := _told(error)) is None:
+                raise
+            print(f"error: {told[0]}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
+            raise SystemExit(told[1]) from None
+        finally:
+            warnings.formatwarning = usual
+
+
+def _told(error: Exception) -> tuple[str, int] | None:
+    """The message and the exit code, unless the error needs its traceback."""
+    if isinstance(error, InputError | RunError):
+        return str(error), getattr(error, "exit_code", 2 if isinstance(error, InputError) else 1)
+    if isinstance(error, MemoryError) or re.search(
+        "can't allocate memory|out of memory", str(error)
+    ):
+        sizes = "hidden, batch_size, replay.capacity or env.num_envs"
+        return f"Out of memory. Lower {sizes}. {brief(str(error), 200)}", 2
+    files = [Path(frame.filename) for frame in traceback.extract_tb(error.__traceback__)]
+    standard = Path(os.__file__).parent
+    others = [x for x in files if x.parent != standard and not x.name.startswith("<frozen")]
+    is_ours = others[-1].is_relative_to(Path(__file__).parents[1])
+    return (str(error), 1) if isinstance(error, OSError) and is_ours else None
 
 
 def allow_local_modules() -> None:

@@ -16,6 +16,7 @@ from trl_components.assembly.learners import build_learner
 from trl_components.assembly.networks import build_networks
 from trl_components.assembly.parts import build_collector, build_control, scorer
 from trl_components.assembly.replay import build_replay
+from trl_components.data import ReplayBuffer
 from trl_components.errors import InputError
 from trl_components.modules.base import share_text
 from trl_components.runs import transfer
@@ -42,6 +43,7 @@ class TaskSequence(ContinualLearner):
         make_loss: MakeLoss | None = None,
     ) -> None:
         self._cfg, spaces = cfg, _common_spaces(cfg)
+        self._replay: ReplayBuffer | None = None
         if make_policy is not None and make_loss is not None:
             actor, loss_of = make_policy(cfg, *spaces), functools.partial(make_loss, cfg)
         elif make_policy is None and make_loss is None:
@@ -69,7 +71,9 @@ class TaskSequence(ContinualLearner):
         """New optimisers, replay and environments for `task`, as arguments of `Run.track`."""
         cfg, env = self._cfg, env_maker(self._cfg, task)
         self.begin(task)
-        learner = build_learner(cfg, self.loss)
+        if self._replay is not None:
+            self._replay.empty()  # The recipe still holds it, and the next one needs the room.
+        learner = build_learner(cfg, self.loss, further_updates=self.finetune_planned)
         collector = build_collector(
             cfg,
             self.actor,
@@ -79,11 +83,12 @@ class TaskSequence(ContinualLearner):
         )
         share_text(self._plain, collector.text_key, collector.vocabulary)
         vars(self._plain)["observation_statistics"] = collector.observation_statistics
+        self._replay = build_replay(cfg, collector)
         return {
             "policy": self.actor,
             "collector": collector,
             "learner": learner,
-            "replay": build_replay(cfg, collector),
+            "replay": self._replay,
             "control": build_control(cfg, self.actor, learner, task=task),
             "score": scorer(cfg, task=task),
             "task_weights": self.task_weights,

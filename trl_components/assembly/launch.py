@@ -2,7 +2,6 @@
 
 import contextvars
 import dataclasses
-import inspect
 import random
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -14,9 +13,11 @@ from trl_components import distributed
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import SINGLE
 from trl_components.assembly.scripts import Script
+from trl_components.assembly.unapplied import Unapplied
 from trl_components.runs.loggers import check_logger
 from trl_components.seeding import derive_seed
 from trl_components.settings import Settings, usage
+from trl_components.training.threads import THREADS
 
 S = TypeVar("S", bound=Settings)
 
@@ -27,11 +28,11 @@ class Launch:
     script: Script
     cfg: Settings
     summary: dict[str, Any] | None = None
+    unapplied: Unapplied | None = None
+    """Of a new run that has finished."""
 
-    def unapplied_settings(self) -> list[str]:
-        variable = next(iter(inspect.signature(self.function).parameters))
-        source = usage.source_of(self.function) + self.script.nearby_source()
-        return usage.unapplied(self.cfg, source, variable)
+    def sources(self) -> list[str]:
+        return [usage.source_of(self.function), *self.script.nearby_sources()]
 
 
 current: contextvars.ContextVar[Launch | None] = contextvars.ContextVar("launch", default=None)
@@ -40,23 +41,28 @@ current: contextvars.ContextVar[Launch | None] = contextvars.ContextVar("launch"
 def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str, Any] | None:
     """Returns the summary of the last run that the function finished."""
     usage.start_noting(cfg)
-    device, threads = learner_device(cfg), torch.get_num_threads()
+    device = learner_device(cfg)
     if cfg.log.logger is not None:
         check_logger(cfg.log.logger)
     record = Launch(function, script, cfg)
     token = current.set(record)
     try:
-        if cfg.threads is not None:
-            torch.set_num_threads(cfg.threads)
-        with distributed.joined(device, cfg.rank_timeout):
-            seed = derive_seed(cfg.seed, "process", distributed.rank())
-            random.seed(seed)
-            np.random.seed(seed)
-            torch.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with THREADS.chosen(cfg.threads), distributed.joined(device, cfg.rank_timeout):
+            seed_process(cfg)
             function(cfg)
+        if record.unapplied is not None:
+            record.unapplied.check_end()
     finally:
         current.reset(token)
         SINGLE.close()
-        if torch.get_num_threads() != threads:
-            torch.set_num_threads(threads)
+        SINGLE.made.clear()
     return record.summary
+
+
+def seed_process(cfg: Settings) -> None:
+    seed = derive_seed(cfg.seed, "process", distributed.rank())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

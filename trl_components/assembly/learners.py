@@ -24,6 +24,7 @@ from trl_components.settings import (
     TD3Settings,
 )
 from trl_components.settings.base import OptimizerSettings
+from trl_components.settings.loading import as_library_sees
 from trl_components.training import Group, Learner, rate_schedule
 from trl_components.training.groups import innermost, split_loss
 
@@ -39,7 +40,11 @@ Updaters = Sequence[protocols.Updater | tuple[protocols.Updater, int]]
 
 
 def build_learner(
-    cfg: Settings, loss: nn.Module, *, target_updaters: Updaters | None = None
+    cfg: Settings,
+    loss: nn.Module,
+    *,
+    target_updaters: Updaters | None = None,
+    further_updates: int = 0,
 ) -> Learner:
     """A `Learner` over any loss, on the learner's device, as the settings describe it.
 
@@ -49,7 +54,9 @@ def build_learner(
 
     Args:
         target_updaters: in place of those that `tau` or `target_period` give.
+        further_updates: how many the recipe makes beyond the run's schedule.
     """
+    cfg, total = as_library_sees(cfg), schedule_of(cfg).total_updates + further_updates
     if isinstance(cfg, ActorCriticSettings | RainbowSettings):
         loss = with_auxiliary(cfg.auxiliary, loss)
     loss.to(learner_device(cfg))
@@ -57,10 +64,15 @@ def build_learner(
     groups = {}
     for name, (keys, parameters) in split_loss(loss).items():
         own = _optimizer_settings(cfg, name)
+        if "loss_actor" in keys and parameters and not any(p.requires_grad for p in parameters):
+            raise InputError(
+                "The actor has no trainable parameter. Call requires_grad_(True) on it. To hold it "
+                "still for a while, freeze it after the learner is built."
+            )
         if any(parameter.requires_grad for parameter in parameters):
             has_delay = name != "critic" and isinstance(cfg, ActorCriticSettings)
             period = cfg.policy_delay if has_delay else 1  # type: ignore[attr-defined]
-            groups[name] = _scheduled(cfg, build_group(cfg, own, keys, parameters, period))
+            groups[name] = _scheduled(cfg, build_group(cfg, own, keys, parameters, period), total)
     updaters = list(
         _target_updaters(cfg, innermost(loss)) if target_updaters is None else target_updaters
     )
@@ -70,7 +82,7 @@ def build_learner(
         groups,
         updaters + [SoftUpdate(x, eps=0.999) for x in slow_copies],
         compile=cfg.compile,
-        total_updates=schedule_of(cfg).total_updates,
+        total_updates=total,
         cuda_graphs=cfg.cuda_graphs,
     )
 
@@ -93,17 +105,15 @@ def _target_updaters(cfg: Settings, loss: nn.Module) -> Updaters:
     )
 
 
-def _scheduled(cfg: Settings, group: Group) -> Group:
+def _scheduled(cfg: Settings, group: Group, total_updates: int) -> Group:
     rates = cfg.lr_schedule
     kind, warmup, final = rates.kind, rates.warmup_updates, rates.final
-    if rates.updates is None and kind != "constant":
-        # Written into the settings, so that extending the run does not change its past.
-        rates.updates = max(1, schedule_of(cfg).total_updates)
+    updates = rates.updates or max(1, total_updates)
     if kind == "constant" and not warmup:
         return group
-    if kind != "constant" and warmup >= (rates.updates or 0):
-        raise InputError(f"lr_schedule.warmup_updates must be below its {rates.updates} updates.")
-    steps = max((rates.updates or 0) // group.period, warmup // group.period + 1)
+    if kind != "constant" and warmup >= updates:
+        raise InputError(f"lr_schedule.warmup_updates must be below its {updates} updates.")
+    steps = max(updates // group.period, warmup // group.period + 1)
     if cfg.cuda_graphs:  # A graph would freeze a plain number.
         for options in (group.optimizer.defaults, *group.optimizer.param_groups):
             options["lr"] = torch.tensor(options["lr"], device=learner_device(cfg))

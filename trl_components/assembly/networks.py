@@ -11,11 +11,13 @@ from trl_components.assembly.devices import learner_device
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
 from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
+from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
 from trl_components.text import Vocabulary
 
 
 def build_encoder(cfg: Settings, observation_space: Space) -> modules.ObservationEncoder:
+    cfg = as_library_sees(cfg)
     key, normalizer = text_key(cfg, observation_space), None
     if cfg.normalize:
         normalizer = modules.ObservationNormalizer(observation_space, text_key=key)
@@ -82,6 +84,7 @@ def _holds_ids(entry: Entry, float_ids: bool) -> bool:
 def build_backbone(
     cfg: ActorCriticSettings, network: Literal["actor", "critic"]
 ) -> LayeredBackbone:
+    cfg = as_library_sees(cfg)
     own, hidden = {"actor": cfg.actor, "critic": cfg.critic}[network], cfg.hidden
     hidden = hidden if own.hidden is None else own.hidden
     options: dict[str, Any] = {"activation": cfg.activation, "unit_norm": cfg.unit_norm}
@@ -109,7 +112,7 @@ def build_networks(
     is_plain = backbone == modules.PlainBackbone(backbone.hidden)
     options: dict[str, Any] = {"hidden": backbone.hidden} if is_plain else {"backbone": backbone}
     if actor_class is modules.SquashedGaussianActor and isinstance(cfg, SACSettings):
-        options["min_log_std"] = cfg.min_log_std
+        options["min_log_std"] = as_library_sees(cfg).min_log_std
     actor = actor_class(encoder, action_space, **options)
     critics = modules.CriticEnsemble(
         encoder.sibling(),
@@ -126,11 +129,11 @@ def build_rainbow_network(
 ) -> modules.RainbowNetwork:
     """A new network, or the one in `kaixhin_weights`, which then sets the settings of its shape."""
     encoder_and_actions = build_encoder(cfg, observation_space), action_space
-    options, file = cfg.network_options(), cfg.kaixhin_weights
+    options, file = as_library_sees(cfg).network_options(), cfg.kaixhin_weights
     # A run that resumes has its own weights, and its settings give their shapes.
     if file is None or (cfg.has_checkpoint and not Path(file).expanduser().exists()):
         return modules.RainbowNetwork(*encoder_and_actions, **options).to(learner_device(cfg))
-    if cfg.normalize or cfg.activation != "relu":
+    if cfg.normalize or options["activation"] != "relu":
         raise InputError(
             "kaixhin_weights is a whole network: normalize and activation do not apply."
         )

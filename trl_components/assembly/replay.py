@@ -15,10 +15,9 @@ from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder
 from trl_components.modules.base import text_use
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
+from trl_components.settings.loading import as_library_sees
+from trl_components.settings.usage import unnoted
 from trl_components.spaces import INSTRUCTION
-
-_RETURN_LIMIT = 5.0
-"""The default support of a categorical critic."""
 
 
 def build_replay(
@@ -32,7 +31,9 @@ def build_replay(
 
     With `one_step`, n-step samples also hold their first step, as auxiliary losses may ask too.
     """
-    replay = dataclasses.replace(cfg.replay)
+    cfg = as_library_sees(cfg)
+    # It is the loss that applies gamma. Ours would use their own, whatever replay is given.
+    replay, gamma = dataclasses.replace(cfg.replay), unnoted(cfg).gamma
     if hindsight is not None and replay.prioritized:
         raise InputError(
             "Hindsight and replay.prioritized do not combine. A step has one priority but gets "
@@ -61,7 +62,7 @@ def build_replay(
     storage = ReplayStorage(
         replay.capacity,
         n_step=replay.n_step,
-        gamma=cfg.gamma if replay.n_step > 1 else None,
+        gamma=gamma if replay.n_step > 1 else None,
         one_step=one_step,
         hindsight=hindsight,
         frames=frames,
@@ -76,9 +77,19 @@ def build_replay(
         )
     scaler = None
     if cfg.normalize_rewards != "none":
-        limit = _RETURN_LIMIT if cfg.normalize_rewards == "bounded" else None
-        scaler = RewardScaler(cfg.gamma, limit=limit)
+        limit = _return_limit(unnoted(cfg)) if cfg.normalize_rewards == "bounded" else None
+        scaler = RewardScaler(gamma, limit=limit)
     return ReplayBuffer(storage, batch_size=cfg.batch_size, sampler=sampler, reward_scaler=scaler)
+
+
+def _return_limit(cfg: Settings) -> float:
+    """The nearer end of the critics' support, of those that are not at zero."""
+    ends = [-5.0, 5.0]
+    if isinstance(cfg, RainbowSettings):
+        ends = [cfg.v_min, cfg.v_max]
+    elif isinstance(cfg, ActorCriticSettings):
+        ends = [cfg.critic.v_min, cfg.critic.v_max]
+    return min(map(abs, ends)) if ends[0] < 0 < ends[1] else max(map(abs, ends))
 
 
 def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:

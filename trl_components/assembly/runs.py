@@ -14,14 +14,15 @@ from trl_components import distributed
 from trl_components.assembly import launch
 from trl_components.assembly.envs import env_maker, spaces_of
 from trl_components.assembly.parts import schedule_of, scorer
+from trl_components.assembly.unapplied import Unapplied
 from trl_components.assembly.warm_start import apply_init_from, init_from
 from trl_components.errors import InputError
-from trl_components.modules import ObservationEncoder
+from trl_components.modules import ImageEncoder, ObservationEncoder
 from trl_components.modules.base import share_text
 from trl_components.runs import Run
 from trl_components.runs.folder import flatten
 from trl_components.runs.saving import interface_of
-from trl_components.runs.warm_start import check_spaces, same_spaces, take_words
+from trl_components.runs.warm_start import check_spaces, same_spaces, take_reward_scale, take_words
 from trl_components.seeding import preserved_random_state
 from trl_components.settings import Settings
 from trl_components.settings.loading import default_values
@@ -62,7 +63,7 @@ class _RecipeRun(Run):
         self._cfg, self._launch = cfg, launch.current.get()
         script = self._launch.script if self._launch else None
         self._script = None if script is None or script.is_ours else script
-        self._unapplied: list[str] = []
+        self._unapplied, self._is_new = Unapplied(cfg), False
         super().__init__(
             cfg.run_dir or distributed.on_first(lambda: _new_folder(cfg)),
             schedule_of(cfg),
@@ -94,7 +95,7 @@ class _RecipeRun(Run):
         super()._check_config({**added, **before, "recipe": self._cfg.recipe})
 
     def _prepare(self, is_new: bool) -> None:
-        cfg, parts = self._cfg, self._parts
+        cfg, parts, self._is_new = self._cfg, self._parts, self._is_new or is_new
         self._has_own_score = parts.score is not None and parts.task_weights is None
         if parts.collector is not None:
             share_text(parts.policy, parts.collector.text_key, parts.collector.vocabulary)
@@ -107,10 +108,11 @@ class _RecipeRun(Run):
             apply_init_from(cfg, parts.learner.loss)
             if parts.collector is not None:
                 take_words(folder, parts.collector.vocabulary)
+            take_reward_scale(folder, parts.learner.loss, parts.reward_scaler)
         self._config = self._settings()  # Builders may have filled some in.
         if self._launch is not None and not self._recorder.is_open:
-            self._unapplied = self._launch.unapplied_settings()
-            self._refuse_unapplied(is_new)
+            has_image = any(isinstance(x, ImageEncoder) for x in parts.learner.loss.modules())
+            self._unapplied.check_start(self._launch.sources(), has_image, is_new)
 
     def _try_evaluation_env(self) -> None:
         """Whatever is wrong with it shows now, and not after training."""
@@ -123,19 +125,8 @@ class _RecipeRun(Run):
             if not same_spaces(found, trained):
                 raise InputError(f"eval.env has the spaces {found}, and training has {trained}.")
 
-    def _refuse_unapplied(self, is_new: bool) -> None:
-        usual = default_values(type(self._cfg))
-        given = [x for x in self._unapplied if _lookup(self._config, x) != _lookup(usual, x)]
-        if given and is_new:
-            listed = ", ".join(f"{name}={_lookup(self._config, name)}" for name in given)
-            raise InputError(
-                f"Nothing in this run applies {listed}. A setting that would have no effect must "
-                "be left out, or read by the recipe."
-            )
-        self._unapplied = [name for name in self._unapplied if name not in given]
-
     def _write_description(self) -> None:
-        self._folder.write_config(_without(self._config, self._unapplied))
+        self._folder.write_config(self._unapplied.recorded(self._config))
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
         for encoder in self._parts.policy.modules():
@@ -147,24 +138,9 @@ class _RecipeRun(Run):
     def finish(self, **results: Any) -> dict[str, Any]:
         summary = super().finish(**results)
         if self._launch is not None:
+            self._launch.unapplied = self._unapplied if self._is_new else None
             self._launch.summary = {**summary, "run_dir": str(self.path)}
         return summary
-
-
-def _lookup(config: Any, name: str) -> object:
-    for part in name.split("."):
-        config = config.get(part) if isinstance(config, dict) else None
-    return list(config) if isinstance(config, tuple) else config
-
-
-def _without(config: dict[str, Any], names: list[str], prefix: str = "") -> dict[str, Any]:
-    kept = {}
-    for name, value in config.items():
-        has_inner = any(other.startswith(f"{prefix}{name}.") for other in names)
-        value = _without(value, names, f"{prefix}{name}.") if has_inner else value
-        if prefix + name not in names and not (has_inner and not value):
-            kept[name] = value
-    return kept
 
 
 def _new_folder(cfg: Settings) -> Path:

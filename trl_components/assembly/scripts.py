@@ -48,14 +48,19 @@ class Script:
         own = Path(str(importlib.resources.files("trl_components.recipes"))) / self.path.name
         return own.is_file() and own.read_bytes() == self.content
 
-    def nearby_source(self) -> str:
-        """The script, and the modules beside it that have been imported."""
-        texts = [(self.content or b"").decode(errors="replace")]
-        for module in [] if self.is_ours else list(sys.modules.values()):
+    def nearby_sources(self) -> list[str]:
+        """The script, and the modules beside or below it that have been imported."""
+        texts = [(self.content or b"").decode("utf-8-sig", errors="replace")]
+        for module in [] if self.is_ours or self.content is None else list(sys.modules.values()):
             file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if isinstance(file, str) and Path(file).parent == self.path.parent:
+            if isinstance(file, str) and self._is_near(Path(file), module.__name__):
                 texts.append(source_of(module))
-        return "\n".join(texts)
+        return texts
+
+    def _is_near(self, file: Path, name: str) -> bool:
+        package = self.path.parent / name.partition(".")[0]
+        is_below = file.is_relative_to(package) and not name.startswith("trl_components")
+        return is_below or file.parent == self.path.parent
 
     def store(self, folder: RunFolder, own_score: bool) -> None:
         """`own_score` says that the script evaluates in a way of its own."""
@@ -119,28 +124,32 @@ class Origin:
         depth = (self.module or "").count(".")
         if depth < len(self.path.parents) and str(self.path.parents[depth]) not in sys.path:
             sys.path.insert(0, str(self.path.parents[depth]))
-        token = _only_importing.set(True)
+        name, token = self.module or "trl_components_script", _only_importing.set(True)
+        launched = []
         try:
-            return getattr(
-                _execute(file, self.module or "trl_components_script"), self.function, None
-            )
+            _execute(file, name)
         except _Launched as stop:
-            return stop.recipe
-        except (ImportError, OSError) as error:
-            raise InputError(f"Cannot import {file}, which made this run: {error}") from error
+            launched = [stop.recipe]
+        except (Exception, SystemExit) as error:
+            raise InputError(f"Cannot import {file}, which made this run: {error!r}") from error
         finally:
             _only_importing.reset(token)
+        # The script may hold several recipes, under any names.
+        for found in [*launched, *vars(sys.modules[name]).values()]:
+            script = inspect.getattr_static(found, "script", None)
+            if isinstance(script, Script) and script.function == self.function:
+                return found
+        return None
 
 
-def _execute(file: Path, name: str) -> ModuleType:
+def _execute(file: Path, name: str) -> None:
     loaded = sys.modules.get(name)
     if loaded is not None and "." in name and loaded.__file__ == str(file):
-        return loaded
+        return
     module = importlib.util.module_from_spec(importlib.util.spec_from_file_location(name, file))  # type: ignore[arg-type]
     sys.modules[name] = module
     # Not through its loader, which would leave bytecode in the run folder.
     exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    return module
 
 
 class _Launched(BaseException):

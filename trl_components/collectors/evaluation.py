@@ -18,6 +18,7 @@ from trl_components.envs.edge import Wanted
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.modules.base import text_use
 from trl_components.seeding import derive_seed, preserved_random_state
+from trl_components.signals import WATCH
 from trl_components.text import Vocabulary
 
 
@@ -124,6 +125,7 @@ def _play(
     results: dict[int, Episode] = {}
     capped = 0
     while len(results) < episodes:
+        WATCH.check()
         cut, observations = [], stack_observations(runner.entries, runner.observations, vocabulary)
         for index, step in enumerate(
             runner.step(actions.choose(observations, count, epsilon).actions)

@@ -115,6 +115,7 @@ class GymCollector(BaseCollector):
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Start new episodes from `seed`."""
         self._seed = seed
+        self._before_failure: dict[str, Any] | None = None
         self._actions.generator = np.random.default_rng(derive_seed(seed, "actions"))
         self._runner.reset(seed)
         self._pending: list[list[Step]] = [[] for _ in range(self.num_envs)]
@@ -149,12 +150,34 @@ class GymCollector(BaseCollector):
             yield self.collect(min(self.frames_per_batch, left + -left % self.num_envs))
 
     def collect(self, frames: int | None = None) -> TensorDict:
-        """One workspace of `frames` steps, by default `frames_per_batch`."""
+        """One workspace of `frames` steps, by default `frames_per_batch`.
+
+        If it fails, the collector's state is as it was before, and can be saved.
+        """
         length = self._steps_in(self.frames_per_batch if frames is None else frames)
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
+        if self._before_failure is not None:
+            self.load_state_dict(self._before_failure)
         for index in self._runner.recover():
             self._start_episode(index)
+        counters, episodes = self._counters(), self._runner.mark()
+        random, finished = torch.get_rng_state(), len(self._finished)
+        try:
+            workspace = self._play(length)
+        except Exception:
+            torch.set_rng_state(random)
+            while len(self._finished) > finished:
+                self._finished.pop()
+            self._before_failure = self._state(counters, episodes())
+            raise
+        self.frames += length * self.num_envs
+        self._share_statistics()
+        if self.post_collect_hook is not None:
+            self.post_collect_hook(workspace)
+        return workspace
+
+    def _play(self, length: int) -> TensorDict:
         with self._actions.acting():
             while (ready := min(map(len, self._pending))) < length:
                 self._step(self.frames + ready * self.num_envs)
@@ -165,12 +188,7 @@ class GymCollector(BaseCollector):
                 "These environments spend steps on resets at such different rates that some are "
                 f"{_MAX_BACKLOG:,} steps ahead. Use the SAME_STEP autoreset mode, or a factory."
             )
-        workspace = build_workspace(rows, self._runner.entries, self.vocabulary, self.frames)
-        self.frames += length * self.num_envs
-        self._share_statistics()
-        if self.post_collect_hook is not None:
-            self.post_collect_hook(workspace)
-        return workspace
+        return build_workspace(rows, self._runner.entries, self.vocabulary, self.frames)
 
     def _step(self, frames: int) -> None:
         runner, shown = self._runner, self._runner.observations
@@ -233,19 +251,27 @@ class GymCollector(BaseCollector):
 
     def state_dict(self) -> dict[str, Any]:
         """Counters, random state, and what it takes to play the open episodes again."""
+        return self._before_failure or self._state(self._counters(), self._runner.open_episodes())
+
+    def _counters(self) -> dict[str, Any]:
         return {
             "frames": self.frames,
             "seed": self._seed,
             "generator": self._actions.generator.bit_generator.state,
-            "vocabulary": self.vocabulary.state_dict(),
             "next_id": self._next_id,
             "ids": list(self._ids),
             "returns": list(self._returns),
             "lengths": list(self._lengths),
-            "finished": [dataclasses.astuple(episode) for episode in self._finished],
             **({"memory": self._actions.memory.state_dict()} if self._actions.memory else {}),
+        }
+
+    def _state(self, counters: dict[str, Any], episodes: dict[str, Any]) -> dict[str, Any]:
+        return {
+            **counters,
+            "vocabulary": self.vocabulary.state_dict(),
+            "finished": [dataclasses.astuple(episode) for episode in self._finished],
             # As tensors, because torch.load refuses arrays by default.
-            "episodes": tree_map_only(np.ndarray, torch.tensor, self._runner.open_episodes()),
+            "episodes": tree_map_only(np.ndarray, torch.tensor, episodes),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -261,7 +287,7 @@ class GymCollector(BaseCollector):
         self._lengths = list(state["lengths"])
         self._finished.clear()
         self._finished.extend(Episode(*fields) for fields in state["finished"])
-        self._pending = [[] for _ in range(self.num_envs)]
+        self._pending, self._before_failure = [[] for _ in range(self.num_envs)], None
         if self._actions.memory is not None and "memory" in state:
             self._actions.memory.load_state_dict(state["memory"])
         episodes = tree_map_only(torch.Tensor, lambda x: x.cpu().numpy(), state["episodes"])

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -41,6 +41,10 @@ class Runner:
 
     def open_episodes(self) -> dict[str, Any]:
         raise NotImplementedError
+
+    def mark(self) -> Callable[[], dict[str, Any]]:
+        """A cheap way to ask later what `open_episodes()` gives now, as far as that is known."""
+        return lambda: {"records": None}
 
     def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
         """Play `open_episodes()` again. Returns the environments that had to start anew."""
@@ -90,6 +94,10 @@ class SeededRunner(Runner):
 
     def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
         if not episodes["records"]:
+            warnings.warn(
+                "The open episodes were not stored. New ones start, so the resume is not exact.",
+                stacklevel=3,
+            )
             self.reset(fallback_seed)
             return list(range(self.count))
         arguments = {index: (record,) for index, record in enumerate(episodes["records"])}
@@ -131,6 +139,10 @@ class LocalRunner(SeededRunner):
         steps = [env.advance(actions[index]) for index, env in enumerate(self.envs)]
         self.observations = [step.observation for step in steps]
         return steps
+
+    def mark(self) -> Callable[[], dict[str, Any]]:
+        marks, observations = [env.mark() for env in self.envs], list(self.observations)
+        return lambda: {"records": [mark() for mark in marks], "observations": observations}
 
     def recover(self) -> list[int]:
         recovered = self.envs[0].recover()

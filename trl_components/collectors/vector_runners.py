@@ -4,12 +4,14 @@ import contextlib
 import warnings
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from trl_components.collectors.runners import Runner
 from trl_components.envs.edge import Arrays, Edge, Wanted
+from trl_components.envs.make import own_copy
 from trl_components.envs.normalizers import Normalizers, Statistics
 from trl_components.envs.played import Advance
 from trl_components.errors import InputError
@@ -39,6 +41,11 @@ class VectorRunner(Runner):
             self._mode == AutoresetMode.NEXT_STEP and takes_mask
         )
         self._resetting = np.zeros(self.count, bool)
+        # In this mode Gymnasium resets before it copies the last observation.
+        self._may_lose_last = self._mode == AutoresetMode.SAME_STEP
+        if self._may_lose_last and isinstance(inner := env.unwrapped, SyncVectorEnv):
+            inner.envs = [x if type(x) is _CopyingLast else _CopyingLast(x) for x in inner.envs]
+            self._may_lose_last = False
 
     def _started(self, result: tuple, chosen: np.ndarray) -> dict[int, Arrays]:
         rows = list(iterate(self._env.observation_space, result[0]))
@@ -53,7 +60,7 @@ class VectorRunner(Runner):
     def step(self, actions: np.ndarray) -> list[Advance | None]:
         batched, rewards, terminated, truncated, infos = self._env.step(actions.copy())
         done, tap = np.logical_or(terminated, truncated).reshape(-1), self._normalizers.tap
-        outcomes, self.observations = [], []
+        outcomes, before, self.observations = [], self.observations, []
         for i, raw in enumerate(iterate(self._env.observation_space, batched)):
             info = _info_of(infos, i)
             last = raw, info
@@ -71,6 +78,8 @@ class VectorRunner(Runner):
                 outcome.following if outcome and goes_on else self._edge.start((raw, info))
             )
             outcomes.append(outcome)
+            if self._may_lose_last and outcome and not goes_on:
+                _check_last(before[i], outcome.following, self.observations[i])
         if self._resets_by_mask and done.any():
             result = self._env.reset(options={"reset_mask": done.copy()})
             for index, fresh in self._started(result, np.flatnonzero(done)).items():
@@ -110,6 +119,23 @@ class VectorRunner(Runner):
 
     def close(self) -> None:
         self._env.close()
+
+
+class _CopyingLast(gym.Wrapper):
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation, info = own_copy(observation), own_copy(info)
+        return observation, reward, terminated, truncated, info
+
+
+def _check_last(before: Arrays, last: Arrays, first: Arrays) -> None:
+    if all(map(np.array_equal, last, first)) and not all(map(np.array_equal, last, before)):
+        warnings.warn(
+            "An episode's last observation equals the next one's first. If the environment reuses "
+            "its arrays, SAME_STEP autoreset has overwritten it: use another mode, or a factory.",
+            stacklevel=1,
+        )
 
 
 def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Keeping each image frame once."""
 
 import hashlib
+import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -71,11 +72,20 @@ class FramePool:
         if end - self._floor > self._size - self._size // 1024:
             needed = end - self._floor
             size = needed + min(max(needed - self._capacity, needed // 128), needed // 10) + 16
-            larger = self._allocator.empty((size, *self.frames.shape[1:]), self.frames.dtype)
-            larger.zero_()
-            for ids in torch.arange(self._floor, self._count, device=larger.device).split(1024):
-                larger[ids % size] = self.get(ids)
-            self.frames, self._size = larger, size
+            self._grow(size)
+
+    def _grow(self, size: int) -> None:
+        """By way of a file, so that the old ring and the new are never in memory together."""
+        shape, dtype = self.frames.shape[1:], self.frames.dtype
+        pieces = torch.arange(self._floor, self._count, device=self.frames.device).split(1024)
+        with tempfile.TemporaryFile(dir=self._allocator.scratch_dir) as file:
+            for ids in pieces:
+                np.save(file, self.get(ids).cpu().numpy())
+            self.frames = torch.empty(0)
+            self.frames, self._size = self._allocator.empty((size, *shape), dtype).zero_(), size
+            file.seek(0)
+            for ids in pieces:
+                self.frames[ids % size] = torch.from_numpy(np.load(file)).to(self.frames)
 
     def state_dict(self) -> dict[str, Any]:
         counters = [self._size, self._count, self._floor]

@@ -1,5 +1,6 @@
 """How a collector's steps are best stored, and how much room they take."""
 
+import gc
 import math
 import os
 import shutil
@@ -8,14 +9,16 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
-import psutil
 import torch
 
+from trl_components import machine
 from trl_components.errors import InputError
 from trl_components.spaces import Entry, Key
 
 _SMALLEST_SHARED_FRAME = 1_024
 """For a smaller image, in bytes, finding its twin costs more than storing it twice."""
+_SPARE_FRAMES = 1.08
+"""Each episode also has a first frame. This is enough for episodes of 30 steps or more."""
 
 
 def frame_stacks(
@@ -45,7 +48,7 @@ def step_bytes(
         shape = [text_length] if entry.kind == "text" else entry.space.shape
         size = math.prod(shape) * np.dtype(entry.dtype).itemsize
         stack = frames.get(entry.key)  # type: ignore[arg-type]
-        total += 2 * size if stack is None else size // stack + 16 * stack
+        total += 2 * size if stack is None else round(_SPARE_FRAMES * size / stack) + 16 * stack
     return total
 
 
@@ -53,13 +56,15 @@ def check_replay_fits(
     needed: int, device: torch.device, scratch_dir: Path | None, setting: str = "replay.capacity"
 ) -> None:
     """Refuse a buffer of `needed` bytes that its device, or its disk, has no room for."""
+    gc.collect()  # An earlier run's buffer may be held only by reference cycles.
     fix = f"Lower {setting}, or keep it on disk with replay.memmap=true."
     if device.type == "cuda":
-        place, free = f"memory on {device}", torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        place, free = f"memory on {device}", torch.cuda.mem_get_info(device)[0] + cached
         fix = f"Set replay.device=cpu. {fix}"
     else:
         needed *= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-        place, free = "memory", min(psutil.virtual_memory().available, *_memory_limits())
+        place, free = "memory", machine.free_memory()
     if scratch_dir is not None:
         existing = next(p for p in (scratch_dir, *scratch_dir.absolute().parents) if p.exists())
         place, free = f"disk at {existing}", shutil.disk_usage(existing).free
@@ -69,14 +74,3 @@ def check_replay_fits(
             f"The replay buffer needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB "
             f"is available. {fix}"
         )
-
-
-def _memory_limits() -> list[float]:
-    """The limits of this process's control groups, which containers and Slurm set."""
-    root, membership = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-    files = [root / "memory/memory.limit_in_bytes"]
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        group = Path(line.rpartition(":")[2].lstrip("/"))
-        files += [root / part / "memory.max" for part in (group, *group.parents)]
-    texts = [file.read_text().strip() for file in files if os.access(file, os.R_OK)]
-    return [float("inf"), *(int(text) for text in texts if text.isdigit())]

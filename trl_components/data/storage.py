@@ -192,6 +192,7 @@ class ReplayStorage(TensorStorage):
 
     def _empty(self) -> None:
         self._columns.clear()
+        self._columns.tensors, self._storage, self.initialized = {}, None, False  # Free the memory.
         self._publish()
 
     def state_dict(self) -> dict[str, Any]:

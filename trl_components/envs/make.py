@@ -45,7 +45,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
-        env = gym.make(_found(env_id), **{**usual, **_copied(kwargs)})
+        env = gym.make(_found(env_id), **{**usual, **own_copy(kwargs)})
         return prepare_atari(env) if atari else FreshMinAtar(env) if "MinAtar/" in name else env
 
 
@@ -53,7 +53,7 @@ def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.
     """The environment's own vector implementation."""
     with _explaining(env_id, kwargs):
         found = _found(env_id)
-        return gym.make_vec(found, num_envs, "vector_entry_point", **_copied(kwargs))
+        return gym.make_vec(found, num_envs, "vector_entry_point", **own_copy(kwargs))
 
 
 def wrapped(
@@ -70,7 +70,7 @@ def wrapped(
                 f"There is no wrapper {name!r}. Write module:Name. ({error})"
             ) from error
         try:
-            env = wrapper(env, **_copied(arguments))
+            env = wrapper(env, **own_copy(arguments))
         except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
             env.close()
             raise InputError(
@@ -79,13 +79,13 @@ def wrapped(
     return env
 
 
-def _copied(value: Any) -> Any:
+def own_copy(value: Any) -> Any:
     """New dicts, lists and arrays. Any other object, such as a connection, is passed as it is."""
     if isinstance(value, np.ndarray):
         return value.copy()
     if type(value) in (list, tuple):
-        return type(value)(map(_copied, value))
-    return {name: _copied(x) for name, x in value.items()} if type(value) is dict else value
+        return type(value)(map(own_copy, value))
+    return {name: own_copy(x) for name, x in value.items()} if type(value) is dict else value
 
 
 def _found(env_id: str) -> Any:

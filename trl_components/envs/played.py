@@ -107,9 +107,19 @@ class PlayedEnv:
 
     def record(self) -> Record:
         """The open episode. If that has no step yet, also the one before, to check rewards by."""
-        is_new = self._record["actions"] == [] and self._before is not None
-        before = _as_arrays(self._before) if is_new and self._before else None
-        return {**_as_arrays(self._record), "seed": self._seed, "before": before}
+        return self.mark()()
+
+    def mark(self) -> Callable[[], Record]:
+        """Gives later what `record` gives now."""
+        record, before, seed = dict(self._record), self._before, self._seed
+        length = len(record["actions"] or ())
+
+        def recorded() -> Record:
+            actions = record["actions"] and record["actions"][:length]
+            earlier = _as_arrays(before) if actions == [] and before else None
+            return {**_as_arrays({**record, "actions": actions}), "seed": seed, "before": earlier}
+
+        return recorded
 
     def replay(self, record: Record) -> tuple[Arrays | None, bool]:
         """The observation after `record`, or None if it is lost, and whether the rewards repeat."""

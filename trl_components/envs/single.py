@@ -13,6 +13,8 @@ class SingleInstance:
         self._open: tuple[Hashable, gym.Env] | None = None
         self.player: Turn | None = None
         """Whoever reset it last."""
+        self.made: set[Hashable] = set()
+        """The kinds that others have opened, for telling why one cannot be opened again."""
 
     def get(self, kind: Hashable, make: Callable[[], gym.Env]) -> gym.Env:
         """The open environment if it is of this `kind`. Otherwise it is closed for a new one."""

@@ -28,6 +28,8 @@ from trl_components.modules.encoders import as_encoder
 from trl_components.modules.layers import ActionScale
 from trl_components.spaces import Key, Observation, Space, as_action_space
 
+_DRAWS = 256
+
 
 class Actor(TensorDictModuleBase):
     """Base class. Implement `choose`, and the actor writes `action`, in the environment's units.
@@ -186,3 +188,26 @@ def act_with_log_prob(
             "`gaussian` or `sample` in their place."
         )
     return action, log_probs[0]
+
+
+@torch.no_grad()
+def check_one_policy(policy: protocols.StochasticActor, batch: TensorDictBase) -> None:
+    """Refuse an actor that explores, trains and is evaluated with clearly different actions."""
+    if type(policy) is SquashedGaussianActor or not batch.numel():
+        return
+    first = batch.select(*policy.in_keys, strict=False).reshape(-1)[:1]
+    rows = first.expand(_DRAWS).contiguous()
+    with torch.random.fork_rng(list({x.device for x in rows.values(True, True) if x.is_cuda})):
+        trained, explored = act_with_log_prob(policy, rows)[0], act(policy, rows, explore=True)
+        evaluated = act(policy, rows, explore=False)[0]
+    spread = torch.maximum(trained.std(0), explored.std(0)) + 1e-3 * (1 + evaluated.abs())
+    # Half a deviation is more than five standard errors of the difference between the means.
+    explores_alike = ((trained.mean(0) - explored.mean(0)).abs() <= spread / 2).all()
+    is_among = ((trained - evaluated).abs().amin(0) <= 2 * spread).all()
+    if not (explores_alike and is_among):
+        raise InputError(
+            f"{type(policy).__name__} is not one policy: for one observation, sample() gives about "
+            f"{trained.mean(0).tolist()}, exploring {explored.mean(0).tolist()}, and evaluation "
+            f"{evaluated.tolist()}. Make the same change in each, or override only `forward` of a "
+            "SquashedGaussianActor."
+        )

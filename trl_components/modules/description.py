@@ -64,7 +64,8 @@ def describe_network(network: nn.Module) -> Description | None:
     encoder = network.encoder
     if type(encoder) is not ObservationEncoder:
         return None
-    if description["kind"] != "critics" and not only_chooses(network):
+    is_changed = description["kind"] != "critics" and not only_chooses(network)
+    if is_changed or any(x._forward_hooks or x._forward_pre_hooks for x in network.modules()):
         return None
     description |= {
         "action_space": space_to_json(network.action_space),

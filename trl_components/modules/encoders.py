@@ -78,9 +78,10 @@ class ObservationEncoder(Encoder):
             return InstructionEncoder(self.vocabulary.size)
         if entry.kind == "tokens":
             return InstructionEncoder(token_count(entry))
-        small = (
-            entry.kind == "image" and ImageLayout(entry.space, self._channels).height < SMALL_IMAGE
-        )
+        layout = ImageLayout(entry.space, self._channels) if entry.kind == "image" else None
+        if layout and self._trunk == "auto" and min(layout.height, layout.width) < 3:
+            return _Flatten(entry.space.shape, 1 / layout.brightest)  # No kernel fits.
+        small = layout is not None and layout.height < SMALL_IMAGE
         is_minigrid = small and any(other.path == ("mission",) for other in self.entries)
         trunk = "symbols" if self._trunk == "auto" and is_minigrid else self._trunk
         return ImageEncoder(entry.space, trunk=trunk, key=entry.key, channels=self._channels)
@@ -136,7 +137,7 @@ class ObservationEncoder(Encoder):
             if isinstance(part, ImageEncoder):
                 size, channels = f"{part.layout.height} x {part.layout.width}", part.layout.channels
                 how = f"an image of {size} with {channels} channels, by the {part.trunk} trunk"
-            elif entry.kind == "vector" and len(entry.space.shape) > 1:
+            elif isinstance(part, _Flatten) and len(entry.space.shape) > 1:
                 how = f"{part.out_features:,} flat numbers, not as an image"
             lines.append(f"{entry.name} {list(entry.space.shape or ())} is read as {how}.")
         return lines
@@ -171,14 +172,14 @@ def token_count(entry: Entry) -> int:
 
 
 class _Flatten(nn.Module):
-    def __init__(self, shape: tuple[int, ...]) -> None:
+    def __init__(self, shape: tuple[int, ...], factor: float = 1.0) -> None:
         super().__init__()
-        self.ndim, self.out_features = len(shape), math.prod(shape)
+        self.ndim, self.out_features, self._factor = len(shape), math.prod(shape), factor
 
     def forward(self, x: Tensor) -> Tensor:
         if self.ndim != 1:
             x = x.reshape(*x.shape[: x.ndim - self.ndim], self.out_features)
-        return x.float()
+        return x.float() if self._factor == 1 else x * self._factor
 
 
 class OneHot(nn.Module):

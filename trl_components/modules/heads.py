@@ -51,6 +51,9 @@ class ValueHead(nn.Module):
         """Numbers [...] to log, from the arguments of `target`."""
         return {}
 
+    def extra_repr(self) -> str:
+        return f"size={self.size}"
+
     def advise(self) -> None:
         """Give any warnings. `Learner.metrics` calls this, so it may wait for the device."""
 
@@ -103,6 +106,9 @@ class CategoricalHead(ValueHead):
             torch.stack([lowest.minimum(expected.min()), highest.maximum(expected.max())])
         )
         return functional.project_categorical(atoms, masses, self.support)
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}, v_min={self.v_min:g}, v_max={self.v_max:g}"
 
     def advise(self) -> None:
         """Warn if a target has been far outside the support, where all returns look the same."""

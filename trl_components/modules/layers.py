@@ -110,6 +110,7 @@ class RMSNorm(Norm):
 class BatchNorm(Norm):
     """In training mode it uses the batch's statistics, and moves the running ones by 1%."""
 
+    joint_batch = True
     running_mean: Tensor
     running_var: Tensor
 

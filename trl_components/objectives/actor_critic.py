@@ -14,7 +14,7 @@ from trl_components import functional, protocols
 from trl_components.errors import InputError
 from trl_components.modules.critics import CriticList
 from trl_components.modules.heads import LossFunction, ScalarHead, ValueHead
-from trl_components.modules.layers import ActionScale, BatchNorm
+from trl_components.modules.layers import ActionScale
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import Key, Space
@@ -49,21 +49,28 @@ class ActorCriticLoss(BootstrapLoss):
     ) -> None:
         device = next(actor_network.parameters()).device
         super().__init__(gamma, reduction, device)
-        self.loss_function = loss_function
         # Each is a module that also follows a protocol, which no annotation can say.
         self.actor_network: Any = actor_network
         critics: Any = _as_ensemble(qvalue_network, num_qvalue_nets, actor_network)
         self.qvalue_network = critics
         self.num_qvalue_nets = self.qvalue_network.members
-        has_batch_norm = any(isinstance(x, BatchNorm) for x in self.qvalue_network.modules())
-        self.joint_batch = has_batch_norm if joint_batch is None else joint_batch
-        self._scalar_head = ScalarHead(loss_function)
+        asks = any(isinstance(x, protocols.JointBatch) and x.joint_batch for x in critics.modules())
+        self.joint_batch = asks if joint_batch is None else joint_batch
         self._has_head = _head_of(self.qvalue_network) is not None
-        if self._has_head and loss_function != "l2":
-            raise InputError(f"The critics' head has its own loss, so {loss_function} has no use.")
+        self.loss_function = loss_function
         self.add_target("qvalue_network")
         self.scale = ActionScale(_find_action_spec(action_spec, actor_network)).to(device)
         self.add_coefficients(reward_scale=reward_scale)
+
+    @property
+    def loss_function(self) -> LossFunction:
+        return self._scalar_head.loss_function
+
+    @loss_function.setter
+    def loss_function(self, name: LossFunction) -> None:
+        if self._has_head and name != "l2":
+            raise InputError(f"The critics' head has its own loss, so {name} has no use.")
+        self._scalar_head = ScalarHead(name)
 
     @property
     def actor_network_params(self) -> TensorDictParams:

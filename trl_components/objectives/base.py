@@ -47,9 +47,9 @@ class TransitionLoss(LossModule):
     def copy_to_targets(self) -> None:
         """Give every target its network's parameters, for a loss that moves its own targets."""
         for name in self._has_update_associated:
+            self._has_update_associated[name] = True
             source = getattr(self, f"{name}_params")
             getattr(self, f"target_{name}_params").data.update_(source.data)
-            self._has_update_associated[name] = True
 
     def using_target(
         self, name: str, *, batch_statistics: bool = False

@@ -11,7 +11,8 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_components import protocols
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.actors import act_with_log_prob
+from trl_components.modules.actors import act_with_log_prob, check_one_policy
+from trl_components.modules.base import is_tracing
 from trl_components.modules.heads import LossFunction
 from trl_components.objectives import weights
 from trl_components.objectives.actor_critic import ActorCriticLoss
@@ -47,7 +48,7 @@ class SACLoss(ActorCriticLoss):
         target_entropy: "auto" is -`entropy_multiplier` x the action's size.
         alpha_loss: "linear" has alpha in the place of log(alpha).
         joint_batch: the online and the target critics each see (s, a) and (s', a') as one batch,
-            with its statistics. By default they do if they have one of our batch-norm backbones.
+            with its statistics. By default they do if a layer asks for it, as our batch norm does.
         delay_actor, delay_qvalue: taken at their usual values, for scripts written for TorchRL.
 
     Example:
@@ -117,8 +118,13 @@ class SACLoss(ActorCriticLoss):
         log_alpha = torch.tensor(math.log(alpha_init), device=self.gamma.device)
         self.log_alpha = nn.Parameter(log_alpha, requires_grad=not fixed_alpha)
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha"]
+        self._has_checked_actor = hasattr(actor_network, "get_dist")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
+        if not self._has_checked_actor and not is_tracing():
+            with weights.frozen(self.actor_network):
+                check_one_policy(self.actor_network, tensordict)
+            self._has_checked_actor = True
         loss_qvalue, details = self.qvalue_loss(tensordict)
         self._write_priority(tensordict, details)
         loss_actor, sampled = self.actor_loss(tensordict)

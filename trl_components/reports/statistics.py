@@ -1,4 +1,6 @@
-"""Summaries over seeds, after Agarwal et al. 2021, arXiv:2108.13264."""
+"""Summaries over seeds and tasks, after Agarwal et al. 2021, arXiv:2108.13264."""
+
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,9 +13,37 @@ def interquartile_mean(scores: np.ndarray) -> np.ndarray:
     return np.sort(scores, axis=-1)[..., count // 4 : count - count // 4].mean(-1)
 
 
-def bootstrap_interval(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The 95% percentile interval of the interquartile mean, resampling the last axis."""
-    count = scores.shape[-1]
-    draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
-    low, high = np.percentile(interquartile_mean(scores[..., draws]), [2.5, 97.5], axis=-1)
-    return low, high
+def pooled_iqm(scores: np.ndarray) -> np.ndarray:
+    """Of scores [..., tasks, seeds], over all runs."""
+    return interquartile_mean(scores.reshape(*scores.shape[:-2], -1))
+
+
+def probability_of_improvement(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """The chance that a run of `scores` beats one of `others` on a random task. A tie is half.
+
+    Both are [..., tasks, seeds], and may differ in their number of seeds.
+    """
+    signs = np.sign(scores[..., :, None] - others[..., None, :])
+    return (signs.mean((-3, -2, -1)) + 1) / 2
+
+
+def stratified_interval(
+    *scores: np.ndarray, statistic: Callable[..., np.ndarray] = pooled_iqm
+) -> tuple[float, float]:
+    """The 95% percentile interval of `statistic(*scores)`, resampling seeds within each task.
+
+    Each of `scores` is [tasks, seeds]. By default the statistic is the interquartile mean.
+    """
+    generator = np.random.default_rng(0)
+
+    def resampled(each: np.ndarray, count: int) -> np.ndarray:
+        draws = generator.integers(each.shape[1], size=(count, *each.shape))
+        return each[np.arange(len(each))[:, None], draws]
+
+    # In pieces, so that memory stays small with hundreds of seeds.
+    piece = 200 if len(scores) == 1 else 10
+    values = [
+        statistic(*(resampled(each, piece) for each in scores)) for _ in range(_RESAMPLES // piece)
+    ]
+    low, high = np.percentile(np.concatenate(values), [2.5, 97.5])
+    return float(low), float(high)

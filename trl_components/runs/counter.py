@@ -25,6 +25,10 @@ class Position:
     measured: Row = dataclasses.field(default_factory=dict)
     """What hooks have returned, and is to be logged at the end of this round."""
     latest: Row = dataclasses.field(default_factory=dict)
+    best_reward_factor: float = 1.0
+    """How rewards were scaled at the best control rollout."""
+    hooks_called: int | None = None
+    """If the run stopped among a round's hooks, how many of those had been called."""
     waiting: list[str] = dataclasses.field(default_factory=list)
     """Hooks that are due, and wait for a single instance's episode to end."""
 

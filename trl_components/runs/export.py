@@ -11,7 +11,8 @@ from trl_components.errors import RunError, import_extra
 from trl_components.modules.actors import act
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
-from trl_components.spaces import ACTION_MASK, Entry, Key
+from trl_components.runs.trials import trial_rows
+from trl_components.spaces import ACTION_MASK, Key
 
 _TRIAL_ROWS = 64
 
@@ -35,8 +36,9 @@ def export_policy(policy: Policy, path: str | Path) -> list[str]:
     entries = [entry for entry in policy.entries if entry.key in (*policy.in_keys, ACTION_MASK)]
     names = [entry.key if isinstance(entry.key, str) else ".".join(entry.key) for entry in entries]
     module = _Positional(policy, [entry.key for entry in entries]).eval()
-    trials = tuple(_trial_rows(entry, policy) for entry in entries)
-    examples, batch = tuple(rows[:2].clone() for rows in trials), torch.export.Dim("batch")
+    rows = trial_rows(entries, _TRIAL_ROWS, policy.vocabulary.max_length)
+    trials = tuple(map(torch.from_numpy, rows.values()))
+    examples, batch = tuple(each[:2].clone() for each in trials), torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in examples),)
     program, content = torch.export.export(module, examples, dynamic_shapes=shapes), io.BytesIO()
     if path.suffix.lower() == ".onnx":
@@ -50,16 +52,6 @@ def export_policy(policy: Policy, path: str | Path) -> list[str]:
         f"{name}: {str(example.dtype).removeprefix('torch.')} {['batch', *example.shape[1:]]}"
         for name, example in zip(names, examples, strict=True)
     ]
-
-
-def _trial_rows(entry: Entry, policy: Policy) -> Tensor:
-    if entry.kind == "text":
-        shape = (_TRIAL_ROWS, policy.vocabulary.max_length)
-        return torch.from_numpy(np.random.default_rng(0).integers(3, size=shape))
-    entry.space.seed(0)
-    return torch.from_numpy(
-        np.array([entry.space.sample() for _ in range(_TRIAL_ROWS)], entry.dtype)
-    )
 
 
 def _as_onnx(

@@ -74,8 +74,9 @@ def _checksum(layout: str, tensors: Mapping[str, Tensor]) -> int:
 def _encode(value: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
     if isinstance(value, Tensor):
         tensor = value.detach().cpu().contiguous()
-        if tensor.untyped_storage().data_ptr() in storages or tensor.storage_offset():
-            tensor = tensor.clone()  # safetensors refuses tensors that share memory.
+        is_view = tensor.storage_offset() or 0 in tensor.stride()
+        if tensor.untyped_storage().data_ptr() in storages or is_view:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)  # For safetensors.
         storages.add(tensor.untyped_storage().data_ptr())
         name = str(len(tensors))
         tensors[name] = tensor

@@ -1,5 +1,6 @@
 """The files of a run folder, and who may write them."""
 
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -55,21 +56,48 @@ class RunFolder:
             ) from None
         except OSError as error:
             raise InputError(f"Cannot use {self.path} as the run folder: {error}.") from error
-        own = (self.config, self.metrics, self.curve, self.summary, self.policy, self.checkpoints)
-        found = [path.name for path in own if path.exists()]
-        if found and not (resume and self.config.exists()):
+        self._claimed = self._identity()
+        try:
+            if not (resume and self.config.exists()):
+                self.check_unused()
+        except InputError:
             self.release()
+            raise
+
+    def check_unused(self) -> None:
+        own = (self.config, self.metrics, self.curve, self.summary, self.policy, self.checkpoints)
+        if found := [path.name for path in own if path.exists()]:
             raise InputError(
                 f"{self.path} already holds a run ({', '.join(found)}). Choose another run_dir, "
                 "or continue that run with resume=true."
             )
 
+    def _identity(self) -> int | None:
+        """The lock's file is held open, so no other file can get its number."""
+        try:
+            return (self.path / ".lock").stat().st_ino
+        except OSError:
+            return None
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the folder that was claimed has been deleted or moved."""
+        return self._lock is not None and self._identity() != self._claimed
+
     def release(self) -> None:
         """Give up the claim. A folder that was made for it, and is still empty, goes too."""
         if self._lock is not None:
+            is_ours = not self.is_lost
             self._lock.release()
-            if self._made and {path.name for path in self.path.glob("*")} <= {".lock"}:
+            if is_ours and self._made and {x.name for x in self.path.glob("*")} <= {".lock"}:
                 shutil.rmtree(self.path, ignore_errors=True)
+
+    def set_metrics_aside(self) -> Path | None:
+        """Keep the rows of an attempt that saved no checkpoint. Returns where, if it has any."""
+        if not self.metrics.exists() or len(self.metrics.read_bytes().splitlines()) < 2:
+            return None
+        names = (self.path / f"metrics-attempt-{number}.csv" for number in itertools.count(1))
+        return self.metrics.rename(next(name for name in names if not name.exists()))
 
     def write_config(self, config: dict[str, Any]) -> None:
         stored = {"format_version": FORMAT_VERSION, **config}

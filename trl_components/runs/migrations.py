@@ -37,12 +37,7 @@ def from_first_checkpoint(folder: RunFolder, actor: Tree | None) -> tuple[Tree |
     if path is None:
         return None, None
     state = load_tree(path)
-    config, parts = state["config"], state["parts"]
-    loss, control = parts["learner"]["loss"], parts.get("control")
-    if control and config["control"]["keep"] == "best" and folder.summary.exists():
-        # The last rollout comes after the checkpoint, and may have been the best.
-        best_step = (folder.read_summary() or {}).get("best_step")
-        loss = control["best"] if best_step == control["counters"][2] and control["best"] else loss
+    config, parts, loss = state["config"], state["parts"], returned_weights(folder, state)
     weights = {
         name.partition("qvalue_network.")[2]: tensor
         for name, tensor in loss.items()
@@ -58,3 +53,12 @@ def from_first_checkpoint(folder: RunFolder, actor: Tree | None) -> tuple[Tree |
         critics = {"network": network, "layers": None, "weights": weights}
         critics["scale"] = config["reward_scale"]
     return critics, parts["collector"].get("vocabulary")
+
+
+def returned_weights(folder: RunFolder, checkpoint: Tree) -> Tree:
+    """The loss's state that goes with the stored policy: the best one, if the run kept that."""
+    parts, keep = checkpoint["parts"], checkpoint["config"].get("control", {}).get("keep")
+    control, best_step = parts.get("control"), (folder.read_summary() or {}).get("best_step")
+    # The last rollout comes after the checkpoint, and may have been the best.
+    is_earlier = control and control["best"] and best_step == control["counters"][2]
+    return control["best"] if is_earlier and keep == "best" else parts["learner"]["loss"]

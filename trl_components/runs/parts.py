@@ -9,7 +9,7 @@ from torch import nn
 
 from trl_components import distributed, protocols
 from trl_components.collectors import Evaluation
-from trl_components.data import ReplayBuffer
+from trl_components.data import ReplayBuffer, RewardScaler
 from trl_components.errors import InputError
 from trl_components.modules.packnet import TaskWeights
 from trl_components.runs.metrics import Row
@@ -53,11 +53,19 @@ class Parts:
         own = () if self.collector is None else self.collector.pop_episodes()
         return [episode for each in distributed.gather(own) for episode in each]
 
-    def save_policy(self, path: Path) -> None:
-        actor, weights = self.task_weights() if self.task_weights else (self.policy, None)
+    @property
+    def reward_scaler(self) -> RewardScaler | None:
         buffers = [part for part in self.others.values() if isinstance(part, ReplayBuffer)]
-        factor = next((x.reward_scaler.factor for x in buffers if x.reward_scaler), 1.0)
-        save_policy(path, actor, weights, self.collector, stored_critics(self.learner.loss, factor))
+        return next((x.reward_scaler for x in buffers if x.reward_scaler), None)
+
+    @property
+    def reward_factor(self) -> float:
+        return self.reward_scaler.factor if self.reward_scaler else 1.0
+
+    def save_policy(self, path: Path, reward_factor: float | None = None) -> None:
+        actor, weights = self.task_weights() if self.task_weights else (self.policy, None)
+        critics = stored_critics(self.learner.loss, reward_factor or self.reward_factor)
+        save_policy(path, actor, weights, self.collector, critics)
 
     def shutdown(self) -> None:
         if self.collector is not None:

@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from trl_components.runs.formats import atomic
 from trl_components.runs.metrics import Row
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_CLOCKS = {"env_steps": "environment steps", "updates": "updates"}
+_CLOCKS = {
+    "steps": "environment steps",
+    "env_steps": "environment steps",
+    "cpu_minutes": "CPU minutes",
+}
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -20,8 +25,11 @@ def new_figure(width: float, height: float) -> "Figure":
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
-    with atomic(path) as partial:
-        figure.savefig(partial, format="png")
+    import matplotlib
+
+    # Publishers refuse the Type 3 fonts that are the default.
+    with atomic(path) as partial, matplotlib.rc_context({"pdf.fonttype": 42}):
+        figure.savefig(partial, format=path.suffix[1:])
 
 
 def literal(text: str) -> str:
@@ -29,10 +37,10 @@ def literal(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def label_axes(axes: Any, title: str, quantity: str, clock: str = "env_steps") -> None:
-    axes.set(title=literal(title), xlabel=_CLOCKS[clock], ylabel=quantity)
-    axes.xaxis.set_major_formatter("{x:,.0f}")
-    axes.locator_params(axis="x", nbins=6)
+def label_axes(axes: "Axes", title: str, quantity: str, clock: str = "env_steps") -> None:
+    axes.set(title=literal(title), xlabel=_CLOCKS.get(clock, clock), ylabel=quantity)
+    axes.xaxis.set_major_formatter(lambda x, _: f"{x / 1000:,g}k" if abs(x) >= 1000 else f"{x:g}")
+    axes.locator_params(axis="x", nbins=5)
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
 

@@ -1,5 +1,6 @@
 """Saved policies."""
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ from trl_components.modules.packnet import weights_of
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.migrations import from_first_checkpoint, load_stored_policy
 from trl_components.runs.saving import Tree, interface_of
+from trl_components.runs.trials import check_trial
 from trl_components.spaces import ACTION_MASK, Entry, Key, mask_entry, space_from_json
 from trl_components.text import Vocabulary
 
@@ -217,7 +219,13 @@ def load_policy(
     if task not in (None, last):
         stored = {**stored, "critics": None, "in_checkpoint": False}
     load = functools.partial(_load_critics, run_dir, stored, critics)
-    return Policy(actor, last if task is None else task, interface, load)
+    if (own := text_use(actor).vocabulary) and interface and interface["vocabulary"]:
+        own.load_state_dict(interface["vocabulary"])
+    if stored.get("trial"):
+        space = space_from_json(interface["action_space"])
+        check_trial(stored["trial"], actor, space, f"The policy in {run_dir}")
+    # A copy, so that the caller's module stays trainable, and can be loaded into again.
+    return Policy(copy.deepcopy(actor), last if task is None else task, interface, load)
 
 
 def _load_critics(
@@ -234,7 +242,7 @@ def _load_critics(
             "them as the recipe did, and pass them to load_policy as critics=."
         )
     critics = CriticList(given) if isinstance(given, Sequence) else given
-    critics = build_network(stored["network"]) if critics is None else critics.cpu()
+    critics = build_network(stored["network"]) if critics is None else copy.deepcopy(critics).cpu()
     fill(critics, stored["weights"], stored["layers"], f"The critics in {run_dir}")
     return critics.eval(), stored["scale"]
 

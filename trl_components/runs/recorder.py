@@ -1,7 +1,11 @@
 """What a person sees of a run: the progress bar, metrics.csv, the curve and external loggers."""
 
+import contextlib
 import gc
 import sys
+import time
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,6 +16,9 @@ from trl_components.runs.loggers import ExternalLogger
 from trl_components.runs.metrics import MetricsTable, Row
 from trl_components.runs.plots import draw_curve
 
+# Drawing takes a quarter of a second, so a new row waits for this long after the last picture.
+_EVALUATED_S, _LOGGED_S = 3.0, 30.0
+
 
 class Recorder:
     """It does nothing until it is opened, which only the first process of a job does."""
@@ -19,13 +26,16 @@ class Recorder:
     def __init__(self, folder: RunFolder, length: int, *, logger: str | None, project: str) -> None:
         self._folder, self._length, self._service, self._project = folder, length, logger, project
         self._logger: ExternalLogger | None = None
-        self.is_open = False
+        self.is_open, self._drawn = False, time.monotonic()
 
     def open(self, config: dict[str, Any], state: dict[str, Any] | None, progress: int) -> None:
         """`state` is an earlier `state_dict()`. Rows written after it was taken are dropped."""
         named = flatten(config)
         self._title = " on ".join(str(named[x]) for x in ("recipe", "env.id") if x in named)
         self._run_ids: dict[str, str] = {} if state is None else state["logger_ids"]
+        if state is None and (kept := self._folder.set_metrics_aside()):
+            message = f"{self._folder.path} has no checkpoint, so the run starts again from step 0."
+            warnings.warn(f"{message} Its earlier metrics are in {kept.name}.", stacklevel=1)
         text = "" if state is None else state["metrics"].numpy().tobytes().decode()
         self._table = MetricsTable(self._folder.metrics, text)
         if (service := self._service) is not None:
@@ -54,11 +64,15 @@ class Recorder:
             return
         self._table.add(row)
         if self._logger is not None:
-            self._logger.log(row)
+            with self._logger_may_fail():
+                self._logger.log(row)
         if "eval_return" in row:
             self._bar.set_postfix_str(f"eval_return={row['eval_return']:.1f}", refresh=False)
+        if time.monotonic() - self._drawn > (_EVALUATED_S if "eval_return" in row else _LOGGED_S):
+            self.draw()
 
     def draw(self) -> None:
+        self._drawn = time.monotonic()
         draw_curve(self._table.rows, self._title, self._folder.curve)
         gc.collect()  # A figure is a megabyte in reference cycles, and full collections are rare.
 
@@ -85,5 +99,14 @@ class Recorder:
         if self.is_open:
             self._bar.close()
         if self._logger is not None:
-            self._logger.close()
+            with self._logger_may_fail():
+                self._logger.close()
             self._logger = None
+
+    @contextlib.contextmanager
+    def _logger_may_fail(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            message = f"{self._service} failed with {type(error).__name__}: {error}"
+            warnings.warn(f"{message}. The run goes on, and metrics.csv is whole.", stacklevel=1)

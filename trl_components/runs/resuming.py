@@ -9,6 +9,7 @@ from torchrl.checkpoint import GlobalRNGState
 
 from trl_components.errors import InputError
 from trl_components.runs.folder import flatten
+from trl_components.training.threads import THREADS
 
 
 def check_settings(stored: dict[str, Any], given: dict[str, Any], free: Sequence[str]) -> None:
@@ -28,7 +29,7 @@ def process_state() -> dict[str, Any]:
 
 
 def restore_process_state(state: dict[str, Any]) -> None:
-    if state["threads"] != torch.get_num_threads():
+    if state["threads"] != torch.get_num_threads() and not THREADS.adapts:
         warnings.warn(
             f"The run used {state['threads']} threads and now has {torch.get_num_threads()}, so "
             f"sums may round differently. Set threads={state['threads']} to resume bit for bit.",

@@ -3,27 +3,28 @@
 import contextlib
 import dataclasses
 import math
-import signal
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
 from torch import nn
-from torchrl.checkpoint import StopOnSignal
 
 from trl_components import distributed, protocols
 from trl_components.collectors import Evaluation, GymCollector
-from trl_components.errors import InputError, Interrupted, NonFiniteError
+from trl_components.console import forgiving_output
+from trl_components.errors import InputError, Interrupted, NonFiniteError, RunError
 from trl_components.modules.packnet import TaskWeights
 from trl_components.runs import resuming, rows
-from trl_components.runs.checkpoints import Checkpoints
+from trl_components.runs.checkpoints import Checkpoints, Moment
 from trl_components.runs.clock import Clock
 from trl_components.runs.counter import Counter, Position
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.metrics import Row
 from trl_components.runs.parts import Parts, Score
 from trl_components.runs.recorder import Recorder
+from trl_components.signals import WATCH, Abandoned
 from trl_components.training import ControlRollouts, Learner, Schedule
 from trl_components.training.gradients import NonFiniteUpdate
 
@@ -74,7 +75,7 @@ class Run(Counter):
         self._folder, self._resume = RunFolder(run_dir), resume
         self._config, self._free = dict(config or {}), free_settings
         self._checkpoints = Checkpoints(self._folder.checkpoints, keep_checkpoints)
-        self._clock, self._signals = Clock(), StopOnSignal()
+        self._clock = Clock()
         length = stages * (schedule.total_steps or schedule.offline_updates)
         self._recorder = Recorder(self._folder, length, logger=logger, project=project)
         self._exits = contextlib.ExitStack()
@@ -89,6 +90,8 @@ class Run(Counter):
         self._log_every = log_every
         self._conditions: list[tuple[Callable[[Run], bool], str]] = []
         self._stopped_by: str | None = None
+        self._sound_at: tuple[Moment | None, bool] = (None, False)
+        """The latest moment that can be saved, and whether all processes are known to be at it."""
 
     def __enter__(self) -> Self:
         distributed.on_first(lambda: self._folder.claim(self._resume))
@@ -109,16 +112,21 @@ class Run(Counter):
         except BaseException:
             self._exits.close()
             raise
-        self._exits.enter_context(self._signals)
+        self._exits.enter_context(forgiving_output())
+        self._exits.enter_context(WATCH.watching())
         self._exits.callback(self._recorder.close)
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._is_tracking:
-            self._parts.shutdown()
-        self._exits.close()
+        with self._exits:
+            if self._is_tracking:
+                self._exits.callback(self._parts.shutdown)
+            if isinstance(error, Exception) and not isinstance(error, Interrupted):
+                self._save_after(error)
+            elif error is None and WATCH.requested:  # A sweep must not go on to its next run.
+                WATCH.stop(f"{self.path} had already ended.")
         if isinstance(error, NonFiniteError) and self._is_tracking:
             try:
                 self._parts.learner.check_finite()  # A bad loss causes bad actions.
@@ -127,6 +135,17 @@ class Run(Counter):
                 step = self._position.earlier_steps + frames * self._processes
                 error = NonFiniteError(f"{str(cause).rstrip('.')}, after step {step:,}.")
             raise NonFiniteError(f"{error} {self._checkpoints.describe()}") from None
+
+    def _save_after(self, error: Exception) -> None:
+        """The state is sound if no step or update was counted since it was last known to be."""
+        moment, in_step = self._sound_at
+        is_sound = self._is_tracking and moment == self._moment != (0, 0)
+        if is_sound and (in_step or self._processes == 1) and not self._folder.is_lost:
+            # Among other things, this fails if a loss was not finite.
+            with contextlib.suppress(Exception):
+                self._save()
+                if not isinstance(error, NonFiniteError):
+                    error.add_note(f"Saved at step {self.steps:,}. Resume {self.path} to go on.")
 
     @property
     def path(self) -> Path:
@@ -140,6 +159,8 @@ class Run(Counter):
     @property
     def active(self) -> bool:
         """Whether the loop should play another round."""
+        if self._position.hooks_called is not None:  # It resumes among a round's hooks.
+            self.report()
         return self._has_budget and self._stopped_by is None
 
     @property
@@ -214,7 +235,12 @@ class Run(Counter):
         self._scored: tuple[tuple[int, int] | None, Row] = (None, {})
         self._timed = (self.steps, learner.compile_seconds)
         self._check_conditions()
-        self._save_before_a_short_round()
+        if stored is not None and self._stopped_by and self._has_budget:
+            message = f"{self._stopped_by} is reached already, so this stage trains no further."
+            warnings.warn(f"{message} Change it to go on.", stacklevel=2)
+        if self._position.hooks_called is None:
+            self._save_before_a_short_round()
+        self._sound_at = self._moment, False
         self._clock.skip()
 
     def _check_config(self, stored: dict[str, Any]) -> None:
@@ -238,54 +264,77 @@ class Run(Counter):
 
     def report(self) -> None:
         """End a round: call the hooks that are due, and stop if a signal came."""
+        self._check_folder()
         self._count_time()
         self._recorder.advance(self.steps or self.updates)
+        self._sound_at = self._moment, False
         if self.round_is_whole:
             self._call_hooks()
         if self._check_conditions():
-            self._save()
-            name = self._signals.signal_name or "SIGTERM"
-            stop = Interrupted(
-                f"{name}: saved at step {self.steps:,}. Resume {self.path} to go on."
-            )
-            stop.exit_code = 128 + signal.Signals[name]
-            raise stop
+            self._stop()
+
+    def _check_folder(self) -> None:
+        if self._folder.is_lost:
+            raise RunError(f"{self.path} was deleted or moved, so this run stops.")
+
+    def _stop(self) -> None:
+        self._save()
+        WATCH.stop(f"saved at step {self.steps:,}. Resume {self.path} to go on.")
 
     def _call_hooks(self) -> None:
-        control = self._parts.control
+        control, position = self._parts.control, self._position
         hooks = [(control.every, Run._play_control), *self._hooks] if control else self._hooks
         due, last = ([x for n, x in each if self.passed(n)] for each in (hooks, self._last_hooks))
-        for hook in due:
+        for number in range(position.hooks_called or 0, len(due)):
+            position.hooks_called, hook = number, due[number]
             if self._takes_turns and hook in _PLAYING.values():
-                self._position.waiting.append(hook.__name__)
-            else:
-                self._call(hook)
-                self._clock.skip()
+                position.waiting.append(hook.__name__)
+                continue
+            while not self._call(hook):
+                self._stop()
+            self._clock.skip()
+        if position.hooks_called is not None:  # A checkpoint from among the hooks is out of date.
+            position.hooks_called = self._saved_at = None
         row, self._position.measured = self._position.measured, {}
         if row or self.passed(self._log_every):
             self._log(row)
+            self._clock.skip()
         self._close_round()
         for hook in last:
             hook(self)
         self._save_before_a_short_round()
 
-    def _call(self, hook: Hook) -> None:
+    def _call(self, hook: Hook) -> bool:
+        """Returns False if a signal cut the hook short, which leaves no trace."""
         self._parts.learner.check_finite()
-        measured = rows.from_hook(hook(self))
+        is_playing, failure = hook in _PLAYING.values(), None
+        try:
+            with WATCH.abandonable() if is_playing else contextlib.nullcontext():
+                measured = rows.from_hook(hook(self))
+        except Abandoned:
+            return False
+        except Exception as error:
+            failure = error
+        if distributed.anywhere(failure is not None)[0]:
+            self._sound_at = self._sound_at[0], True
+            raise failure or RunError("A hook failed in another process.")
+        if not is_playing:  # It may have changed the policy.
+            self._scored = (None, {})
         self._position.measured.update(measured)
         self._position.latest.update(measured)
+        return True
 
     def _turn(self) -> None:
         """The single instance is between two episodes, so the hooks that play it can have it."""
-        waiting, self._position.waiting = self._position.waiting, []
+        waiting = self._position.waiting = list(dict.fromkeys(self._position.waiting))
         with self._clock.paused():
-            for name in dict.fromkeys(waiting):
-                self._call(_PLAYING[name])
+            while waiting and self._call(_PLAYING[waiting[0]]):
+                del waiting[0]
 
     def _check_conditions(self) -> bool:
         """Note why the run is to stop, if it is. Returns whether a signal came to any process."""
         mine = [bool(condition(self)) for condition, _ in self._conditions]
-        signalled, *met = distributed.anywhere(self._signals.requested, *mine)
+        signalled, *met = distributed.anywhere(WATCH.requested, *mine)
         self._stopped_by = self._conditions[met.index(True)][1] if any(met) else None
         return signalled
 
@@ -299,8 +348,10 @@ class Run(Counter):
             self._clock.skip()
 
     def _play_control(self) -> None:
-        if self._parts.control is not None:
-            self.record(control_return=self._parts.control.rollout(self.steps or self.updates))
+        if (control := self._parts.control) is not None:
+            self.record(control_return=control.rollout(now := self.steps or self.updates))
+            if control.best_step == now:
+                self._position.best_reward_factor = self._parts.reward_factor
 
     def _evaluate(self) -> Row:
         probe = self._parts.probe
@@ -314,6 +365,7 @@ class Run(Counter):
         return self._scored[1]
 
     def _log(self, measured: Row) -> None:
+        self._check_folder()
         row: Row = {"env_steps": self.steps, "updates": self.updates, **measured}
         row.update(rows.training_row(self._parts.pop_episodes()))
         row.update({**self._parts.learner.metrics(), **self._position.recorded})
@@ -324,7 +376,8 @@ class Run(Counter):
     def _take_snapshot(self) -> None:
         if self._recorder.is_open:
             self._folder.snapshots.mkdir(exist_ok=True)
-            self._parts.save_policy(self._folder.snapshot(self.steps or self.updates))
+            step = self.steps if self._schedule.total_steps else self.updates
+            self._parts.save_policy(self._folder.snapshot(step))
 
     def _save(self, with_policy: bool = True) -> None:
         # A round that the budget cut short is not kept: an extended run plays it again, whole.
@@ -342,6 +395,7 @@ class Run(Counter):
         self._write_results()
 
     def _write_checkpoint(self) -> None:
+        self._check_folder()
         state = {
             "config": self._config,
             "processes": self._processes,
@@ -354,28 +408,27 @@ class Run(Counter):
         self._checkpoints.save(self._moment, state)
         self._saved_at = self._moment
 
-    def _write_results(self) -> None:
+    def _write_results(self, reward_factor: float | None = None) -> None:
+        self._check_folder()
         if self._recorder.is_open:
-            self._parts.save_policy(self._folder.policy)
+            self._parts.save_policy(self._folder.policy, reward_factor)
             self._recorder.draw()
 
     def finish(self, **results: Any) -> dict[str, Any]:
         """Save, evaluate once more and write the summary, with any further `results`."""
         # The checkpoint comes first, so that an extended run knows nothing of this ending.
         self._save(with_policy=False)
-        try:
-            self._log(self._evaluate())
-            if (control := self._parts.control) is not None:
-                control.finish(self.steps or self.updates)
-                self._scored = (None, {})
-                results.update(control_steps=control.steps, best_step=control.best_step)
-        finally:
-            self._write_results()
+        self._sound_at, self._has_last_row = (None, False), False
+        while True:
+            with contextlib.suppress(Abandoned), WATCH.abandonable():
+                results = {**self._last_scores(), **results}
+                break
+            WATCH.stop(f"saved at step {self.steps:,}. Resume {self.path} to finish it.")
         cpu_s = sum(distributed.gather(self._clock.cpu_s))
         summary = {
             "eval_return": None,
             "eval_success": None,
-            **self._score(),
+            **self._scored[1],
             "env_steps": self.steps,
             "updates": self.updates,
             "stopped_by": self._stopped_by if self._has_budget else None,
@@ -389,6 +442,27 @@ class Run(Counter):
         }
         self._recorder.finish(summary)
         return summary
+
+    def _last_scores(self) -> dict[str, Any]:
+        """Score the last policy, and then the best one if that is to be returned."""
+        control, now, factor = self._parts.control, self.steps or self.updates, None
+        try:
+            if not self._has_last_row:
+                self._log(self._evaluate())
+                self._has_last_row = True
+            if control is not None:
+                control.finish(now)
+                self._scored = (None, {})
+                if control.keep_best and control.best_step != now:
+                    factor = self._position.best_reward_factor
+        finally:
+            self._write_results(factor)
+        self._score()
+        return (
+            {}
+            if control is None
+            else {"control_steps": control.steps, "best_step": control.best_step}
+        )
 
 
 _PLAYING: dict[str, Hook] = {hook.__name__: hook for hook in (Run._play_control, Run._evaluate)}

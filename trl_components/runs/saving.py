@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_map_only
 from trl_components import protocols
 from trl_components.modules.base import text_use
 from trl_components.modules.description import describe_network, stock_layers
+from trl_components.modules.heads import ScalarHead, ValueHead
 from trl_components.modules.packnet import TaskWeights
 from trl_components.runs.files import save_tree
-from trl_components.spaces import space_to_json
+from trl_components.runs.trials import record_trial
+from trl_components.spaces import observation_entries, space_to_json
 from trl_components.text import Vocabulary
 from trl_components.training.groups import critics_of, innermost
 
@@ -36,6 +38,10 @@ def save_policy(
         "interface": interface_of(actor, collector),
         "critics": critics,
     }
+    if stored["actor"] is None and weights is None and collector is not None:
+        entries = observation_entries(collector.observation_space, collector.text_key)
+        length = collector.vocabulary.max_length
+        stored["trial"] = record_trial(actor, entries, collector.action_space, length)
     save_tree(path, stored)
 
 
@@ -77,4 +83,10 @@ def stored_critics(loss: nn.Module, reward_factor: float) -> Tree:
     if not (isinstance(critics, protocols.Critic) and isinstance(critics, nn.Module)):
         return {"weights": None, "scale": scale}
     layout = {"network": describe_network(critics), "layers": stock_layers(critics)}
-    return {**layout, "weights": critics.state_dict(), "scale": scale}
+    return {**layout, "weights": critics.state_dict(), "scale": scale, "head": head_of(critics)}
+
+
+def head_of(critics: nn.Module) -> str | None:
+    """What the critics' outputs stand for, in words."""
+    heads = [x for x in critics.modules() if isinstance(x, ValueHead) and type(x) is not ScalarHead]
+    return repr(heads[0]) if heads else None

@@ -8,13 +8,15 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from trl_components.data import RewardScaler
 from trl_components.errors import InputError
 from trl_components.modules.base import text_use
 from trl_components.modules.packnet import weights_of
 from trl_components.runs.files import load_tree
 from trl_components.runs.folder import RunFolder
+from trl_components.runs.migrations import returned_weights
 from trl_components.runs.policy import fill, read_policy
-from trl_components.runs.saving import Tree
+from trl_components.runs.saving import Tree, head_of, stored_critics
 from trl_components.spaces import observation_entries, space_from_json
 from trl_components.text import Vocabulary
 from trl_components.training.groups import actor_of, critics_of, innermost
@@ -50,6 +52,21 @@ def take_words(run_dir: str | Path, vocabulary: Vocabulary | None) -> None:
         vocabulary.load_state_dict(stored["vocabulary"])
 
 
+def take_reward_scale(run_dir: str | Path, loss: nn.Module, scaler: RewardScaler | None) -> None:
+    """Critics keep their meaning only if rewards are scaled as they were."""
+    path, critics = RunFolder(run_dir).newest_checkpoint(), read_policy(run_dir)["critics"]
+    parts = load_tree(path)["parts"].values() if path and scaler else ()
+    for part in parts:
+        if scaler and "storage" in part and "rewards" in part:
+            scaler.load_state_dict({**part["rewards"], "returns": torch.zeros(0)})
+            return
+    if (critics and critics["scale"] != stored_critics(loss, 1.0)["scale"]) or scaler:
+        warnings.warn(
+            f"init_from={run_dir} scaled its rewards differently, so its critics start wrong.",
+            stacklevel=1,
+        )
+
+
 @torch.no_grad()
 def warm_start(run_dir: str | Path, loss: nn.Module) -> None:
     """Load the run's policy and critics, and the rest of its newest checkpoint's main loss.
@@ -60,7 +77,7 @@ def warm_start(run_dir: str | Path, loss: nn.Module) -> None:
     path = RunFolder(run_dir).newest_checkpoint()
     if path is None:
         raise InputError(f"init_from={run_dir} has no checkpoint to take the critics from.")
-    stored = _unwrapped(load_tree(path)["parts"]["learner"]["loss"])
+    stored = _unwrapped(returned_weights(RunFolder(run_dir), load_tree(path)))
     own = {name: x for name, x in main.state_dict().items() if isinstance(x, Tensor)}
     fixed = {name for name, x in main.named_parameters() if not x.ndim and not x.requires_grad}
     actor, critics = (_child(main, name) for name in (actor_of(main), critics_of(main)))
@@ -72,6 +89,8 @@ def warm_start(run_dir: str | Path, loss: nn.Module) -> None:
         take_words(run_dir, text_use(actor).vocabulary)
     if critics is not None and (kept := policy["critics"]) and kept["weights"]:
         fill(critics, kept["weights"], kept["layers"], what)
+        if kept.get("head") != head_of(critics):
+            raise InputError(f"{what}: its head is {kept.get('head')}, not {head_of(critics)}.")
     else:
         critics = None
     # The policy's file has the networks that the run returned, which may be its best.

@@ -80,6 +80,16 @@ class ActorCriticSettings(Settings):
         scale, function = self.reward_scale, self.critic.loss
         return {"gamma": self.gamma, "reward_scale": scale, "loss_function": function}
 
+    def conditions(self) -> dict[str, tuple[str, bool]]:
+        head, played = self.critic.head, ("control.every", self.control.every > 0)
+        support = "critic.head=categorical", head == "categorical"
+        return {
+            **super().conditions(),
+            **dict.fromkeys(("critic.v_min", "critic.v_max"), support),
+            "critic.atoms": ("critic.head=categorical or quantile", head != "scalar"),
+            **dict.fromkeys(("control.episodes", "control.keep", "control.charge"), played),
+        }
+
     def check(self) -> None:
         super().check()
         if self.critic.layer_norm and self.critic.backbone != "plain":

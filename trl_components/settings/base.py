@@ -3,15 +3,18 @@
 import copy
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from trl_components.errors import InputError
 from trl_components.runs.folder import RunFolder
+from trl_components.settings.section import Section
 
 Layer = dict[str, Any]
 """Some settings, nested as in a YAML file."""
@@ -28,6 +31,12 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
+def _not_too_many_weights(widths: list[int]) -> list[int]:
+    if sum(map(math.prod, itertools.pairwise(widths))) > 2**28:
+        raise ValueError(f"the limit is {2**28:,} weights between its layers")
+    return widths
+
+
 _NUMBER = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(ge=1, lt=2**62), _NUMBER]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**62), _NUMBER]
@@ -39,7 +48,11 @@ PositiveShare = Annotated[float, Field(gt=0, le=1), _NUMBER]
 Activation = Literal["relu", "silu", "elu", "gelu", "tanh", "mish", "leaky_relu"]
 Size = Annotated[int, Field(ge=1, le=2**20), _NUMBER]
 """Rows that are held at once."""
-Widths = Annotated[list[Annotated[int, Field(ge=1, le=16_384), _NUMBER]], Field(max_length=64)]
+Widths = Annotated[
+    list[Annotated[int, Field(ge=1, le=16_384), _NUMBER]],
+    Field(max_length=64),
+    AfterValidator(_not_too_many_weights),
+]
 Members = Annotated[int, Field(ge=1, le=1_000), _NUMBER]
 Atoms = Annotated[int, Field(ge=1, le=10_001), _NUMBER]
 
@@ -57,18 +70,6 @@ def _name_and_arguments(wrapper: object) -> tuple[str, dict[str, Any]]:
 
 
 Wrapper = Annotated[Any, BeforeValidator(lambda x: _name_and_arguments(x) and x)]
-
-
-class Section:
-    """A dataclass of settings. It notes which were read, so that one that nothing applied shows."""
-
-    __pydantic_config__ = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
-
-    if not TYPE_CHECKING:  # Or a type checker would accept any name.
-
-        def __getattribute__(self, name: str) -> object:
-            object.__getattribute__(self, "__dict__").get("_read", set()).add(name)
-            return object.__getattribute__(self, name)
 
 
 @dataclass(kw_only=True)
@@ -307,6 +308,15 @@ class Settings(Section):
     def evaluation_options(self) -> dict[str, Any]:
         """Further arguments of `evaluate`."""
         return {}
+
+    def conditions(self) -> dict[str, tuple[str, bool]]:
+        """For settings that work only beside another: that one, and whether it is there."""
+        falling = "lr_schedule.kind=linear or cosine", self.lr_schedule.kind != "constant"
+        drawn = "replay.prioritized=true", self.replay.prioritized
+        return {
+            **dict.fromkeys(("lr_schedule.updates", "lr_schedule.final"), falling),
+            **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
+        }
 
     def check(self) -> None:
         """Refuse settings that are wrong together."""

@@ -11,6 +11,7 @@ import pydantic
 
 from trl_components.errors import InputError, brief, suggest
 from trl_components.settings.base import Layer
+from trl_components.settings.section import is_checked
 from trl_components.yaml_files import Typed, plain
 
 T = TypeVar("T")
@@ -33,10 +34,13 @@ def _setting_types(kind: type, prefix: str) -> dict[str, Any]:
 
 
 def validated(kind: type[T], values: Layer) -> T:
+    token = is_checked.set(True)
     try:
         return _adapter(kind).validate_python(_as_declared(values, kind))  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         raise InputError(_explained(kind, error)) from None
+    finally:
+        is_checked.reset(token)
 
 
 def _as_declared(value: Any, hint: Any) -> Any:

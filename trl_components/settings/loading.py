@@ -1,25 +1,40 @@
 """From layers of YAML and overrides to checked settings."""
 
+import copy
 import dataclasses
 import functools
 import inspect
 import re
 import typing
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from trl_components.errors import InputError
+from trl_components.errors import InputError, suggest
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import check_version
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, check_references, setting_types, validated
+from trl_components.settings.section import adapter_of
 from trl_components.settings.sources import is_packaged, packaged, preset
+from trl_components.settings.usage import values_of
 from trl_components.yaml_files import Typed, plain, read_yaml
 
 S = TypeVar("S", bound=Settings)
+
+# The first release did not have these, so a class that was written for it may use their names.
+_LATER: tuple[str, ...] = (
+    "activation",
+    "lr_schedule",
+    "normalize_rewards",
+    "images",
+    "unit_norm",
+    "actor",
+)
+_LATER += ("min_log_std", "her", "memory", "data", "bc_weight")
 
 
 def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> S:
@@ -34,7 +49,7 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
         folder = RunFolder(settings.run_dir)
         stored = _escaped(_without_header(kind, folder.read_config(), folder.config))
         settings = _settings(kind, [stored, *layers])
-    settings.check()
+    as_library_sees(settings).check()
     return settings
 
 
@@ -45,10 +60,10 @@ def stored_settings(kind: type[S], config: Layer, changes: Layer) -> S:
     return _settings(kind, [stored, {name: x for name, x in changes.items() if x is not None}])
 
 
-def default_values(kind: type[Settings]) -> Layer:
+def default_values(kind: type[Settings], preset: str | None = None) -> Layer:
     """What each setting is if nobody gives it. Those that have no default are left out."""
     try:
-        return dataclasses.asdict(_settings(kind, []))
+        return values_of(_settings(kind, _with_preset(kind, {"preset": preset}) if preset else []))
     except InputError:
         return _merged(
             kind, kind.completed([_defaults(kind)], functools.partial(_file_layers, kind))
@@ -60,10 +75,18 @@ def base_recipe(kind: type[Settings]) -> str:
     return next(cls.recipe for cls in kind.__mro__ if is_packaged(vars(cls).get("recipe")))  # type: ignore[attr-defined]
 
 
-def _defaults(kind: type[Settings]) -> Layer:
+def _defaults(kind: type[Settings], with_preset: bool = True) -> Layer:
     """The library's, under those that a user's subclasses give."""
+    own, library = _own_defaults(kind), packaged(base_recipe(kind))
+    library = {name: x for name, x in library.items() if name not in _taken_names(kind)}
+    if all(value == {} for value in own.values()):
+        return own | library
+    return _merged(kind, [library, *(_with_preset(kind, own) if with_preset else [own])])
+
+
+def _own_defaults(kind: type[Settings]) -> Layer:
     own: Layer = {}
-    fields = {field.name: field for field in dataclasses.fields(kind)}
+    fields = {field.name for field in dataclasses.fields(kind)}
     for cls in reversed(kind.__mro__):
         for name, field in vars(cls).get("__dataclass_fields__", {}).items():
             if name in inspect.get_annotations(cls) and callable(field.default_factory):
@@ -74,16 +97,63 @@ def _defaults(kind: type[Settings]) -> Layer:
             own[name] = dataclasses.asdict(own[name])
         elif name in fields and dataclasses.is_dataclass(hint):
             own.setdefault(name, {})  # The group's own fields may have defaults.
-    library = packaged(base_recipe(kind))
-    return _merged(kind, [library, own]) if any(x != {} for x in own.values()) else own | library
+    return own
+
+
+def library_class(kind: type[Settings]) -> type[Settings]:
+    return next(cls for cls in kind.__mro__ if cls.__module__.startswith("trl_components."))
+
+
+def _taken_names(kind: type[Settings]) -> list[str]:
+    """Later settings of the library whose names a subclass uses for something of its own."""
+    if (ours := library_class(kind)) is kind:
+        return []
+    own, theirs, usual = _own_defaults(kind), *map(typing.get_type_hints, (kind, ours))
+
+    def is_taken(name: str) -> bool:
+        if dataclasses.is_dataclass(usual[name]):
+            return not (isinstance(theirs[name], type) and issubclass(theirs[name], usual[name]))
+        try:
+            adapter_of(ours, name).validate_python(own.get(name))
+        except ValueError:
+            return True
+        return False
+
+    return [x for x in _LATER if x in usual and theirs[x] != usual[x] and is_taken(x)]
+
+
+def as_library_sees(cfg: S) -> S:
+    """`cfg`, with the library's default for any setting whose name its class has taken."""
+    if not (names := _taken_names(type(cfg))):
+        return cfg
+    seen, usual = copy.copy(cfg), _settings(library_class(type(cfg)), [])
+    vars(seen).update({name: vars(usual)[name] for name in names})
+    return seen
 
 
 def as_dataclass(kind: type[S]) -> type[S]:
     """Without the decorator, the fields that a subclass adds would be ignored."""
     for cls in reversed(kind.__mro__):
         if issubclass(cls, Settings) and "__dataclass_fields__" not in vars(cls):
+            for name in inspect.get_annotations(cls):
+                if isinstance(default := vars(cls).get(name), list | dict):
+                    factory = functools.partial(copy.deepcopy, default)
+                    setattr(cls, name, dataclasses.field(default_factory=factory))
             dataclasses.dataclass(cls, kw_only=True)
+    _warn_of_typos(kind)
     return kind
+
+
+def _warn_of_typos(kind: type[Settings]) -> None:
+    known = typing.get_type_hints(kind)
+    for name, value in vars(kind).items():
+        is_value = isinstance(value, int | float | str | list | dict) and name.islower()
+        if is_value and name[0] != "_" and name not in known:
+            warnings.warn(
+                f"{kind.__name__}.{name} is no setting.{suggest(name, known)} A new one needs a "
+                f"type, as in `{name}: {type(value).__name__} = ...`.",
+                stacklevel=1,
+            )
 
 
 def _with_preset(kind: type[Settings], layer: Layer) -> list[Layer]:
@@ -174,5 +244,6 @@ def _without_empty_groups(layer: Layer, types: dict[str, Any], prefix: str = "")
 
 
 def _settings(kind: type[S], layers: list[Layer]) -> S:
-    layers = kind.completed([_defaults(kind), *layers], functools.partial(_file_layers, kind))
+    defaults = _defaults(kind, with_preset=not any("preset" in layer for layer in layers))
+    layers = kind.completed([defaults, *layers], functools.partial(_file_layers, kind))
     return validated(kind, _merged(kind, layers, resolve=True))

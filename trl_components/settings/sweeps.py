@@ -1,8 +1,11 @@
 """Sweeps, run by Hydra's launchers, with one folder for each run."""
 
+import contextlib
+import dataclasses
 import itertools
 import os
 import re
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,16 +18,19 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from trl_components.errors import InputError, Interrupted, import_extra
+from trl_components.runs.folder import RunFolder
 from trl_components.settings.arguments import Arguments, parse_arguments
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, setting_types
 from trl_components.settings.loading import literal
 from trl_components.settings.sources import own_hydra
+from trl_components.signals import WATCH
 
 Load = Callable[[Layer], Settings]
 Launch = Callable[[Settings], dict[str, Any] | None]
 
 _PLUGINS = {"joblib": "launcher", "submitit": "launcher", "optuna": "sweeper"}
+_REQUEUES = 100
 
 
 def run_sweep(arguments: Arguments, load: Load, launch: Launch) -> None:
@@ -36,26 +42,48 @@ def run_sweep(arguments: Arguments, load: Load, launch: Launch) -> None:
     has_sweeper = any(re.match(r"hydra/sweeper=(?!basic$)", x) for x in arguments.hydra)
     plan = _trials if has_sweeper else _grid
     root, config, overrides, settings_of_job = plan(arguments, load, first, default)
-    stops: list[Interrupted] = []
-
-    def run_job(job: DictConfig) -> float | None:
-        # After a failed job Hydra goes on to the next, which is wrong if a signal ended it.
-        if stops:
-            raise stops[0]
-        try:
-            return (launch(load(settings_of_job(job))) or {}).get("eval_return")
-        except Interrupted as stop:
-            stops.append(stop)
-            raise
-
+    launcher = next((x[15:] for x in arguments.hydra if x.startswith("hydra/launcher=")), "basic")
+    job = _Job(lambda job: load(settings_of_job(job)), launch)
     config["hydra"] = {"sweep": {"dir": _literal(root / ".hydra")}, "job": {"chdir": False}}
     ConfigStore.instance().store("trl_components_sweep", config)
+    if launcher == "submitit_slurm":  # By default it would requeue no job that times out.
+        overrides.append(f"hydra.launcher.max_num_timeout={_REQUEUES}")
     overrides = ["hydra/job_logging=none", *overrides, *arguments.hydra]
-    with own_hydra(first.recipe):
+    with own_hydra(first.recipe), contextlib.ExitStack() as stack:
+        if launcher == "joblib":
+            # This process waits for the jobs to save, where joblib would kill them.
+            stack.enter_context(WATCH.watching())
+            folder = stack.enter_context(tempfile.TemporaryDirectory())
+            job.stop_file = WATCH.stop_file = Path(folder) / "stop"
         try:
-            GlobalHydra.instance().hydra.multirun("trl_components_sweep", run_job, overrides)  # type: ignore[union-attr]
+            GlobalHydra.instance().hydra.multirun("trl_components_sweep", job, overrides)  # type: ignore[union-attr]
         except HydraException as error:
             raise InputError(f"Hydra cannot launch this sweep: {error}") from error
+
+
+@dataclasses.dataclass
+class _Job:
+    """Runs one job of a sweep, in whichever process the launcher has chosen."""
+
+    load: Callable[[DictConfig], Settings]
+    launch: Launch
+    stop_file: Path | None = None
+    stop: Interrupted | None = None
+
+    def __call__(self, job: DictConfig) -> float | None:
+        if self.stop_file is not None:
+            WATCH.install()  # For good: if a signal killed an idle worker, joblib would kill all.
+            WATCH.stop_file = self.stop_file
+        # After a failed job Hydra goes on to the next, which is wrong if a signal ended it.
+        if self.stop is not None:
+            raise self.stop
+        try:
+            if WATCH.requested:
+                WATCH.stop("the sweep was stopped. Add resume=true to go on.")
+            return (self.launch(self.load(job)) or {}).get("eval_return")
+        except Interrupted as stop:
+            self.stop = stop
+            raise
 
 
 Plan = tuple[Path, Layer, list[str], Callable[[DictConfig], Layer]]
@@ -78,6 +106,9 @@ def _grid(arguments: Arguments, load: Load, first: Settings, default: Path) -> P
         raise InputError("Two runs of this sweep would share a folder. Is a value repeated?")
     for job, folder in zip(jobs, folders, strict=True):
         job["run_dir"] = _literal(folder)
+        if _is_requeued(arguments) and not load(job).resume:
+            RunFolder(folder).check_unused()
+            job["resume"] = True
     # Hydra sweeps over job numbers only, so values need not pass through its grammar again.
     return root, {"job": 0}, [f"job=range({len(jobs)})"], lambda job: jobs[job.job]
 
@@ -98,12 +129,18 @@ def _trials(arguments: Arguments, load: Load, first: Settings, default: Path) ->
         own = HydraConfig.get()
         chosen = parse_arguments(kind, list(own.overrides.task)).overrides
         folder = root / f"trial-{start + own.job.num}"
-        return {**arguments.overrides, **chosen, "run_dir": _literal(folder)}
+        place = {"run_dir": _literal(folder), "resume": _is_requeued(arguments)}
+        return {**arguments.overrides, **chosen, **place}
 
     # Optuna's sweeper would look for the lowest return.
     is_optuna = "hydra/sweeper=optuna" in arguments.hydra
     direction = ["hydra.sweeper.direction=maximize"] if is_optuna else []
     return root, {}, [*direction, *(f"+{x}" for x in arguments.searched)], settings_of_job
+
+
+def _is_requeued(arguments: Arguments) -> bool:
+    """Such a job starts again with the same settings, and must then go on from its checkpoint."""
+    return any(x.startswith("hydra/launcher=submitit") for x in arguments.hydra)
 
 
 def _nested(name: str) -> Layer:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
 from trl_components.training.products import split_products
+from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
 
@@ -76,10 +77,11 @@ def compile_step(
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
     if device.type == "cpu":
-        split_products(graph, torch.get_num_threads())
+        split_products(graph, THREADS.most)
     graph, captured = _lift_captured_tensors(graph)
     # Kernels are made for a number of threads, so that has to be in the key of torch's cache.
-    on_cpu = _CPU_OPTIONS | {"cpp.threads": torch.get_num_threads()}
+    on_cpu = _CPU_OPTIONS | {"cpp.threads": THREADS.most}
+    on_cpu["cpp.dynamic_threads"] = THREADS.adapts and THREADS.most > 1
     with torch.no_grad():
         # Unlike `torch._inductor.compile`, this finds a cached graph without tracing it again.
         compiled = torch._inductor.standalone_compile(

@@ -94,9 +94,13 @@ class ContinualLearner:
             self.loss.consolidate(replay.sample(self._fisher_states))
         if self._packnet is not None:
             self._packnet.prune()
-        # The last task takes every free weight, so it has lost nothing to recover from.
-        pruned = self._packnet is not None and self._task < self._tasks - 1
-        self.finetune_left = self._finetune_updates if pruned else 0
+        self.finetune_left = self.finetune_planned
+
+    @property
+    def finetune_planned(self) -> int:
+        """The last task takes every free weight, so it has lost nothing to recover from."""
+        is_pruned = self._packnet is not None and self._task < self._tasks - 1
+        return self._finetune_updates if is_pruned else 0
 
     def take_finetune_updates(self, most: int) -> int:
         count = min(most, self.finetune_left or 0)

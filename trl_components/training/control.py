@@ -50,9 +50,9 @@ class ControlRollouts:
         """Give the last policy its chance, then restore the best if that is wanted. Only once."""
         if self._finished:
             return
-        self._finished = True
         if step != self._last_step:
             self.rollout(step)
+        self._finished = True
         if self.keep_best:
             for name, tensor in self._tensors().items():
                 tensor.copy_(self._best[name])

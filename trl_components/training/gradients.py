@@ -1,7 +1,7 @@
 """From a batch to clipped gradients, in functions of tensors that can be traced."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,6 +84,7 @@ class GradientPass:
         batch = TensorDict(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
         outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
         others = [key for key in outputs if key.startswith("loss") and key not in self._named]
+        others = _without_total(others, outputs)
         if OTHER_LOSSES not in self._named:
             self._warn_of([key for key in others if outputs[key].requires_grad])
         result, trained = Gradients({}, {}, {}), set()
@@ -136,6 +137,12 @@ def average(gradients: Gradients, statistics: Sequence[Tensor]) -> Gradients:
     by_group = {n: {i: next(means) for i in each} for n, each in gradients.by_group.items()}
     totals, scalars = ({key: next(means) for key in each} for each in (gradients.totals, scalars))
     return Gradients(by_group, totals, gradients.metrics | scalars)
+
+
+def _without_total(keys: list[str], outputs: Iterable[str]) -> list[str]:
+    """Beside `loss_*` outputs, a bare `loss` is their sum."""
+    has_parts = any(key.startswith("loss_") for key in outputs)
+    return [key for key in keys if key != "loss" or not has_parts]
 
 
 def _total(keys: list[str], outputs: Metrics) -> Tensor:

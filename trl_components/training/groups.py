@@ -72,13 +72,14 @@ def innermost(loss: nn.Module) -> nn.Module:
 
 
 def actor_of(loss: nn.Module) -> str | None:
-    """The name of a loss's actor: `actor_network`, or else its one trained child that acts."""
+    """The name of a loss's actor: `actor_network`, or else its one child that acts and trains."""
     acting = [
         name
-        for name, child in _trained_children(loss)
+        for name, child in loss.named_children()
         if isinstance(child, protocols.Actor) and "action" in child.out_keys
     ]
-    return _one(loss, "actor_network", acting)
+    trained = [name for name, _ in _trained_children(loss) if name in acting]
+    return _one(loss, "actor_network", trained or acting)
 
 
 def critics_of(loss: nn.Module) -> str | None:
@@ -103,22 +104,25 @@ def split_loss(loss: nn.Module) -> dict[str, Part]:
 
     `loss_actor` trains the actor, `loss_alpha` trains `log_alpha`, and `loss_qvalue` all the rest,
     with whatever the actor shares with the critics. Any other loss trains all that it reaches,
-    but for the temperature. A loss without both an actor and critics is one part, "critic".
+    but for the temperature. A loss without an actor, or with nothing else, is one part, "critic".
     """
     main, declared = innermost(loss), getattr(loss, "out_keys", None)
     keys = [key for key in declared or () if isinstance(key, str) and key.startswith("loss")]
+    keys = [key for key in keys if key != "loss" or len(keys) == 1]
     actor, critics = actor_of(main), critics_of(main)
-    if actor is None or critics is None:
-        return {"critic": Part(keys or [OTHER_LOSSES], list(loss.parameters()))}
-
     # TorchRL's version of this method has no way to list a shared parameter under both names.
     named = list(nn.Module.named_parameters(main, remove_duplicate=False))
 
-    def under(child: str) -> dict[Tensor, None]:
+    def under(*children: str) -> dict[Tensor, None]:
         # TorchRL's own losses keep the parameters of `x` under `x_params`.
-        return {p: None for n, p in named if n.partition(".")[0] in (child, f"{child}_params")}
+        return {
+            p: None for n, p in named if n.partition(".")[0].removesuffix("_params") in children
+        }
 
-    valuing = under(critics)
+    rest = {n.partition(".")[0].removesuffix("_params") for n, p in named if p.requires_grad}
+    valuing = under(critics) if critics else under(*rest - {actor or "", "log_alpha"})
+    if actor is None or not valuing or (keys and critics is None and "loss_actor" not in keys):
+        return {"critic": Part(keys or [OTHER_LOSSES], list(loss.parameters()))}
     owners = {
         "actor": [p for p in under(actor) if p not in valuing],
         "alpha": list(under("log_alpha")),
@@ -131,6 +135,9 @@ def split_loss(loss: nn.Module) -> dict[str, Part]:
     others = [key for key in keys if key not in own.values()] if keys else [OTHER_LOSSES]
     parts = {}
     for name, parameters in owners.items():
-        chosen = [own[name]] if not keys or own[name] in keys else []
-        parts[name] = Part(chosen if name == "alpha" and chosen else chosen + others, parameters)
+        is_usual = not keys and (critics is not None or name != "critic")
+        chosen = [own[name]] if is_usual or own[name] in keys else []
+        # Where the critics' loss has a name of its own, it cannot be told from a further one.
+        is_alone = chosen and (name == "alpha" or (name == "actor" and not keys and not critics))
+        parts[name] = Part(chosen if is_alone else chosen + others, parameters)
     return parts

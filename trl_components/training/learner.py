@@ -8,10 +8,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
+import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torchrl.objectives import LossModule
 
 from trl_components import distributed, protocols
 from trl_components.errors import InputError, RunError, check_choice
@@ -33,6 +35,7 @@ from trl_components.training.optimizer_state import (
 )
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step, Traceable
 from trl_components.training.targets import TargetStep
+from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
 
@@ -99,6 +102,8 @@ class Learner:
         self._latest: dict[str, Tensor] = {}
         self._untrained: set[str] = set()
         self._watch = FiniteWatch(groups, self._device)
+        self._total_updates = total_updates or 0
+        self._first_coefficients = {name: x.clone() for name, x in self._coefficients().items()}
         self._forget_steps()
         distributed.broadcast(self._weights().values())
 
@@ -117,6 +122,12 @@ class Learner:
     def _weights(self) -> dict[str, Tensor]:
         return {k: v for k, v in self.loss.state_dict().items() if isinstance(v, Tensor)}
 
+    def _coefficients(self) -> dict[str, Tensor]:
+        """Numbers such as gamma, which come from the code and so are not in the loss's state."""
+        stored = self._weights()
+        buffers = nn.Module.named_buffers(self.loss)
+        return {name: x for name, x in buffers if not x.ndim and name not in stored}
+
     @property
     def compiled(self) -> bool:
         """Whether the next update runs compiled."""
@@ -128,6 +139,7 @@ class Learner:
         Returns the losses that were trained, diagnostics, `grad_norm_<group>`, and the
         per-sample `td_error` if the loss writes one, all detached.
         """
+        THREADS.adapt()
         keys, tensors = [], []
         for key, value in batch.items(True, True):
             if isinstance(value, Tensor):
@@ -149,15 +161,19 @@ class Learner:
         )
         step = self._steps.get(signature)
         if step is None:
+            THREADS.plan(self.loss, batch.numel())
             layout = keys, batch.batch_size
-            work = GradientPass(self.loss, self.groups, due, *layout, self._watch, self._untrained)
+            trained = self._not_frozen(due)
+            work = GradientPass(
+                self.loss, self.groups, trained, *layout, self._watch, self._untrained
+            )
             step = self._steps[signature] = self._build(work, soft, tensors)
         totals, metrics = step(tensors)
         self.updates += 1
         for target in moving:
             if not target.is_traceable:
                 target.step()
-        for name in due:
+        for name in totals:
             if isinstance(scheduler := self.groups[name].scheduler, ReduceLROnPlateau):
                 scheduler.step(totals[name])
             elif scheduler is not None:
@@ -167,6 +183,16 @@ class Learner:
                 drop_vanishing_moments(group.optimizer)
         self._latest.update(metrics)
         return TensorDict(metrics)
+
+    def _not_frozen(self, due: Sequence[str]) -> list[str]:
+        frozen = [name for name in due if not self.groups[name].parameters]
+        if len(frozen) == len(due):
+            raise InputError(
+                f"Every parameter of {', '.join(due)} is frozen: nothing can be trained."
+            )
+        if frozen:
+            warnings.warn(f"{', '.join(frozen)} is frozen, and does not train.", stacklevel=3)
+        return [name for name in due if name not in frozen]
 
     def _build(
         self, work: GradientPass, moving: Sequence[TargetStep], example: list[Tensor]
@@ -227,6 +253,12 @@ class Learner:
         for name, group in self.groups.items():
             if group.scheduler is not None:
                 metrics[f"lr_{name}"] = float(group.optimizer.param_groups[0]["lr"])
+                if (
+                    not metrics[f"lr_{name}"]
+                    and self.updates + 2 * group.period < self._total_updates
+                ):
+                    message = f"The schedule has brought the learning rate of {name} to 0 early."
+                    warnings.warn(f"{message} The remaining updates change nothing.", stacklevel=1)
         return metrics
 
     def state_dict(self) -> dict[str, Any]:
@@ -237,6 +269,11 @@ class Learner:
             "loss": self._weights(),
             "optimizers": {n: optimizer_state(g.optimizer) for n, g in groups},
             "schedulers": {n: g.scheduler.state_dict() for n, g in groups if g.scheduler},
+            "coefficients": {
+                name: x
+                for name, x in self._coefficients().items()
+                if not torch.equal(x, self._first_coefficients.get(name, x))
+            },
             "target_counters": [getattr(t.updater, "counter", None) for t in self._targets],
             "updates": self.updates,
             "compile_from": self._compile_from,
@@ -244,6 +281,10 @@ class Learner:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for name, loss in list(self.loss.named_modules()):
+            place = f"{name}._value_estimator.".lstrip(".")
+            if isinstance(loss, LossModule) and any(x.startswith(place) for x in state["loss"]):
+                loss.value_estimator  # noqa: B018  # TorchRL's losses make it on first use.
         # In place throughout, since compiled graphs and target updaters hold these tensors.
         own = self._weights()
         shapes = [{k: v.shape for k, v in weights.items()} for weights in (own, state["loss"])]
@@ -251,6 +292,8 @@ class Learner:
             raise InputError(f"The stored weights do not fit these networks: see {different[0]}.")
         for name, tensor in own.items():
             tensor.copy_(state["loss"][name])
+        for name, value in state.get("coefficients", {}).items():
+            self._coefficients()[name].copy_(value)
         for name, group in self.groups.items():
             load_optimizer_state(group.optimizer, state["optimizers"][name])
             if group.scheduler is not None and name in state.get("schedulers", ()):
@@ -263,6 +306,15 @@ class Learner:
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
         if self._compile == "auto":
             self._compile_from = state["compile_from"]
+            total, left = self._total_updates, self._total_updates - self.updates
+            if math.isinf(self._compile_from) and min(total, 2 * left) >= BREAK_EVEN_UPDATES:
+                self._compile_from = self.updates
+                if self.updates:
+                    warnings.warn(
+                        "The run is now long enough to compile, which rounds differently. To equal "
+                        "a run that never stopped, set compile to true or false in both.",
+                        stacklevel=1,
+                    )
         self._forget_steps()
 
 

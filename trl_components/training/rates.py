@@ -1,6 +1,7 @@
 """Learning-rate schedules."""
 
 import math
+from dataclasses import dataclass
 from typing import Literal
 
 from torch.optim import Optimizer
@@ -27,14 +28,23 @@ def rate_schedule(
         raise InputError(
             f"A schedule of {steps} steps cannot warm up for {warmup} and end at {final}."
         )
+    return LambdaLR(optimizer, _Factor(kind, steps, warmup, final))
 
-    def factor(step: int) -> float:
-        if step < warmup:
-            return (step + 1) / warmup
-        if kind == "constant":
+
+@dataclass
+class _Factor:
+    """`LambdaLR` saves an object's attributes, so an extended run keeps its first horizon."""
+
+    kind: str
+    steps: int
+    warmup: int
+    final: float
+
+    def __call__(self, step: int) -> float:
+        if step < self.warmup:
+            return (step + 1) / self.warmup
+        if self.kind == "constant":
             return 1.0
-        progress = min(1.0, (step - warmup) / (steps - warmup))
-        left = 1 - progress if kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
-        return final + (1 - final) * left
-
-    return LambdaLR(optimizer, factor)
+        progress = min(1.0, (step - self.warmup) / (self.steps - self.warmup))
+        left = 1 - progress if self.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.final + (1 - self.final) * left

@@ -1,0 +1,93 @@
+"""A report as files."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+from trl_components.reports.comparison import Report, Row
+from trl_components.reports.figures import draw_curves, draw_matrices
+from trl_components.runs import plots
+from trl_components.runs.formats import write_text
+
+_NOTES = {
+    "report": "Each score is the interquartile mean over seeds, with its 95% bootstrap interval. "
+    "With fewer than about ten seeds, such an interval is too narrow.",
+    "aggregates": "Over the runs of all tasks. The intervals resample seeds within each task.",
+    "improvements": "The chance that a run of the method beats one of the other, on a random task.",
+}
+
+
+def write_report(report: Report, out: str | Path) -> str:
+    """Write report.md, a CSV file for each of its tables, and the figures. Returns the tables."""
+    out = Path(out).expanduser()
+    out.mkdir(parents=True, exist_ok=True)
+    tables = zip(_NOTES, (report.table, report.aggregates, report.improvements), strict=True)
+    shown, page = [], []
+    for name, rows in tables:
+        (out / f"{name}.csv").unlink(missing_ok=True)
+        if rows:
+            write_text(out / f"{name}.csv", _csv(rows))
+            shown.append(_markdown(rows))
+            page += [shown[-1], _NOTES[name]]
+    figure = draw_curves(report.curves)
+    for name in ("curves.png", "curves.pdf"):
+        plots.save_figure(figure, out / name)
+    page.append("![Learning curves](curves.png)")
+    if report.matrices:
+        plots.save_figure(draw_matrices(report.matrices), out / "matrices.png")
+        page.append("![Returns on each task after each stage](matrices.png)")
+    write_text(out / "report.md", "\n\n".join(page) + "\n")
+    return "\n\n".join(shown)
+
+
+def _columns(rows: list[Row]) -> list[str]:
+    """Settings come before `seeds`, and scores after it."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    first = {
+        name for row in rows if "seeds" in row for name in list(row)[: list(row).index("seeds")]
+    }
+    return sorted(names, key=lambda name: name not in first)
+
+
+def _markdown(rows: list[Row]) -> str:
+    names = _columns(rows)
+    bounds = {f"{name}_{side}" for name in names for side in ("low", "high")}
+    names = [name for name in names if name not in bounds]
+    first_score = names.index("seeds" if "seeds" in names else "beats") + 1
+    lines = [[_as_text(name) for name in names]]
+    for row in rows:
+        settings = [_as_text(row.get(name, "")) for name in names[:first_score]]
+        lines.append(settings + [_score(row, name) for name in names[first_score:]])
+    widths = [max(3, *map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def _as_text(value: object) -> str:
+    """Escaped wherever Markdown could find markup. An underscore inside a word is none."""
+    text = str(value).replace("\r", r"\r").replace("\n", r"\n")
+    if re.fullmatch(r"\[[\d, .]*\]", text):
+        return text
+    return re.sub(r"[\\|`*<\[\]~&$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+
+
+def _score(row: Row, name: str) -> str:
+    if isinstance(value := row.get(name, ""), str):
+        return value
+    values = [value, *(row[x] for x in (f"{name}_low", f"{name}_high") if x in row)]
+    texts = [f"{x:.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in values]
+    return f"{texts[0]} [{texts[1]}, {texts[2]}]" if len(texts) == 3 else texts[0]
+
+
+def _csv(rows: list[Row]) -> str:
+    buffer = io.StringIO()
+    writer = csv.DictWriter(buffer, _columns(rows))
+    writer.writeheader()
+    writer.writerows({name: _not_a_formula(x) for name, x in row.items()} for row in rows)
+    return buffer.getvalue()
+
+
+def _not_a_formula(value: object) -> object:
+    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
+    return f"'{value}" if risky else value
