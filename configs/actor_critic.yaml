@@ -6,6 +6,7 @@ tau: 0.005              # how far targets move at each of their updates
 policy_delay: 1         # update the actor at every n-th update
 target_delay: null      # null: policy_delay
 reward_scale: 1.0
+bc_weight: 0.0          # the weight of imitating the actions of data.source
 unit_norm: false        # keep each unit's incoming weights at a norm of 1
 actor:
   hidden: null          # null: hidden

@@ -9,7 +9,7 @@ env:
   native_vector: false  # use the environment's own vector implementation
   single_instance: false  # only one may be open, so evaluation takes turns with training
 seed: 0
-total_steps: 100000     # warm-up included
+total_steps: 100000     # warm-up included; 0 trains offline, on data.source
 max_seconds: null       # also stop after this much wall time
 warmup_steps: 1000      # random actions and no updates
 round_steps: 10         # steps that a process collects between bursts of updates
@@ -44,6 +44,15 @@ replay:
   alpha: 0.5            # the exponent of priorities
   beta: 0.4             # the exponent of importance weights at the start
   beta_updates: 100000  # it rises to 1 over this many updates; null: it stays
+memory:
+  cell: null            # gru: the networks remember their episode
+  size: 128             # the width of the cell's state
+  window: 16            # steps in a row to learn from; a batch has batch_size / window windows
+  burn_in: 16           # steps before those, which only fill the state
+data:
+  source: null          # logged data: a Minari dataset, an .npz file or a run folder
+  updates: 0            # updates on it before the first environment step
+  share: 0.5            # of each later batch
 device: auto            # auto, cpu, cuda or cuda:N
 act_device: null        # null: the learner's
 threads: null           # null: as many as there are free cores, up to 4, or 16 for large networks

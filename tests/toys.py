@@ -140,3 +140,38 @@ class Signpost(gym.Env):
 for env in (Counter, Faulty, Mimic, Signpost):
     gym.register(f"{env.__name__}-v0", env, disable_env_checker=True)
 gym.register("PointGoal-v0", PointGoal, max_episode_steps=10)
+
+
+class Cue(gym.Env):
+    """The first step shows a side. Eight steps later, going that way pays 1, and the other -1."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+
+    def __init__(self, discrete=False):
+        self.action_space = spaces.Discrete(2) if discrete else spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side, self.time = self.np_random.choice([-1, 1]), 0
+        return np.float32([self.side, 0]), {}
+
+    def step(self, action):
+        way, self.time = 2 * action - 1 if np.ndim(action) == 0 else action[0], self.time + 1
+        is_last = self.time == 9
+        return np.float32([0, self.time / 9]), float(way * self.side * is_last), is_last, False, {}
+
+
+class Corridor(gym.Env):
+    """Only the far end pays, which chance does not reach in time. Going right costs a little."""
+
+    observation_space, action_space = spaces.Box(-9, 9, (1,)), spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        self.place, self.time = np.zeros(1, np.float32), 0
+        return self.place, {}
+
+    def step(self, action):
+        self.place, self.time = np.maximum(self.place + np.float32(action) / 6, 0), self.time + 1
+        is_there = bool(self.place[0] >= 1)
+        reward = is_there - 0.01 * float(action[0])
+        return self.place, reward, is_there, self.time == 12, {"is_success": is_there}

@@ -34,6 +34,7 @@ _TOOLS = {
     "eval": "RUN_DIR [--episodes N] [--video FILE]: score or film a run's policy",
     "report": "RUN_DIR... [--metric COLUMN] [--out DIR]: tables and curves over seeds and tasks",
     "export": "RUN_DIR [--out FILE]: the policy as a torch.export program, or ONNX",
+    "dataset": "RUN_DIR NAME-v0 [--episodes N]: a run's replay, or rollouts, as a Minari dataset",
 }
 
 
@@ -49,9 +50,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 
         options = _parser(command).parse_intermixed_args(rest)
         with messages():
-            {"resume": _resume, "eval": _eval, "report": _report, "export": _export}[command](
-                options
-            )
+            tools = {"resume": _resume, "eval": _eval, "report": _report, "export": _export}
+            {**tools, "dataset": _dataset}[command](options)
     elif command in RECIPES or command in _registered():
         _recipe(command)(rest)
     else:
@@ -81,7 +81,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument("--episodes", type=int, help="by default, the run's eval.episodes")
         parser.add_argument("--seed", type=int, help="by default, the run's own seed")
         parser.add_argument("--video", type=_path, metavar="FILE", help="a .gif or .mp4 to write")
-    if command in ("eval", "export"):
+    if command == "dataset":
+        parser.add_argument("id", help="the new dataset's, such as hopper/medium-v0")
+        parser.add_argument("--episodes", type=int, help="play this many, in place of the replay")
+        parser.add_argument("--sample", action="store_true", help="explore as in training")
+        parser.add_argument("--seed", type=int, help="by default, the run's own seed")
+    if command in ("eval", "export", "dataset"):
         parser.add_argument("--task", type=int, help="of a run over several tasks, from 0")
         parser.add_argument("--step", type=int, help="the snapshot that was taken at this step")
     if command == "report":
@@ -174,18 +179,12 @@ def _policy(
     return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 
 
-def _eval(options: argparse.Namespace) -> None:
-    from trl_components.assembly.envs import SINGLE, env_maker
-    from trl_components.assembly.parts import scorer
+def _reopened(options: argparse.Namespace) -> tuple["Settings", "Policy"]:
+    """A run's settings and policy, for playing it."""
     from trl_components.assembly.scripts import Origin
     from trl_components.runs.policy import read_policy
-    from trl_components.runs.video import check_video_path, record_video
-    from trl_components.seeding import derive_seed
-    from trl_components.settings import ContinualSettings
     from trl_components.settings.loading import stored_settings
 
-    if options.video is not None:
-        check_video_path(options.video)
     folder = RunFolder(options.run_dir)
     config = folder.read_config()
     try:
@@ -195,16 +194,28 @@ def _eval(options: argparse.Namespace) -> None:
             raise
         warnings.warn(str(error), stacklevel=1)
         recipe = None
-    origin = Origin.read(folder)
     changes = {"seed": options.seed, "eval.episodes": options.episodes}
     cfg = stored_settings((recipe or _recipe(config["recipe"])).settings, config, changes)
-    policy = _policy(options, recipe, cfg)
+    policy, origin = _policy(options, recipe, cfg), Origin.read(folder)
     if recipe is None or (origin is not None and origin.own_score):
         warnings.warn(
             f"{config['script']} made this run. If it changes the environment or the scoring in "
             f"code, this score is of the plain {cfg.env.id}, and not comparable with the run's.",
             stacklevel=1,
         )
+    return cfg, policy
+
+
+def _eval(options: argparse.Namespace) -> None:
+    from trl_components.assembly.envs import SINGLE, env_maker
+    from trl_components.assembly.parts import scorer
+    from trl_components.runs.video import check_video_path, record_video
+    from trl_components.seeding import derive_seed
+    from trl_components.settings import ContinualSettings
+
+    if options.video is not None:
+        check_video_path(options.video)
+    cfg, policy = _reopened(options)
     task = policy.task if isinstance(cfg, ContinualSettings) else None
     if task is not None:
         print(f"Task {task}.")
@@ -222,6 +233,26 @@ def _eval(options: argparse.Namespace) -> None:
         )
         print(f"Wrote {frames} frames to {options.video}.")
     SINGLE.close()
+
+
+def _dataset(options: argparse.Namespace) -> None:
+    from trl_components.assembly.rollouts import play_episodes
+    from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
+    from trl_components.datasets.runs import read_replay
+
+    new_dataset_folder(options.id)
+    if options.episodes is not None:
+        arrays, *spaces = play_episodes(*_reopened(options), options.sample)
+    elif options.sample or {options.seed, options.step, options.task} != {None}:
+        raise InputError("--sample, --seed, --step and --task are for rollouts: add --episodes.")
+    else:
+        arrays, *spaces = read_replay(options.run_dir)
+    folder = write_arrays(options.id, arrays, *spaces)
+    episodes = (arrays["terminals"] | arrays["timeouts"]).sum()
+    print(
+        f"Wrote {len(arrays['rewards']):,} steps in {episodes:,} episodes to {folder}. "
+        f"Their mean return is {arrays['rewards'].sum(dtype=float) / episodes:.2f}."
+    )
 
 
 def _report(options: argparse.Namespace) -> None:

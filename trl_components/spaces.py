@@ -19,6 +19,8 @@ Space: TypeAlias = spaces.Space | specs.TensorSpec
 
 INSTRUCTION, ACTION_MASK = "instruction", "action_mask"
 IS_INIT, PREVIOUS_ACTION = "is_init", "previous_action"
+RECURRENT_STATE, HISTORY, IS_LOGGED = "recurrent_state", "history", ("collector", "is_logged")
+MASK = ("collector", "mask")
 STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
 _RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error"}

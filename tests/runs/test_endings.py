@@ -177,9 +177,7 @@ def test_a_closed_pipe_does_not_end_a_run(tmp_path):
 
 
 def test_a_failing_logger_does_not_end_a_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        loggers.ExternalLogger, "log", lambda self, row: 1 / (row["env_steps"] - 60)
-    )
+    monkeypatch.setattr(loggers.ExternalLogger, "log", lambda self, row, step: 1 / (step - 60))
     with pytest.warns(match="tensorboard failed with ZeroDivisionError"):
         train("sac", tmp_path, f"{COUNTER} log.logger=tensorboard")
     assert len(metrics(tmp_path)) == 10

@@ -19,10 +19,16 @@ def resolve_device(setting: str, name: str) -> torch.device:
         device = torch.device(name)
     except RuntimeError:
         device = None
-    if device is None or device.type not in ("cpu", "cuda"):
+    if device is None or device.type == "meta":
         raise InputError(f"Cannot use {setting}={name}: it should be auto, cpu, cuda or cuda:N.")
-    if device.type == "cpu":
-        return torch.device("cpu")
+    if device.type != "cuda":
+        try:
+            return torch.empty(1, device=device).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise InputError(
+                f"Cannot use {setting}={name}: this torch has no such device. It should be auto, "
+                "cpu, cuda or cuda:N."
+            ) from error
     # Under torchrun, each process takes its own GPU.
     index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
     if index >= torch.cuda.device_count():

@@ -25,6 +25,7 @@ from trl_components.settings import (
 )
 from trl_components.settings.base import OptimizerSettings
 from trl_components.settings.loading import as_library_sees
+from trl_components.settings.usage import unnoted
 from trl_components.training import Group, Learner, rate_schedule
 from trl_components.training.groups import innermost, split_loss
 
@@ -48,8 +49,10 @@ def build_learner(
 ) -> Learner:
     """A `Learner` over any loss, on the learner's device, as the settings describe it.
 
-    It adds the auxiliary losses that have a weight, applies `init_from`, and makes optimisers,
-    schedules and target updaters. `loss_actor` trains the actor, `loss_alpha` trains `log_alpha`,
+    It adds the imitation and auxiliary losses that have a weight, applies `init_from`, and makes
+    optimisers, schedules and target updaters.
+
+    `loss_actor` trains the actor, `loss_alpha` trains `log_alpha`,
     and `loss_qvalue` the rest. Further losses in `loss.out_keys` train whatever they reach.
 
     Args:
@@ -57,6 +60,8 @@ def build_learner(
         further_updates: how many the recipe makes beyond the run's schedule.
     """
     cfg, total = as_library_sees(cfg), schedule_of(cfg).total_updates + further_updates
+    if isinstance(cfg, ActorCriticSettings) and unnoted(cfg).data.source and cfg.bc_weight:
+        loss = objectives.ImitationLoss(loss, cfg.bc_weight)
     if isinstance(cfg, ActorCriticSettings | RainbowSettings):
         loss = with_auxiliary(cfg.auxiliary, loss)
     loss.to(learner_device(cfg))

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Space
 
 from trl_components import distributed, modules
 from trl_components.assembly.devices import learner_device
+from trl_components.assembly.envs import env_spaces
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
 from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
@@ -16,12 +17,13 @@ from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
 from trl_components.text import Vocabulary
 
 
-def build_encoder(cfg: Settings, observation_space: Space) -> modules.ObservationEncoder:
+def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
+    """An `ObservationEncoder`, which with `memory.cell` is inside a `MemoryEncoder`."""
     cfg = as_library_sees(cfg)
     key, normalizer = text_key(cfg, observation_space), None
     if cfg.normalize:
         normalizer = modules.ObservationNormalizer(observation_space, text_key=key)
-    return modules.ObservationEncoder(
+    encoder = modules.ObservationEncoder(
         observation_space,
         normalizer=normalizer,
         trunk=cfg.trunk,
@@ -30,6 +32,9 @@ def build_encoder(cfg: Settings, observation_space: Space) -> modules.Observatio
         images=_further_images(cfg, observation_entries(observation_space, key)),
         channels=cfg.images.channels,
     )
+    if cfg.memory.cell is None:
+        return encoder
+    return modules.MemoryEncoder(encoder, env_spaces(cfg)[1], size=cfg.memory.size)
 
 
 def _further_images(cfg: Settings, entries: list[Entry]) -> list[Key]:

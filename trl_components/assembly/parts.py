@@ -11,10 +11,12 @@ from trl_components.assembly.devices import resolve_device
 from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import build_vocabulary
 from trl_components.collectors import Evaluation, GymCollector, evaluate
+from trl_components.errors import InputError
 from trl_components.modules import ObservationNormalizer, RainbowNetwork
 from trl_components.modules.base import share_text, text_use
 from trl_components.seeding import derive_seed
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
+from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION
 from trl_components.training import ControlRollouts, Learner, Schedule
 from trl_components.training.probes import HeldOutValues
@@ -27,6 +29,7 @@ def schedule_of(cfg: Settings) -> Schedule:
         updates_per_step=cfg.updates_per_step,
         round_steps=cfg.round_steps,
         num_envs=cfg.env.num_envs,
+        offline_updates=as_library_sees(cfg).data.updates,
     )
 
 
@@ -41,13 +44,15 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         "frames_per_batch": schedule.round_frames,
         "num_envs": cfg.env.num_envs,
         "seed": derive_seed(cfg.seed, "collector", distributed.rank()),
-        "init_random_frames": schedule.warmup_frames,
+        "init_random_frames": 0 if schedule.offline_updates else schedule.warmup_frames,
         "subprocesses": cfg.env.subprocesses,
         "policy_device": cfg.act_device and resolve_device("act_device", cfg.act_device),
         "vocabulary": declared.vocabulary or build_vocabulary(cfg),
         "text_key": declared.key or (None if cfg.text.key == INSTRUCTION else cfg.text.key),
     }
     collector = GymCollector(policy=policy, **{**usual, **options})
+    if collector.num_envs != cfg.env.num_envs and not options.keys() & {"env", "num_envs"}:
+        raise InputError(f"The environment is a batch: set env.num_envs={collector.num_envs}.")
     share_text(policy, collector.text_key, collector.vocabulary)
     for module in policy.modules():
         if isinstance(module, ObservationNormalizer):

@@ -3,21 +3,32 @@
 import dataclasses
 import math
 from pathlib import Path
+from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import env_maker
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler, sizing
+from trl_components.data import (
+    GoalHindsight,
+    MixedBuffer,
+    PrioritySampler,
+    ReplayBuffer,
+    ReplayStorage,
+    RewardScaler,
+    sizing,
+)
 from trl_components.data.hindsight import Hindsight
+from trl_components.datasets import load_dataset
 from trl_components.errors import InputError
-from trl_components.modules import ImageEncoder
+from trl_components.modules import ImageEncoder, MemoryEncoder, ObservationNormalizer
 from trl_components.modules.base import text_use
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.settings.usage import unnoted
-from trl_components.spaces import INSTRUCTION
+from trl_components.spaces import ACTION_MASK, INSTRUCTION
 
 
 def build_replay(
@@ -30,6 +41,7 @@ def build_replay(
     """A buffer for what `collector` yields. One that will not fit is refused now.
 
     With `one_step`, n-step samples also hold their first step, as auxiliary losses may ask too.
+    With `data.source` it is a `MixedBuffer`, and the policy's normaliser is shown the data.
     """
     cfg = as_library_sees(cfg)
     # It is the loss that applies gamma. Ours would use their own, whatever replay is given.
@@ -41,34 +53,43 @@ def build_replay(
             "others. Set replay.prioritized=false. replay.n_step does combine with hindsight."
         )
     device, scratch_dir = replay_place(cfg)
-    layers = () if collector.policy is None else collector.policy.modules()
+    layers = () if collector.policy is None else list(collector.policy.modules())
     images = [x.in_keys[0] for x in layers if isinstance(x, ImageEncoder)]
     frames = sizing.frame_stacks(collector.entries, stack=1, images=images)
-    if frames and not cfg.env.native_vector:
+    if collector.plays_tensors:  # Frames are compared on the host.
+        frames = {}
+    elif frames and not cfg.env.native_vector:
         with env_maker(cfg)() as env:
-            frames = sizing.frame_stacks(
-                collector.entries, stack=sizing.stack_size(env), images=images
-            )
+            stack = sizing.stack_size(env)
+        frames = sizing.frame_stacks(collector.entries, stack=stack, images=images)
     step_bytes = sizing.step_bytes(
         collector.entries,
         action_size=math.prod(collector.action_space.shape or ()),
         text_length=collector.vocabulary.max_length,
         frames=frames,
     )
-    sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
+    if cfg.total_steps:
+        sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
     if isinstance(cfg, ActorCriticSettings | RainbowSettings) and replay.n_step > 1:
         one_step = one_step or cfg.auxiliary.needs_one_step
+    options: dict[str, Any] = {
+        "n_step": replay.n_step,
+        "gamma": gamma if replay.n_step > 1 else None,
+    }
+    options |= {"one_step": one_step, "device": device, "scratch_dir": scratch_dir}
+    batch_size, data = cfg.batch_size, dataclasses.replace(cfg.data)
+    if any(isinstance(layer, MemoryEncoder) for layer in layers):
+        options |= {"window": cfg.memory.window, "burn_in": cfg.memory.burn_in}
+        batch_size = max(1 + bool(data.source), batch_size // cfg.memory.window)
     has_text = any(entry.kind in ("text", "tokens") for entry in collector.entries)
+    # The rows of two storages must have one length.
+    trims = has_text and text_use(collector.policy).ignores_padding and data.source is None
     storage = ReplayStorage(
         replay.capacity,
-        n_step=replay.n_step,
-        gamma=gamma if replay.n_step > 1 else None,
-        one_step=one_step,
         hindsight=hindsight,
         frames=frames,
-        padded=INSTRUCTION if has_text and text_use(collector.policy).ignores_padding else None,
-        device=device,
-        scratch_dir=scratch_dir,
+        padded=INSTRUCTION if trims else None,
+        **options,
     )
     sampler = None
     if replay.prioritized:
@@ -79,7 +100,49 @@ def build_replay(
     if cfg.normalize_rewards != "none":
         limit = _return_limit(unnoted(cfg)) if cfg.normalize_rewards == "bounded" else None
         scaler = RewardScaler(gamma, limit=limit)
-    return ReplayBuffer(storage, batch_size=cfg.batch_size, sampler=sampler, reward_scaler=scaler)
+    if data.source is None:
+        return ReplayBuffer(storage, batch_size=batch_size, sampler=sampler, reward_scaler=scaler)
+    logged = _logged(cfg, data.source, collector)
+    if device.type != "cpu":
+        sizing.check_replay_fits(logged.bytes(), device, None, "the amount of data")
+    # The events of instruction hindsight are its own buffer's, so logged rows keep their words.
+    options["scratch_dir"] = None
+    shared = hindsight if isinstance(hindsight, GoalHindsight) else None
+    return MixedBuffer(
+        storage,
+        logged,
+        batch_size=batch_size,
+        share=data.share,
+        logged_storage=ReplayStorage(len(logged), hindsight=shared, **options),
+        sampler=sampler,
+        reward_scaler=scaler,
+    )
+
+
+def _logged(cfg: Settings, source: str, collector: GymCollector) -> TensorDict:
+    """The data, treated as the collector's own steps are."""
+    has_mask = any(entry.kind == "info_mask" for entry in collector.entries)
+    logged = load_dataset(
+        source,
+        collector.observation_space,
+        collector.action_space,
+        info_keys=[*collector.info_keys, *[ACTION_MASK] * has_mask],
+        text_key=collector.text_key,
+        vocabulary=collector.vocabulary,
+    )
+    if has_mask:
+        if ("next", ACTION_MASK) not in logged:
+            raise InputError(
+                f"The environment masks actions, and {source} has no infos/action_mask."
+            )
+        logged[ACTION_MASK] = torch.ones_like(logged["next", ACTION_MASK])  # No loss reads it.
+    if isinstance(cfg, RainbowSettings) and cfg.clips_rewards:
+        logged["next", "reward"].clamp_(-1, 1)
+    for layer in collector.policy.modules() if collector.policy is not None else ():
+        if isinstance(layer, ObservationNormalizer):
+            for rows in logged.split(16_384):
+                layer.update(rows)
+    return logged
 
 
 def _return_limit(cfg: Settings) -> float:

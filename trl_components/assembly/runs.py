@@ -92,7 +92,14 @@ class _RecipeRun(Run):
         usual, now, before = map(flatten, (default_values(type(self._cfg)), self._config, stored))
         added = {name: usual.get(name) for name in now if name not in before}
         added = {name: value for name, value in added.items() if ".kwargs." not in name}
-        super()._check_config({**added, **before, "recipe": self._cfg.recipe})
+        # The digest says whether the data is the same. Pre-training may grow until steps follow.
+        free = ["data.source"] * bool(before.get("data.source") and now.get("data.source"))
+        if self._stored is not None and not self._stored["parts"].get("collector", {}).get(
+            "frames"
+        ):
+            free.append("data.updates")
+        kept = {name: now[name] for name in free if name in now}
+        super()._check_config({**added, **before, **kept, "recipe": self._cfg.recipe})
 
     def _prepare(self, is_new: bool) -> None:
         cfg, parts, self._is_new = self._cfg, self._parts, self._is_new or is_new

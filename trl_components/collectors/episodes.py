@@ -7,6 +7,9 @@ import numpy as np
 
 from trl_components import protocols
 
+MAX_UNREAD = 10_000
+"""A collector keeps this many finished episodes until they are asked for."""
+
 
 @dataclass(frozen=True)
 class Episode:

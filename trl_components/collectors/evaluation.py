@@ -6,14 +6,15 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 import torch
 
 from trl_components.collectors.acting import ActionSource, stack_observations
 from trl_components.collectors.episodes import Episode, success_rate
+from trl_components.collectors.players import Acting
 from trl_components.collectors.runners import Runner
-from trl_components.collectors.sources import EnvSource, open_runner
+from trl_components.collectors.sources import Env, EnvSource, open_envs
+from trl_components.collectors.tensor_player import TensorPlayer
 from trl_components.envs.edge import Wanted
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.modules.base import text_use
@@ -79,8 +80,11 @@ def evaluate(
         random.seed(seed)
         np.random.seed(derive_seed(seed))
         torch.manual_seed(seed)
-        runner = open_runner(env, num_envs, subprocesses, Wanted(text_key))
+        runner = open_envs(env, num_envs, subprocesses, Wanted(text_key), policy)
         try:
+            if not isinstance(runner, Runner):
+                player = TensorPlayer(runner, Acting(policy, 0, 0.0, None, ()), explore=False)
+                return Evaluation(_play_tensors(player, seed, epsilon, episodes, max_steps))
             # Statistics that a `NormalizeObservation` wrapper learnt in training, if any.
             with runner.holding(getattr(policy, "observation_statistics", [])):
                 runner.reset(seed)
@@ -97,7 +101,7 @@ def evaluate(
         except NonFiniteError as error:
             raise NonFiniteError(f"{error} in evaluation.") from None
         finally:
-            if not isinstance(env, gym.Env | gym.vector.VectorEnv):
+            if not isinstance(env, Env):
                 runner.close()
 
 
@@ -150,10 +154,38 @@ def _play(
             runner.restart(cut)
             for index in cut:
                 actions.forget(index)
+    _warn_of_cap(capped, episodes, max_steps)
+    return [results[number] for number in range(episodes)]
+
+
+def _play_tensors(
+    player: TensorPlayer, seed: int, epsilon: float, episodes: int, max_steps: int
+) -> list[Episode]:
+    """In rounds, each of one episode in every environment that is needed."""
+    results: list[Episode] = []
+    capped = 0
+    while (needed := min(player.count, episodes - len(results))) > 0:
+        player.start(derive_seed(seed, len(results)))
+        firsts: dict[int, Episode] = {}
+        with player.caller.acting():
+            for _ in range(max_steps):
+                WATCH.check()
+                player.step(epsilon)
+                firsts = {env: x for env, x in player.ended() if env < needed} | firsts
+                if len(firsts) == needed:
+                    break
+        capped, cut = capped + needed - len(firsts), player.open_episodes()
+        results += [firsts.get(env, cut[env]) for env in range(needed)]
+    if not all(math.isfinite(episode.total_reward) for episode in results):
+        raise NonFiniteError("The reward is not finite")
+    _warn_of_cap(capped, episodes, max_steps)
+    return results
+
+
+def _warn_of_cap(capped: int, episodes: int, max_steps: int) -> None:
     if capped:
         warnings.warn(
             f"{capped} of {episodes} evaluation episodes were cut at the cap of {max_steps:,} "
             "steps. Raise max_steps, or give the environment a time limit.",
-            stacklevel=3,
+            stacklevel=4,
         )
-    return [results[number] for number in range(episodes)]

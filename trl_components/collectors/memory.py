@@ -9,6 +9,7 @@ from torch import Tensor
 
 from trl_components import protocols
 from trl_components.spaces import IS_INIT, PREVIOUS_ACTION, Key
+from trl_components.tensordicts import moved
 
 
 def carried_keys(policy: protocols.Actor | None) -> list[Key]:
@@ -30,16 +31,14 @@ class Memory:
     """
 
     def __init__(self, keys: Sequence[Key], count: int) -> None:
-        self.keys = list(keys)
+        self.keys, self.count = list(keys), count
         self._state: dict[Key, Tensor] = {}
         self._is_init = torch.ones(count, 1, dtype=torch.bool)
 
     def inputs(self, device: torch.device) -> dict[Key, Tensor]:
         """Copies, since a policy may change its state in place."""
-        return {
-            key: x.to(device, copy=True)
-            for key, x in {**self._state, IS_INIT: self._is_init}.items()
-        }
+        held = {**self._state, IS_INIT: self._is_init}
+        return {key: moved(value, device).clone() for key, value in held.items()}
 
     def keep(self, outputs: TensorDictBase, action: Tensor) -> dict[Key, Tensor]:
         """Take the policy's next state. Returns the state before and after this step.
@@ -47,9 +46,9 @@ class Memory:
         `previous_action` becomes the `action` that is taken, which may not be the policy's.
         """
         after = {key: outputs[_following(key)].detach().clone() for key in self.keys}
-        if PREVIOUS_ACTION in after:
-            after[PREVIOUS_ACTION] = action.to(after[PREVIOUS_ACTION], copy=True)
-        before = {key: self._state.get(key, torch.zeros_like(x)) for key, x in after.items()}
+        if (like := after.get(PREVIOUS_ACTION)) is not None:
+            after[PREVIOUS_ACTION] = moved(action, like.device).to(like.dtype, copy=True)
+        before = self._state or {key: torch.zeros_like(x) for key, x in after.items()}
         step: dict[Key, Tensor] = {_following(key): x for key, x in after.items()}
         step |= {**before, IS_INIT: self._is_init}
         step["next", IS_INIT] = torch.zeros_like(self._is_init)
@@ -62,9 +61,10 @@ class Memory:
             chosen = torch.zeros(len(self._is_init), dtype=torch.bool).index_fill(
                 0, torch.tensor(chosen), True
             )
-        self._is_init = self._is_init.to(chosen.device) | chosen[:, None]
+        self._is_init = moved(self._is_init, chosen.device) | chosen[:, None]
+        self._state = dict(self._state)
         for key, value in self._state.items():
-            flags = chosen.to(value.device).view(-1, *[1] * (value.ndim - 1))
+            flags = moved(chosen, value.device).view(-1, *[1] * (value.ndim - 1))
             self._state[key] = value.masked_fill(flags, 0)
 
     def state_dict(self) -> dict[str, Any]:

@@ -29,9 +29,7 @@ class VectorRunner(Runner):
         )
         self._edge = Edge(self.observation_space, self.action_space, wanted)
         self._env = env
-        # Vector environments of one class can share one metadata dict, so the attribute is first.
-        declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-        self._mode = AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+        self._mode = autoreset_mode(env)
         # Resetting at once wastes no step. But wrappers and native vector environments may ignore
         # the mask, and without shared memory AsyncVectorEnv would reset a second time.
         takes_mask = type(env) is SyncVectorEnv or (
@@ -119,6 +117,12 @@ class VectorRunner(Runner):
 
     def close(self) -> None:
         self._env.close()
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Vector environments of one class can share one metadata dict, so the attribute is first.
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
 
 
 class _CopyingLast(gym.Wrapper):

@@ -1,7 +1,7 @@
 """Turning recorded steps into one TensorDict of shape [envs, time]."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from trl_components.collectors.acting import stack_observations
 from trl_components.envs.edge import Arrays, Info, Outcome
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.spaces import Entry, Key
+from trl_components.tensordicts import nested, path_of
 from trl_components.text import Vocabulary
 
 
@@ -48,13 +49,12 @@ def build_workspace(
     for path in dict.fromkeys(path for info in infos for path in info):
         after["info", *path] = _info_column(path, infos, vocabulary)
 
-    def tensors(arrays: dict[Key, np.ndarray]) -> dict[Key, Any]:
-        return {k: torch.from_numpy(a.reshape(shape + a.shape[1:])) for k, a in arrays.items()}
-
-    workspace = TensorDict({**tensors(root), "next": TensorDict(tensors(after), shape)}, shape)
+    arrays = {path_of(key): x for key, x in root.items()}
+    arrays.update({("next", *path_of(key)): x for key, x in after.items()})
+    tensors = {path: torch.from_numpy(x.reshape(shape + x.shape[1:])) for path, x in arrays.items()}
     for key in outputs[0] or ():
-        workspace[key] = torch.stack([each[key] for each in outputs]).unflatten(0, shape)
-    return workspace
+        tensors[path_of(key)] = torch.stack([each[key] for each in outputs]).unflatten(0, shape)
+    return nested(tensors, shape)
 
 
 def _learn_words(

@@ -1,6 +1,7 @@
 from .buffer import ReplayBuffer
 from .her import GoalHindsight
 from .instructions import InstructionHindsight
+from .logged import MixedBuffer
 from .mixing import mixed_batches
 from .priorities import PrioritySampler
 from .reward_scaling import RewardScaler
@@ -9,6 +10,7 @@ from .storage import ReplayStorage
 __all__ = [
     "GoalHindsight",
     "InstructionHindsight",
+    "MixedBuffer",
     "PrioritySampler",
     "ReplayBuffer",
     "ReplayStorage",

@@ -16,7 +16,7 @@ class Allocator:
     """Makes uninitialised tensors on a device, or in memory-mapped files."""
 
     def __init__(self, device: torch.device | str, scratch_dir: str | Path | None) -> None:
-        self.device, self.scratch_dir = torch.device(device), scratch_dir
+        self.device, self.scratch_dir = torch.empty(0, device=device).device, scratch_dir
         if scratch_dir is not None and self.device.type != "cpu":
             raise InputError("Memory-mapped replay lives on the CPU. Set its device to cpu.")
 

@@ -1,5 +1,6 @@
 """The replay buffer."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,16 +10,21 @@ from torch import Tensor
 from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
+from trl_components.data.priorities import PrioritySampler
 from trl_components.data.reward_scaling import RewardScaler
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
+from trl_components.spaces import MASK
+from trl_components.tensordicts import Leaves, leaves, moved, nested
 
-_MASK = ("collector", "mask")
 _BYTES_PER_GATHER = 2 << 20
 
 
 class ReplayBuffer(TensorDictReplayBuffer):
     """TorchRL's buffer, taking workspaces of any shape and drawing several batches at once.
+
+    With our samplers and no transforms it goes round TorchRL's own writing and sampling, which
+    move indices to the device and back.
 
     Args:
         storage: a `ReplayStorage`, or the capacity of a plain one.
@@ -43,30 +49,49 @@ class ReplayBuffer(TensorDictReplayBuffer):
         )
         self.is_uniform = type(self.sampler) is RandomSampler
         self.reward_scaler = reward_scaler
+        if isinstance(self.sampler, PrioritySampler) and not self.storage.needs_host:
+            self.sampler.to(self.storage.device)
+
+    @property
+    def _is_direct(self) -> bool:
+        return type(self._sampler) in (RandomSampler, PrioritySampler) and not self._transform
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
         """Store transitions whose last batch dimension is time. Returns their slots.
 
         If they have a `("collector", "mask")`, only the steps that it marks are stored.
         """
-        rows = tensordicts.reshape(-1)
-        if _MASK in rows.keys(True):
-            rows = rows.exclude(_MASK)[rows[_MASK]]
-        if not len(rows):
+        rows, count, axes = leaves(tensordicts), math.prod(tensordicts.shape), tensordicts.ndim
+        rows = {path: x.flatten(0, axes - 1) if axes else x[None] for path, x in rows.items()}
+        if (mask := rows.pop(MASK, None)) is not None:
+            kept = mask.view(-1).nonzero().view(-1)
+            rows, count = {path: x[moved(kept, x.device)] for path, x in rows.items()}, len(kept)
+        if not count:
             return torch.zeros(0, dtype=torch.long)
+        if self._is_direct and (self.priority_key,) not in rows:
+            with self._replay_lock, self._write_lock:
+                slots = torch.from_numpy(self._storage.append(dict(rows), count))
+                self._writer._cursor = self._storage.head
+                self._writer._write_count += count
+                self._sampler.extend(slots)
+        else:
+            slots = self._extend_as_torchrl(nested(rows, [count]), update_priority)
+        if self.reward_scaler is not None:
+            self.reward_scaler.observe(tensordicts if mask is None else nested(rows, [count]))
+        return slots
+
+    def _extend_as_torchrl(self, rows: TensorDictBase, update_priority: bool | None) -> Tensor:
         position = self.writer.state_dict()
         try:
-            slots = super().extend(rows, update_priority=update_priority)
+            return super().extend(rows, update_priority=update_priority)
         except InputError:
             self.writer.load_state_dict(position)  # Or the slots that were refused would be a gap.
             raise
-        if self.reward_scaler is not None:
-            self.reward_scaler.observe(rows if _MASK in tensordicts.keys(True) else tensordicts)
-        return slots
 
     def sample(self, batch_size: int | None = None, *arguments: Any, **options: Any) -> Any:
-        if batch_size is not None and not arguments and not options:
-            return self._draw(batch_size)
+        size = self.batch_size if batch_size is None and self._is_direct else batch_size
+        if size is not None and not arguments and not options:
+            return self._draw(size, 1)[0]
         self.storage.check_filled()
         return super().sample(batch_size, *arguments, **options)
 
@@ -75,23 +100,42 @@ class ReplayBuffer(TensorDictReplayBuffer):
 
         With any other sampler, each is drawn when it is needed and sees the latest priorities.
         """
-        if self.batch_size is None:
+        size, storage = self.batch_size, self._storage
+        if size is None:
             raise InputError("batches() needs a buffer that was built with a batch_size.")
         while count > 0:
             together = 1
             if self.is_uniform:
-                row_bytes = self.storage.nbytes // self.storage.max_size
-                fitting = _BYTES_PER_GATHER // max(1, row_bytes * self.batch_size)
-                together = min(count, max(1, fitting))
-            gathered = self._draw(together * self.batch_size)
-            yield from gathered.split(self.batch_size) if together > 1 else [gathered]
+                row_bytes = storage.nbytes // storage.max_size * math.prod(storage.sample_shape)
+                together = min(count, max(1, _BYTES_PER_GATHER // max(1, row_bytes * size)))
+            yield from self._draw(size, together)
             count -= together
 
-    def _draw(self, size: int) -> TensorDictBase:
-        # TorchRL's sample() would warn that the size is not the buffer's own.
-        self.storage.check_filled()
-        batch, info = self._sample(size)
-        return batch.update(info)
+    def _draw(self, size: int, count: int) -> list[TensorDictBase]:
+        storage = self._storage
+        storage.check_filled()
+        if not self._is_direct:  # TorchRL's sample() would warn that the size is not the buffer's.
+            batch, info = self._sample(size * count)
+            own = {key: x for key, x in info.items() if key not in batch}
+            batch.update({key: self._per_step(x) for key, x in own.items()})
+            return list(batch.split(size)) if count > 1 else [batch]
+        with self._replay_lock, self._write_lock:
+            slots, info = self._sampler.sample(storage, size * count)
+            entries: Leaves = storage.gather(slots)
+        for name, value in {**info, "index": slots}.items():
+            entries.setdefault((name,), self._per_step(moved(value, storage.device)))
+        if self.reward_scaler is not None:
+            entries = leaves(self.reward_scaler.scale(nested(entries, [size * count])))
+        shape = (size, *storage.sample_shape)
+        if count == 1:
+            return [nested(entries, shape)]
+        pieces = zip(*(value.split(size) for value in entries.values()), strict=True)
+        return [nested(dict(zip(entries, piece, strict=True)), shape) for piece in pieces]
+
+    def _per_step(self, value: Tensor) -> Tensor:
+        """What a sampler says of a window holds for each of its steps."""
+        shape = self._storage.sample_shape
+        return value.view(-1, 1).expand(-1, *shape) if shape else value
 
     def _sample(self, batch_size: int) -> tuple[TensorDictBase, dict[str, Tensor]]:
         batch, info = super()._sample(batch_size)
@@ -104,10 +148,13 @@ class ReplayBuffer(TensorDictReplayBuffer):
     def update_priority(self, index: Tensor, priority: Tensor) -> None:
         """Set priorities from TD errors. With uniform sampling it quietly does nothing.
 
-        Rows whose index is -1, as `mixed_batches` marks those of the other buffer, are left out.
+        Rows whose index is -1, as are masked steps and those of another buffer, are left out.
         """
         if self.is_uniform:
             return
+        if isinstance(self._sampler, PrioritySampler):
+            with self._replay_lock, self._write_lock:
+                return self._sampler.update_priority(index, priority, storage=self._storage)
         index, priority = torch.as_tensor(index).cpu(), torch.as_tensor(priority)
         if (index < 0).any():
             index, priority = index[index >= 0], priority.cpu().reshape(index.shape)[index >= 0]

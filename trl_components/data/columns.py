@@ -1,7 +1,7 @@
 """The tensors of a replay ring."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 from trl_components.data.allocation import Allocator
 from trl_components.data.episode_index import EpisodeIndex
 from trl_components.data.frames import FramePool
+from trl_components.data.links import Links
 from trl_components.errors import InputError
-from trl_components.spaces import ACTION_MASK, INSTRUCTION
+from trl_components.spaces import ACTION_MASK, INSTRUCTION, IS_INIT
+from trl_components.tensordicts import moved
 
 Path = tuple[str, ...]
 
@@ -20,26 +22,35 @@ REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
 
 
 class Columns:
-    """One tensor for each entry. Images named in `frames` are held as ids into a `FramePool`."""
+    """One tensor for each entry. Images named in `frames` are held as ids into a `FramePool`.
+
+    `order` says what follows the steps of episodes: an `EpisodeIndex`, on the host, or `Links`.
+    """
 
     def __init__(
         self,
         capacity: int,
         allocator: Allocator,
         frames: Mapping[str, int],
-        by_episode: bool,
+        order: Literal["index", "links"] | None,
         padded: str | None,
     ) -> None:
         self.capacity, self._allocator, self._stacks = capacity, allocator, dict(frames)
-        self._by_episode = by_episode
+        self._order = order
         self._padded = {(padded,), ("next", padded)}
         self.tensors: dict[Path, Tensor] = {}
         self.clear()
 
     def clear(self) -> None:
         self.size = self.head = 0
-        self.episodes = EpisodeIndex(self.capacity if self._by_episode else 0)
+        self.episodes = EpisodeIndex(self.capacity if self._order == "index" else 0)
+        self.links = (
+            Links(self.capacity, self._allocator.device) if self._order == "links" else None
+        )
+        # On the host, the oldest frame that each slot holds.
+        self._frame_ids = {name: np.zeros(self.capacity, np.int64) for name in self._stacks}
         self._longest_instruction = 1
+        self._latest: tuple[np.ndarray, dict[Path, Tensor]] = np.zeros(0, np.int64), {}
         self._pools = {
             name: FramePool(self.capacity, self._allocator, lambda name=name: self._oldest(name))  # type: ignore[misc]
             for name in self._stacks
@@ -50,33 +61,65 @@ class Columns:
         pools = [pool.frames for pool in self._pools.values()]
         return sum(tensor.nbytes for tensor in (*self.tensors.values(), *pools))
 
-    def write(self, slots: np.ndarray, entries: dict[Path, Tensor]) -> None:
+    def write(self, slots: np.ndarray, entries: dict[Path, Tensor], adopt: bool = False) -> None:
+        """With `adopt`, tensors that fill all the slots may become the columns, uncopied."""
         self._align(entries)
         self._check(entries)
-        if self._by_episode and self.size:
+        if self._order == "index" and self.size:
             self._check_continuity(entries)
+        if self._order == "index" and self._allocator.device.type != "cpu" and not adopt:
+            self._latest = slots, dict(entries)
+        where = self.index(slots)
+        if self.links is not None:
+            self._link(self.links, where, entries)
         self._overwriting = slots
         for name, stack in self._stacks.items():
             images = torch.stack([entries[name,], entries["next", name]], 1)
             ids = self._pools[name].add(images.flatten(0, 1 if stack == 1 else 2))
             shape = (len(slots), 2) if stack == 1 else (len(slots), 2, stack)
             entries[name,], entries["next", name] = ids.view(shape).unbind(1)
+            self._frame_ids[name][slots] = ids.view(len(slots), -1).amin(1).numpy()
         if not self.tensors:
-            self._allocate(entries)
-        where = self.index(slots)
+            self._allocate(entries, adopt and len(slots) == self.capacity)
         for path, column in self.tensors.items():
-            if not _holds(column.dtype, entries[path].dtype):
-                # Say, an info entry that was the integer 0 until now.
-                dtype = torch.promote_types(column.dtype, entries[path].dtype)
-                wider = self._allocator.empty(column.shape, dtype)
-                wider[: self.size] = column[: self.size]
-                column = self.tensors[path] = wider
-            column.index_copy_(0, where, entries[path].detach().to(column.device, column.dtype))
+            values = entries[path]
+            if values.dtype != column.dtype:
+                column = self._widened(path, values.dtype)
+                values = values.to(column.dtype)
+            if values is not column:
+                values = values.detach() if values.requires_grad else values
+                column.index_copy_(0, where, moved(values, column.device))
             if path in self._padded:
-                self.note_instructions(entries[path])
+                self.note_instructions(values)
         self.size = max(self.size, int(slots.max()) + 1)
-        if self._by_episode:
+        if self._order == "index":
             self.episodes.add(slots, _host(entries[TRAJ_IDS]), _host(entries[DONE]))
+
+    def _widened(self, path: Path, dtype: torch.dtype) -> Tensor:
+        """The column, able to hold `dtype`. Say, of an info entry that was an integer until now."""
+        column = self.tensors[path]
+        if (
+            not column.is_floating_point()
+            and torch.promote_types(column.dtype, dtype) != column.dtype
+        ):
+            wider = self._allocator.empty(column.shape, torch.promote_types(column.dtype, dtype))
+            wider[: self.size] = column[: self.size]
+            self.tensors[path] = wider
+        return self.tensors[path]
+
+    def _link(self, links: Links, slots: Tensor, entries: dict[Path, Tensor]) -> None:
+        """A step that does not start where its stored episode left off is not linked to it."""
+        ids, done = (moved(entries[path], slots.device).reshape(-1) for path in (TRAJ_IDS, DONE))
+        continues = torch.zeros_like(done)
+        if self.size:
+            newest = links.newest(ids)
+            continues = (self.read(TRAJ_IDS, newest).view(-1) == ids) & ~self.read(
+                DONE, newest
+            ).view(-1)
+            if path := _telling(entries):
+                same = self.read(("next", *path), newest) == moved(entries[path], slots.device)
+                continues &= same.reshape(len(ids), -1).all(1)
+        links.add(slots, ids, done, continues)
 
     def note_instructions(self, tokens: Tensor) -> None:
         """Reads leave out the padding that all instructions have, so it costs networks nothing."""
@@ -104,7 +147,7 @@ class Columns:
         self.tensors = dict(sorted({**self.tensors, **fresh}.items()))
 
     def _check(self, entries: dict[Path, Tensor]) -> None:
-        needed: list[Path] = [TRAJ_IDS, DONE, REWARD, TERMINATED] if self._by_episode else []
+        needed: list[Path] = [TRAJ_IDS, DONE, REWARD, TERMINATED] if self._order else []
         needed += [path for name in self._stacks for path in ((name,), ("next", name))]
         if missing := [path for path in needed if path not in entries]:
             raise InputError(f"This replay needs the entries {missing}, and the data lacks them.")
@@ -121,39 +164,44 @@ class Columns:
 
     def _check_continuity(self, entries: dict[Path, Tensor]) -> None:
         """Steps that continue a stored episode must start where it left off."""
-        flags = ("done", "terminated", "truncated", INSTRUCTION)
-        observed = [p for p in entries if ("next", *p) in entries and p[-1] not in flags]
         ids, rows = np.unique(_host(entries[TRAJ_IDS]), return_index=True)
-        newest = self.episodes.newest(ids)
-        if not observed or (newest < 0).all():
+        newest, path = self.episodes.newest(ids), _telling(entries)
+        is_checked = newest >= 0
+        if path is None or not is_checked.any():
             return
-        path = max(observed, key=lambda path: entries[path][0].numel())
-        left_off = self.read(("next", *path), newest[newest >= 0])
-        if not torch.equal(entries[path][rows[newest >= 0]].to(left_off), left_off):
+        if self._allocator.device.type == "cpu":
+            left_off = self.read(("next", *path), newest[is_checked])
+        else:  # Reading would wait, so only the episodes of the latest write are checked.
+            slots, written = self._latest
+            is_checked &= np.isin(newest, slots)
+            places = torch.from_numpy((newest[is_checked] - slots[:1]) % self.capacity)
+            left_off = written.get(("next", *path), entries[path]).cpu()[places]
+        if not torch.equal(entries[path].cpu()[rows[is_checked]].to(left_off), left_off):
             raise InputError(
                 "These steps have the traj_ids of a stored episode, but do not continue it. If "
                 "they come from another collector, add an offset to their traj_ids."
             )
 
-    def _allocate(self, entries: Mapping[Path, Tensor]) -> None:
+    def _allocate(self, entries: Mapping[Path, Tensor], adopt: bool = False) -> None:
         # Sorted, so that batches have one layout before and after a resume.
         self.tensors = {
-            path: self._allocator.empty((self.capacity, *value.shape[1:]), value.dtype)
+            path: value
+            if adopt and value.device == self._allocator.device and value.is_contiguous()
+            else self._allocator.empty((self.capacity, *value.shape[1:]), value.dtype)
             for path, value in sorted(entries.items())
         }
 
     def _oldest(self, name: str) -> int:
-        kept = torch.ones(self.capacity, dtype=torch.bool)
+        kept = np.ones(self.capacity, bool)
         kept[self.size :] = kept[self._overwriting] = False
-        ids = [self.tensors[path].cpu()[kept] for path in ((name,), ("next", name)) if kept.any()]
-        return min((int(each.min()) for each in ids), default=2**62)
+        return int(self._frame_ids[name][kept].min(initial=2**62))
 
     def _pool_of(self, path: Path) -> FramePool | None:
         return self._pools.get(path[-1]) if path[:-1] in ((), ("next",)) else None
 
     def index(self, slots: np.ndarray) -> Tensor:
         flat = torch.from_numpy(np.ascontiguousarray(slots).reshape(-1))
-        return flat.to(self._allocator.device, non_blocking=True)
+        return moved(flat, self._allocator.device)
 
     def read(self, path: Path, slots: np.ndarray | Tensor) -> Tensor:
         """The entry at `slots`: an array of any shape, or the result of `index`."""
@@ -162,8 +210,9 @@ class Columns:
         column = self.tensors[path]
         if path in self._padded:
             column = column[:, : self._longest_instruction]
-        pool, values = self._pool_of(path), column.index_select(0, slots)
-        return values if pool is None else pool.get(values)
+        values = column.index_select(0, slots)
+        pool = self._pools and self._pool_of(path)
+        return pool.get(values) if pool else values
 
     def state_dict(self) -> dict[str, Any]:
         """Views of the filled rows, not copies."""
@@ -188,9 +237,18 @@ class Columns:
             pool.load_state_dict(state["frames"][name])
         self.size, self.head = state["size"], state["head"]
         self._longest_instruction = state["longest_instruction"]
-        if self._by_episode and self.size:
-            order = np.roll(np.arange(self.size), -self.head)
+        if not self.size:
+            return
+        for name, oldest in self._frame_ids.items():
+            both = torch.stack([columns[name,], columns["next", name]], 1)
+            oldest[: self.size] = _host(both.reshape(self.size, -1).amin(1))
+        order = np.roll(np.arange(self.size), -self.head)
+        if self._order == "index":
             self.episodes.add(order, _host(columns[TRAJ_IDS])[order], _host(columns[DONE])[order])
+        elif self.links is not None:
+            slots = self.index(order)
+            ids, done = (self.read(path, slots).view(-1) for path in (TRAJ_IDS, DONE))
+            self.links.add(slots, ids, done, torch.zeros_like(done))
 
 
 def _host(values: Tensor) -> np.ndarray:
@@ -205,9 +263,13 @@ def _is_optional(path: Path, known: set[Path]) -> bool:
     return path[:2] == ("next", "info") and {(*path[:-1], name), (*path[:-1], f"_{name}")} <= known
 
 
-def _holds(column: torch.dtype, values: torch.dtype) -> bool:
-    return (
-        column == values
-        or column.is_floating_point
-        or torch.promote_types(column, values) == column
-    )
+def observed_paths(paths: Collection[Path]) -> list[Path]:
+    """Those that a step has both before and after."""
+    flags = ("done", "terminated", "truncated", IS_INIT)
+    return [path for path in paths if ("next", *path) in paths and path[-1] not in flags]
+
+
+def _telling(entries: Mapping[Path, Tensor]) -> Path | None:
+    """The entry that best tells one observation from another."""
+    paths = [path for path in observed_paths(entries) if path[-1] != INSTRUCTION]
+    return max(paths, key=lambda path: entries[path].shape[1:].numel(), default=None)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from trl_components.data.allocation import Allocator
+from trl_components.tensordicts import moved
 
 _MEMORY = 2_048
 """How many of the latest frames a new one is compared with."""
@@ -52,9 +53,8 @@ class FramePool:
         if not self.frames.numel():
             self.frames = self._allocator.empty((self._size, *frames.shape[1:]), frames.dtype)
         self._make_room(self._count + len(fresh), min(ids))
-        self.frames[self._rows(self._count, self._count + len(fresh))] = frames[fresh].to(
-            self.frames
-        )
+        new = moved(torch.from_numpy(arrays[fresh]), self.frames.device).to(self.frames.dtype)
+        self.frames.index_copy_(0, self._rows(self._count, self._count + len(fresh)), new)
         self._count += len(fresh)
         return torch.tensor(ids)
 

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from trl_components.data.buffer import ReplayBuffer
 from trl_components.errors import InputError
 from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
+from trl_components.tensordicts import moved
 
 _BATCHES_PER_GATHER = 20
 
@@ -51,17 +52,18 @@ def mixed_batches(
             drawn = imagined.sample(rows) if newest is None else _recent(imagined, rows, newest)
             drawn = real.reward_scaler.scale(drawn) if real.reward_scaler else drawn
             parts.append(_indexed(drawn, "imagined_index"))
-        yield from torch.cat([part.reshape(together, -1) for part in _alike(parts)], 1).unbind(0)
+        pieces = [part.unflatten(0, (together, len(part) // together)) for part in _alike(parts)]
+        yield from torch.cat(pieces, 1).unbind(0)
 
 
 def _recent(buffer: ReplayBuffer, rows: int, newest: int) -> TensorDictBase:
     ages = torch.randint(min(newest or len(buffer), len(buffer)), (rows,))
     slots = (buffer.storage.head - 1 - ages) % buffer.storage.max_size
-    return buffer[slots].set("index", slots)
+    return buffer[slots].set("index", moved(slots, buffer.storage.device))
 
 
 def _indexed(rows: TensorDictBase, name: str) -> TensorDictBase:
-    slots = rows["index"].reshape(-1).cpu()
+    slots = rows["index"].reshape(rows.shape)
     none = torch.full_like(slots, -1)
     return rows.update({"index": none, "imagined_index": none, name: slots})
 
@@ -71,13 +73,13 @@ def _alike(parts: list[TensorDictBase]) -> list[TensorDictBase]:
     present = {key for part in parts for key in part.keys(True)}
     span = max((p[STEP_REWARDS].shape[-1] for p in parts if STEP_REWARDS in p), default=0)
     for part in parts:
-        reward = part["next", "reward"].reshape(len(part), -1).float()
+        reward = part["next", "reward"].reshape(*part.shape, -1).float()
         usual = {
-            "steps_to_next_obs": torch.ones_like(reward[:, 0], dtype=torch.long),
-            "priority_weight": torch.ones_like(reward[:, 0]),
+            "steps_to_next_obs": torch.ones_like(reward[..., 0], dtype=torch.long),
+            "priority_weight": torch.ones_like(reward[..., 0]),
             "one_step": part["next"].copy(),
             STEP_REWARDS: reward,
-            STEP_GAMMA: torch.ones_like(reward[:, 0]),
+            STEP_GAMMA: torch.ones_like(reward[..., 0]),
         }
         if "steps_to_next_obs" in part:
             del usual["one_step"]  # Its `next` is further away.

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrl.data.replay_buffers import Sampler
 
 from trl_components.errors import InputError, NonFiniteError
+from trl_components.tensordicts import has_float64, moved
 
 _FANOUT = 64
 _MIN_PRIORITY = 1e-6
@@ -25,6 +26,9 @@ class PrioritySampler(Sampler):
         capacity: that of the storage.
         beta_batches: beta rises to 1 over this many batches. None keeps it fixed.
     """
+
+    _levels: list[Tensor]
+    _largest: Tensor
 
     def __init__(
         self,
@@ -44,16 +48,23 @@ class PrioritySampler(Sampler):
             beta,
             beta_batches,
         )
+        self._device = torch.device("cpu")
         self._empty()
+
+    def to(self, device: torch.device) -> None:
+        """Keep the priorities there, where no draw or update waits. `ReplayBuffer` calls this."""
+        if has_float64(device):
+            self._device, self._largest = device, self._largest.to(device)
+            self._levels = [level.to(device) for level in self._levels]
 
     def _empty(self) -> None:
         # A sum tree so wide that a few array operations cross it. Leaves come first.
-        self._levels: list[np.ndarray] = []
-        size = self.capacity
+        self._levels = []
+        size, kind = self.capacity, {"dtype": torch.float64, "device": self._device}
         while not self._levels or size > 1:
             size = -(-size // _FANOUT)
-            self._levels.append(np.zeros((size, _FANOUT)))
-        self._largest, self._batches = 1.0, 0
+            self._levels.append(torch.zeros((size, _FANOUT), **kind))  # type: ignore[call-overload]
+        self._largest, self._batches, self._is_empty = self._levels[0].new_ones(()), 0, True
 
     @property
     def beta(self) -> float:
@@ -61,61 +72,89 @@ class PrioritySampler(Sampler):
         return self._beta + (1 - self._beta) * progress
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
-        total = self._levels[-1].sum()
-        if total == 0:
+        if self._is_empty:
             raise InputError("The replay buffer is empty. Store transitions before sampling.")
-        rows = np.arange(batch_size)
-        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng).numpy()
-        mass = (rows + uniform) * (total / batch_size)  # One draw from each of equal strata.
-        nodes = np.zeros(batch_size, np.int64)
+        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng)
+        strata = moved(torch.arange(batch_size) + uniform, self._device)[:, None]
+        mass = strata * (self._levels[-1].sum() / batch_size)  # One draw from each of equal strata.
+        nodes, zero = torch.zeros_like(mass, dtype=torch.long), torch.zeros_like(mass)
         for level in reversed(self._levels):
-            children = level[nodes]
+            children = level.index_select(0, nodes.view(-1))
             ends = children.cumsum(1)
             # Rounding must not carry a draw past the last child that has mass.
-            mass = np.clip(mass, 0, np.nextafter(ends[:, -1], 0))
-            child = (ends <= mass[:, None]).sum(1)
-            drawn = children[rows, child]
-            mass, nodes = mass - (ends[rows, child] - drawn), nodes * _FANOUT + child
-        weights = (drawn.min() / drawn) ** self.beta
+            mass = mass.clamp(zero, ends[:, -1:].nextafter(zero))
+            child = (ends <= mass).sum(1, keepdim=True)
+            if not child.is_cpu:  # A parallel sum may not rise evenly, and leave a gap.
+                is_allowed = (children > 0) & (torch.arange(_FANOUT, device=child.device) <= child)
+                child = (is_allowed.cumsum(1) * is_allowed).argmax(1, keepdim=True)
+            drawn = children.gather(1, child)
+            mass, nodes = mass - (ends.gather(1, child) - drawn), nodes * _FANOUT + child
+        weights = (drawn.min() / drawn.view(-1)) ** self.beta
         self._batches += 1
-        return torch.from_numpy(nodes), {"priority_weight": torch.from_numpy(weights).float()}
+        return nodes.view(-1), {"priority_weight": weights.float()}
 
     def add(self, index: int) -> None:
         self.extend(torch.as_tensor(index))
 
     def extend(self, index: Tensor) -> None:
-        self._set(_flat(index), self._largest**self.alpha)
+        nodes = self._nodes(index)
+        self._set(nodes, (self._largest**self.alpha).expand(nodes.shape))
 
     def update_priority(self, index: Any, priority: Any, *, storage: Any = None) -> None:
-        values = _flat(priority).astype(np.float64)
-        if not np.isfinite(values).all():
-            raise NonFiniteError("A priority is not finite. The priorities were left as they were.")
-        if (values < 0).any():
-            raise InputError("A priority is negative. Pass absolute errors.")
-        self._largest = max(self._largest, float(values.max()))
-        self._set(_flat(index), np.maximum(values, _MIN_PRIORITY) ** self.alpha)
+        """Rows whose index is -1 are left out. On a device, so are bad values, without an error."""
+        nodes, values = self._nodes(index), torch.as_tensor(priority).detach().reshape(-1)
+        values = moved(values, self._device).double().expand(nodes.shape)
+        is_good = (nodes >= 0) & (values >= 0) & values.isfinite()
+        if values.is_cpu and not is_good.all():
+            if not values[nodes >= 0].isfinite().all():
+                raise NonFiniteError("A priority is not finite. All were left as they were.")
+            if (values[nodes >= 0] < 0).any():
+                raise InputError("A priority is negative. Pass absolute errors.")
+        if not len(nodes):
+            return
+        values = values.masked_fill(~is_good, 0)
+        self._largest = self._largest.maximum(values.max())
+        # Picking rows would wait, so those to leave out repeat a good one, or slot 0's old mass.
+        masses, good = values.clamp(min=_MIN_PRIORITY) ** self.alpha, is_good.byte().argmax()
+        if not (values.is_cpu and is_good.all()):
+            nodes = nodes.clamp(min=0)
+            old = self._levels[0].view(-1).index_select(0, nodes)
+            rows = torch.where(is_good, torch.arange(len(nodes), device=nodes.device), good)
+            nodes, masses = nodes[rows], torch.where(is_good, masses, old)[rows]
+        self._set(nodes, masses)
 
     def reset_largest(self) -> None:
         """Give new steps the largest priority that is stored now, not the largest ever seen."""
-        if self.alpha and (mass := float(self._levels[0].max())):
-            self._largest = mass ** (1 / self.alpha)
+        if self.alpha and not self._is_empty:
+            self._largest = self._levels[0].max() ** (1 / self.alpha)
 
-    def _set(self, nodes: np.ndarray, masses: Any) -> None:
-        if nodes.size and nodes.max() >= self.capacity:
+    def _nodes(self, index: Any) -> Tensor:
+        nodes = torch.as_tensor(index).reshape(-1).long()
+        if nodes.is_cpu and len(nodes) and nodes.max() >= self.capacity:
             raise InputError(f"The sampler's capacity, {self.capacity}, is below the storage's.")
-        for level in self._levels:
-            level.reshape(-1)[nodes] = masses
-            nodes = np.unique(nodes // _FANOUT)
-            masses = level[nodes].sum(1)  # Summed anew, so that rounding errors never build up.
+        return moved(nodes, self._device)
+
+    def _set(self, nodes: Tensor, masses: Tensor) -> None:
+        self._is_empty &= not len(nodes)
+        for level, above in zip(self._levels, [*self._levels[1:], None], strict=True):
+            level.view(-1).index_copy_(0, nodes, masses)
+            if above is not None and len(nodes) < len(level):
+                # Summed anew, so that rounding errors never build up.
+                nodes = nodes // _FANOUT
+                masses = level.index_select(0, nodes).sum(1)
+            elif above is not None:
+                nodes, masses = torch.arange(len(level), device=level.device), level.sum(1)
 
     def state_dict(self) -> dict[str, Any]:
-        masses = torch.tensor(np.trim_zeros(self._levels[0].reshape(-1), "b"))
-        return {"masses": masses, "largest": self._largest, "batches": self._batches}
+        masses = torch.tensor(np.trim_zeros(self._levels[0].cpu().numpy().reshape(-1), "b"))
+        return {"masses": masses, "largest": self._largest.item(), "batches": self._batches}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._empty()
-        self._set(np.arange(len(state_dict["masses"])), _flat(state_dict["masses"]))
-        self._largest, self._batches = state_dict["largest"], state_dict["batches"]
+        masses = state_dict["masses"].to(self._device)
+        self._set(self._nodes(torch.arange(len(masses))), masses)
+        self._largest.fill_(state_dict["largest"])
+        self._batches = state_dict["batches"]
 
     def dumps(self, path: str | Path) -> None:
         Path(path).mkdir(parents=True, exist_ok=True)
@@ -123,7 +162,3 @@ class PrioritySampler(Sampler):
 
     def loads(self, path: str | Path) -> None:
         self.load_state_dict(torch.load(Path(path) / "priorities.pt", weights_only=True))
-
-
-def _flat(values: Any) -> np.ndarray:
-    return torch.as_tensor(values).detach().cpu().numpy().reshape(-1)

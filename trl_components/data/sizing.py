@@ -62,7 +62,7 @@ def check_replay_fits(
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         place, free = f"memory on {device}", torch.cuda.mem_get_info(device)[0] + cached
         fix = f"Set replay.device=cpu. {fix}"
-    else:
+    else:  # Other accelerators, such as Apple's, share the host's memory.
         needed *= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         place, free = "memory", machine.free_memory()
     if scratch_dir is not None:

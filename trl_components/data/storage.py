@@ -13,11 +13,13 @@ from torchrl.data import TensorStorage
 from trl_components import functional
 from trl_components.data.allocation import Allocator
 from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns
-from trl_components.data.hindsight import Hindsight
+from trl_components.data.hindsight import Hindsight, Relabeled
+from trl_components.data.windows import as_windows, window_rows
 from trl_components.errors import InputError
 from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
+from trl_components.tensordicts import Leaves, leaves, moved, nested
 
-Entries = dict[tuple[str, ...], Tensor]
+_OBSERVED_AT_ONCE = 4_096
 
 
 class ReplayStorage(TensorStorage):
@@ -39,11 +41,16 @@ class ReplayStorage(TensorStorage):
             axis stacks, or 1 if it is a single image.
         padded: an entry of token ids whose readers ignore trailing zeros. Samples leave out the
             zeros that all stored rows have, which makes a compiled update much cheaper.
+        window: samples are windows [batch, time] of this many steps, each inside one episode and
+            around the step that was drawn. `("collector", "mask")` marks the steps to learn from.
+        burn_in: windows have this many more steps at their start. They are masked, unless the
+            window starts where its episode does.
         device: where the data lives.
         scratch_dir: keep the data in memory-mapped files in this folder.
     """
 
     initialized: bool
+    _last_cursor: object
 
     def __init__(
         self,
@@ -55,6 +62,8 @@ class ReplayStorage(TensorStorage):
         hindsight: Hindsight | None = None,
         frames: Mapping[str, int] | None = None,
         padded: str | None = None,
+        window: int | None = None,
+        burn_in: int = 0,
         device: torch.device | str = "cpu",
         scratch_dir: str | Path | None = None,
     ) -> None:
@@ -64,13 +73,22 @@ class ReplayStorage(TensorStorage):
             )
         if n_step > 1 and gamma is None:
             raise InputError("n-step returns need gamma, the same as the loss's.")
+        if burn_in < 0 or (burn_in > 0 if window is None else window < 1):
+            raise InputError(f"Windows cannot have {window} steps and a burn-in of {burn_in}.")
+        if window is not None and hindsight is not None:
+            raise InputError("Hindsight gives each step its own goal, so it takes no windows.")
         # `compilable` keeps counters as plain numbers, without locks between processes.
         super().__init__(None, int(max_size), device=device, compilable=True)
         self.n_step, self._gamma, self._one_step = n_step, gamma or 0.0, one_step
         self.hindsight = hindsight
-        self._by_episode = n_step > 1 or hindsight is not None
+        self.window, self._burn_in = window, burn_in
         allocator = Allocator(self.device, scratch_dir)
-        self._columns = Columns(self.max_size, allocator, frames or {}, self._by_episode, padded)
+        self.device: torch.device = allocator.device
+        # The index is the faster on a CPU, and it can also look back.
+        self.needs_host = hindsight is not None or window is not None or self.device.type == "cpu"
+        self._by_episode = n_step > 1 or hindsight is not None or window is not None
+        order: Any = ("index" if self.needs_host else "links") if self._by_episode else None
+        self._columns = Columns(self.max_size, allocator, frames or {}, order, padded)
 
     @property
     def nbytes(self) -> int:
@@ -89,25 +107,34 @@ class ReplayStorage(TensorStorage):
             raise InputError("Flatten a workspace first: buffer.extend(workspace.reshape(-1)).")
         if self._by_episode and not set_cursor:
             raise InputError("With n-step or hindsight, stored steps cannot be replaced.")
-        entries = {
-            key if isinstance(key, tuple) else (key,): value
-            for key, value in rows.items(True, True)
-            if isinstance(value, Tensor) and key != "index"
-        }
-        slots = slots.reshape(-1)
+        self._write(slots.reshape(-1), leaves(rows), set_cursor)
+        self._last_cursor = cursor if set_cursor else self._last_cursor
+
+    def append(self, entries: Leaves, count: int, adopt: bool = False) -> np.ndarray:
+        """Store `count` rows after the newest. Returns their slots."""
+        slots = np.arange(self.head, self.head + count) % self.max_size
+        self._write(slots, entries, True, adopt)
+        self._last_cursor = torch.from_numpy(slots)
+        return slots
+
+    def _write(
+        self, slots: np.ndarray, entries: Leaves, is_newest: bool, adopt: bool = False
+    ) -> None:
+        entries.pop(("index",), None)
         if len(slots) > self.max_size:
             slots = slots[-self.max_size :]
             entries = {path: value[-self.max_size :] for path, value in entries.items()}
-        if slots.min() > len(self):
+        if slots.min() > self._columns.size:
             raise InputError(
                 f"Replay holds {len(self)} steps, so slot {slots.min()} would leave a gap."
             )
-        self._columns.write(slots, entries)
-        if set_cursor:
-            self._columns.head, self._last_cursor = (int(slots[-1]) + 1) % self.max_size, cursor
+        self._columns.write(slots, entries, adopt)
+        if is_newest:
+            self._columns.head = (int(slots[-1]) + 1) % self.max_size
         self._publish()
-        if self.hindsight is not None:
-            self.hindsight.observe(self._columns, slots)
+        for start in range(0, len(slots), _OBSERVED_AT_ONCE):
+            if self.hindsight is not None:
+                self.hindsight.observe(self._columns, slots[start : start + _OBSERVED_AT_ONCE])
 
     def _publish(self) -> None:
         """Show the columns to TorchRL's samplers."""
@@ -123,47 +150,69 @@ class ReplayStorage(TensorStorage):
         slots = self._slots(index)
         if slots.size and not -len(self) <= slots.min() <= slots.max() < len(self):
             raise IndexError(f"Replay holds {len(self)} steps, and an index lies outside them.")
-        flat = slots.reshape(-1) % len(self)
-        entries = self._spanning(flat) if self._by_episode else self._read(flat, flat)
-        batch = TensorDict(entries, [slots.size])
-        return batch if slots.ndim == 1 else batch.reshape(slots.shape)
+        entries = self.gather(torch.from_numpy(slots.reshape(-1) % len(self)))
+        batch = nested(entries, (slots.size, *self.sample_shape))
+        return batch if slots.ndim == 1 else batch.reshape((*slots.shape, *self.sample_shape))
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        """The batch dimensions of one sample."""
+        return () if self.window is None else (self._burn_in + self.window,)
+
+    def gather(self, slots: Tensor) -> Leaves:
+        """The samples at `slots` [B], which must be filled ones. They may be on either side."""
+        if not self._by_episode:
+            return self._read(where := moved(slots, self.device), where)
+        if self._columns.links is not None:
+            return self._spanning(
+                *self._columns.links.spans(moved(slots, self.device), self.n_step)
+            )
+        drawn = slots.cpu().numpy()
+        if self.window is None:
+            return self._indexed(drawn, self._columns.episodes.extent(drawn)[1])
+        rows = window_rows(self._columns, drawn, self.window, self._burn_in, self._uniform)
+        return as_windows(
+            self._columns, rows, self._indexed(rows.slots.ravel(), rows.after.ravel())
+        )
 
     def check_filled(self) -> None:
         if not len(self):
             raise InputError("The replay buffer is empty. Store transitions before sampling.")
 
-    def _read(self, first: np.ndarray, last: np.ndarray) -> Entries:
-        stored = self._columns
-        root = stored.index(first)
-        following = root if last is first else stored.index(last)
-        return {p: stored.read(p, following if p[0] == "next" else root) for p in stored.tensors}
+    def _read(self, first: Tensor, last: Tensor) -> Leaves:
+        read = self._columns.read
+        return {p: read(p, last if p[0] == "next" else first) for p in self._columns.tensors}
 
-    def _spanning(self, slots: np.ndarray) -> Entries:
-        """Transitions that draw on other steps of their episodes."""
+    def _indexed(self, slots: np.ndarray, after: np.ndarray) -> Leaves:
+        """Samples that may draw on the `after` steps that follow each in its episode."""
         stored, offsets = self._columns, np.arange(self.n_step)
-        after = stored.episodes.extent(slots)[1][:, None]
-        windows = stored.episodes.shift(slots[:, None], np.minimum(offsets, after))
+        spans = stored.episodes.shift(slots[:, None], np.minimum(offsets, after[:, None]))
+        last = offsets >= after[:, None]
+        change = self.hindsight.relabel(stored, spans, self._uniform) if self.hindsight else None
+        if change:
+            last[change.rows] |= change.terminated.cpu().numpy() | change.last
+        on_device = [stored.index(x).view(x.shape) for x in (spans, last)]
+        return self._spanning(on_device[0], on_device[1], change)
+
+    def _spanning(self, spans: Tensor, last: Tensor, change: Relabeled | None = None) -> Leaves:
+        """`spans` [B, n] holds each sample's slots, and `last` where it may go no further."""
+        stored, slots = self._columns, spans[:, 0]
         rewards, ended = (
-            stored.read(p, windows).reshape(windows.shape) for p in (REWARD, TERMINATED)
+            stored.read(path, spans.reshape(-1)).view(spans.shape) for path in (REWARD, TERMINATED)
         )
-        change = self.hindsight and self.hindsight.relabel(stored, windows, self._uniform)
         if change:
             rows = stored.index(change.rows)
-            rewards[rows], ended[rows] = change.reward.to(rewards), change.terminated.to(ended)
-
+            for old, new in ((rewards, change.reward), (ended, change.terminated)):
+                old.index_copy_(0, rows, moved(new, self.device).to(old.dtype))
         if self.n_step == 1:
             entries = self._read(slots, slots)
             _set_outcome(entries, "next", rewards, ended)
         else:
-            last = offsets >= after
-            if change:
-                last[change.rows] |= change.terminated.cpu().numpy() | change.last
-            ends = torch.from_numpy(last).to(self.device, non_blocking=True)
-            returns, steps = functional.n_step_return(rewards, ends, self._gamma)
-            entries = self._read(slots, windows[np.arange(len(slots)), _first_or_last(last)])
+            returns, steps = functional.n_step_return(rewards, last, self._gamma)
+            entries = self._read(slots, spans.gather(1, steps[:, None] - 1).view(-1))
             entries["steps_to_next_obs",] = steps
             spanned = torch.arange(self.n_step, device=steps.device) < steps[:, None]
-            entries[STEP_REWARDS] = torch.where(spanned, rewards, 0.0).float()
+            entries[STEP_REWARDS] = rewards.masked_fill(~spanned, 0).float()
             entries[STEP_GAMMA] = torch.full(steps.shape, self._gamma, device=steps.device)
             _set_outcome(entries, "next", returns, ended.gather(1, steps[:, None] - 1))
             if self._one_step:
@@ -218,11 +267,7 @@ class ReplayStorage(TensorStorage):
 _SIDES = ((), ("next",), ("one_step",))
 
 
-def _first_or_last(flags: np.ndarray) -> np.ndarray:
-    return np.where(flags.any(1), flags.argmax(1), flags.shape[1] - 1)
-
-
-def _set_outcome(entries: Entries, side: str, reward: Tensor, terminated: Tensor) -> None:
+def _set_outcome(entries: Leaves, side: str, reward: Tensor, terminated: Tensor) -> None:
     reward_path, terminated_path, done_path = ((side, p[1]) for p in (REWARD, TERMINATED, DONE))
     terminated = terminated.reshape(entries[terminated_path].shape)
     truncated = entries.get((side, "truncated"), entries[done_path] & ~entries[terminated_path])

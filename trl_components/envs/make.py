@@ -42,6 +42,8 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     """
     name = env_id.rpartition(":")[2]
     with _explaining(env_id, kwargs):
+        if hasattr(made := _named(env_id), "observation_spec"):  # A class of TorchRL's kind.
+            return made(**own_copy(kwargs))
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
@@ -88,11 +90,16 @@ def own_copy(value: Any) -> Any:
     return {name: own_copy(x) for name, x in value.items()} if type(value) is dict else value
 
 
+def _named(env_id: str) -> Any:
+    module, _, name = env_id.rpartition(":")
+    return getattr(importlib.import_module(module), name, None) if module else None
+
+
 def _found(env_id: str) -> Any:
     """The id, once its module has registered it, or a specification of the class that it names."""
-    module, _, name = env_id.rpartition(":")
+    name = env_id.rpartition(":")[2]
     _register(env_id, name)
-    made = getattr(importlib.import_module(module), name, None) if module else None
+    made = _named(env_id)
     if name in gym.registry or not callable(made):
         return env_id
     is_vector = isinstance(made, type) and issubclass(made, gym.vector.VectorEnv)

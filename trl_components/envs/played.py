@@ -147,7 +147,8 @@ def checked_spaces(env: gym.Env) -> tuple[gym.Space, gym.Space]:
         isinstance(getattr(env, f"{x}_space", None), gym.Space) for x in ("observation", "action")
     ):
         raise InputError(
-            "The environment needs two Gymnasium spaces: observation_space and action_space."
+            "The environment needs two Gymnasium spaces: observation_space and action_space. For "
+            "one of TorchRL's in several processes, pass a ParallelEnv."
         )
     return env.observation_space, env.action_space
 

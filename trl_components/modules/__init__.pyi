@@ -7,6 +7,7 @@ from .encoders import ObservationEncoder
 from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
 from .images import ImageEncoder
 from .kaixhin import import_kaixhin
+from .memory import MemoryEncoder
 from .normalizer import ObservationNormalizer
 from .packnet import PackNet
 from .rainbow import RainbowNetwork
@@ -23,6 +24,7 @@ __all__ = [
     "EmbeddingBackbone",
     "Encoder",
     "ImageEncoder",
+    "MemoryEncoder",
     "ObservationEncoder",
     "ObservationNormalizer",
     "PackNet",

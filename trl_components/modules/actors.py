@@ -26,7 +26,7 @@ from trl_components.modules.backbones import (
 from trl_components.modules.base import Encoder
 from trl_components.modules.encoders import as_encoder
 from trl_components.modules.layers import ActionScale
-from trl_components.spaces import Key, Observation, Space, as_action_space
+from trl_components.spaces import PREVIOUS_ACTION, Key, Observation, Space, as_action_space
 
 _DRAWS = 256
 
@@ -42,7 +42,7 @@ class Actor(TensorDictModuleBase):
         self.encoder = as_encoder(encoder)
         self.action_space = as_action_space(action_space)
         self.in_keys = list(self.encoder.in_keys)
-        self.out_keys = ["action"]
+        self.out_keys = ["action", *(("next", key) for key in self.encoder.carried)]
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
         """The action. `observation` may be a plain dict."""
@@ -50,7 +50,10 @@ class Actor(TensorDictModuleBase):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         explore = interaction_type() == InteractionType.RANDOM
-        return tensordict.set(self.out_keys[0], self.choose(tensordict, explore))
+        action = self.choose(tensordict, explore)
+        if ("next", PREVIOUS_ACTION) in self.out_keys:
+            tensordict.set(("next", PREVIOUS_ACTION), action)
+        return tensordict.set(self.out_keys[0], action)
 
 
 class DeterministicActor(Actor):

@@ -27,6 +27,8 @@ class Encoder(TensorDictModuleBase):
     vocabulary: Vocabulary | None = None
     text_key: str | None = None
     ignores_padding = False
+    carried: Sequence[Key] = ()
+    """The keys of a recurrent encoder's state. `encode` writes each under `next`."""
 
     def __init__(self, in_keys: Sequence[Key], out_features: int) -> None:
         super().__init__()

@@ -9,9 +9,11 @@ from torch import nn
 from trl_components.errors import InputError
 from trl_components.modules.actors import DeterministicActor, SquashedGaussianActor, only_chooses
 from trl_components.modules.backbones import BatchNormBackbone, PlainBackbone, ResidualBackbone
+from trl_components.modules.base import Encoder
 from trl_components.modules.critics import CriticEnsemble
 from trl_components.modules.encoders import ObservationEncoder
 from trl_components.modules.heads import CategoricalHead, QuantileHead, ScalarHead
+from trl_components.modules.memory import MemoryEncoder
 from trl_components.modules.rainbow import RainbowNetwork
 from trl_components.modules.td7 import EmbeddingBackbone
 from trl_components.spaces import space_from_json, space_to_json
@@ -62,6 +64,8 @@ def describe_network(network: nn.Module) -> Description | None:
     except _ForeignPart:
         return None
     encoder = network.encoder
+    if type(encoder) is MemoryEncoder:
+        description["memory"], encoder = encoder.size, encoder.inner
     if type(encoder) is not ObservationEncoder:
         return None
     is_changed = description["kind"] != "critics" and not only_chooses(network)
@@ -79,8 +83,11 @@ def describe_network(network: nn.Module) -> Description | None:
 def build_network(description: Description) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         space = space_from_json(description["observation_space"])
-        encoder = ObservationEncoder.from_description(space, description["encoder"])
-        return _build(description, encoder, space_from_json(description["action_space"]))
+        encoder: Encoder = ObservationEncoder.from_description(space, description["encoder"])
+        action_space = space_from_json(description["action_space"])
+        if "memory" in description:
+            encoder = MemoryEncoder(encoder, action_space, size=description["memory"])
+        return _build(description, encoder, action_space)
 
 
 def stock_layers(network: nn.Module) -> list[list[str]]:

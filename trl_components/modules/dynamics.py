@@ -16,6 +16,7 @@ from trl_components.functional import mixture_nll
 from trl_components.modules.backbones import PlainBackbone
 from trl_components.modules.layers import ActionScale
 from trl_components.spaces import Space, as_space
+from trl_components.tensordicts import has_float64
 
 _LOG_STD_RANGE = (-5.0, 1.0)
 
@@ -31,6 +32,7 @@ class Standardizer(nn.Module):
 
     def fit(self, values: Tensor) -> None:
         """Take the statistics of `values` [N, size], pooled over a job's processes."""
+        values = values if has_float64(values.device) else values.cpu()
         values, processes = values.double(), distributed.world_size()
         mean = distributed.total(values.mean(0)) / processes
         std = (distributed.total((values - mean).square().mean(0)) / processes).sqrt()

@@ -1,6 +1,7 @@
 """Running normalisation of observations."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from tensordict import TensorDictBase
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from trl_components import distributed
 from trl_components.spaces import Key, Space, observation_entries
+from trl_components.tensordicts import has_float64, moved
 
 _GOALS = ("achieved_goal", "desired_goal")
 _MIN_STD = 0.01
@@ -66,13 +68,20 @@ class _Moments(nn.Module):
         for buffer in self.buffers():
             buffer.fill_(buffer is self.std)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """On a device without float64, the exact sums stay where they are."""
+        if has_float64(fn(self.mean).device):
+            return super()._apply(fn, recurse)
+        self.mean, self.std = fn(self.mean), fn(self.std)
+        return self
+
     def add(self, values: Tensor) -> None:
         mean, squares = self.exact
-        deviations = values.to(self.exact).reshape(-1, *mean.shape) - mean
+        deviations = moved(values, mean.device).double().reshape(-1, *mean.shape) - mean
         sums = torch.stack([torch.ones_like(deviations), deviations, deviations.square()]).sum(1)
         count, total, total_squares = distributed.total(sums)
         self.count += count.flatten()[0]
         mean += total / self.count
         squares += total_squares - total.square() / self.count
-        self.mean.copy_(mean)
-        self.std.copy_((squares / self.count).clamp(min=_MIN_STD**2).sqrt())
+        self.mean.copy_(mean.float())
+        self.std.copy_((squares / self.count).clamp(min=_MIN_STD**2).sqrt().float())

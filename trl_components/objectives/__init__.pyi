@@ -1,6 +1,7 @@
 from .auxiliary import AuxiliaryLoss, CombinedLoss
 from .base import BootstrapLoss
 from .finetune import FinetuneLoss
+from .imitation import ImitationLoss
 from .model import LikelihoodLoss
 from .rainbow import RainbowLoss
 from .sac import SACLoss
@@ -19,6 +20,7 @@ __all__ = [
     "CriticValues",
     "FinetuneLoss",
     "FutureLoss",
+    "ImitationLoss",
     "LikelihoodLoss",
     "RainbowLoss",
     "RewardLoss",

@@ -59,7 +59,7 @@ class ActorCriticLoss(BootstrapLoss):
         self._has_head = _head_of(self.qvalue_network) is not None
         self.loss_function = loss_function
         self.add_target("qvalue_network")
-        self.scale = ActionScale(_find_action_spec(action_spec, actor_network)).to(device)
+        self.scale = ActionScale(find_action_spec(action_spec, actor_network)).to(device)
         self.add_coefficients(reward_scale=reward_scale)
 
     @property
@@ -200,7 +200,7 @@ def _as_ensemble(
     return ensemble
 
 
-def _find_action_spec(action_spec: Space | None, actor: nn.Module) -> Space:
+def find_action_spec(action_spec: Space | None, actor: nn.Module) -> Space:
     """Our actors have an `action_space`, and TorchRL's a `spec`, whose entries may be None."""
     for found in (action_spec, getattr(actor, "action_space", None), getattr(actor, "spec", None)):
         is_empty = isinstance(found, Composite) and all(x is None for x in found.values(True, True))

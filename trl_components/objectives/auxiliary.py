@@ -98,7 +98,7 @@ class AuxiliaryLoss(TransitionLoss):
 
     def forward(self, tensordict: TensorDictBase, views: Views | None = None) -> TensorDict:
         loss = self.per_sample(views or Views(tensordict, self)).reshape(tensordict.batch_size)
-        return self._outputs({self.out_keys[0]: self.reduced(loss, tensordict)}, {})
+        return self._outputs({self.out_keys[0]: self.reduced(loss, tensordict)}, {}, tensordict)
 
 
 class CombinedLoss(LossModule):

@@ -13,9 +13,15 @@ from torchrl.objectives import LossModule, ValueEstimators
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
 from trl_components.objectives import weights
-from trl_components.spaces import STEP_GAMMA, STEP_REWARDS, Key
+from trl_components.spaces import MASK, STEP_GAMMA, STEP_REWARDS, Key
 
 Reduction = Literal["mean", "sum", "none"]
+
+
+def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None or values.shape != mask.shape:
+        return values.mean()
+    return values.masked_fill(~mask, 0).sum() / mask.sum().clamp(min=1)
 
 
 class TransitionLoss(LossModule):
@@ -83,8 +89,12 @@ class TransitionLoss(LossModule):
         return [keys.action, *observed, *nested]
 
     @staticmethod
-    def _outputs(losses: dict[str, Tensor], diagnostics: dict[str, Tensor]) -> TensorDict:
-        means = {name: value.detach().mean() for name, value in diagnostics.items()}
+    def _outputs(
+        losses: dict[str, Tensor], diagnostics: dict[str, Tensor], batch: TensorDictBase
+    ) -> TensorDict:
+        means = {
+            name: masked_mean(x.detach(), batch.get(MASK, None)) for name, x in diagnostics.items()
+        }
         return TensorDict({**losses, **means})
 
 

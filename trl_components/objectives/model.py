@@ -55,7 +55,7 @@ class LikelihoodLoss(TransitionLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         loss = self.per_member(tensordict).sum(0).reshape(tensordict.batch_size)
-        return self._outputs({"loss_model": self.reduced(loss, tensordict)}, {})
+        return self._outputs({"loss_model": self.reduced(loss, tensordict)}, {}, tensordict)
 
     def prepared(self, rows: TensorDictBase) -> TensorDictBase:
         """Standardise the model on flat `rows`, and return what fitting needs of them."""

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trl_components.modules import RainbowNetwork
 from trl_components.modules.actors import Actor, act
+from trl_components.modules.base import is_tracing
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import Key
@@ -69,6 +70,7 @@ class RainbowLoss(BootstrapLoss):
         return self._outputs(
             {"loss_qvalue": self.reduced(cross_entropy, tensordict)},
             {"q": network.head.value(logits), **diagnostics},
+            tensordict,
         )
 
     @torch.no_grad()
@@ -87,5 +89,7 @@ class RainbowLoss(BootstrapLoss):
 
 
 def _of_action(logits: Tensor, index: Tensor) -> Tensor:
+    if is_tracing():  # The compiler tries its kernels on zeros, which may not be actions.
+        index = index.clamp(0, logits.shape[-2] - 1)
     index = index.long()[..., None, None].expand(*index.shape, 1, logits.shape[-1])
     return logits.gather(-2, index).squeeze(-2)

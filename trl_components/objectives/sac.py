@@ -132,6 +132,7 @@ class SACLoss(ActorCriticLoss):
         return self._outputs(
             {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue, "loss_alpha": loss_alpha},
             {"alpha": self._alpha, "entropy": -sampled["log_prob"], **details},
+            tensordict,
         )
 
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:

@@ -91,7 +91,9 @@ class TD3Loss(ActorCriticLoss):
         loss_qvalue, details = self.value_loss(tensordict)
         self._write_priority(tensordict, details)
         loss_actor, _ = self.actor_loss(tensordict)
-        return self._outputs({"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}, details)
+        return self._outputs(
+            {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}, details, tensordict
+        )
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         following = tensordict["next"]

@@ -106,3 +106,8 @@ class Counter:
     @property
     def _moment(self) -> tuple[int, int]:
         return self.steps, self.updates
+
+    @property
+    def _progress(self) -> int:
+        """Steps, and the updates before the first."""
+        return self.steps + min(self.updates, self._schedule.offline_updates)

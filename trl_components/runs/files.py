@@ -11,9 +11,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from trl_components.data.allocation import Allocator
 from trl_components.errors import InputError
 from trl_components.runs.formats import FORMAT_VERSION, atomic, check_version
+
+_PIECE_BYTES = 16 << 20
 
 
 class DamagedFileError(InputError):
@@ -26,7 +30,7 @@ def save_tree(path: Path, tree: Any) -> None:
     The nesting is JSON in the file's metadata. Contiguous CPU tensors are not copied.
     """
     tensors: dict[str, Tensor] = {}
-    layout = json.dumps(_encode(tree, tensors, set()))
+    layout = json.dumps(_encode(_on_host(tree, path.parent), tensors, set()))
     metadata = {
         "format_version": FORMAT_VERSION,
         "tree": layout,
@@ -38,6 +42,23 @@ def save_tree(path: Path, tree: Any) -> None:
         except SafetensorError as error:
             raise OSError(error) from error
         partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private.
+
+
+def _on_host(tree: Any, directory: Path) -> Any:
+    """Large tensors of a device go piece by piece to mapped files, and so take no host memory."""
+
+    def staged(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.nbytes <= _PIECE_BYTES:
+            return tensor
+        mapped = Allocator("cpu", directory).empty(tuple(tensor.shape), tensor.dtype)
+        pieces = (
+            x.reshape(-1).split(_PIECE_BYTES // x.itemsize) for x in (mapped, tensor.detach())
+        )
+        for target, source in zip(*pieces, strict=True):
+            target.copy_(source)
+        return mapped
+
+    return tree_map_only(Tensor, staged, tree)
 
 
 def load_tree(path: Path) -> Any:

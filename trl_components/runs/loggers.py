@@ -45,9 +45,9 @@ class ExternalLogger:
         if run_id is None:  # MLflow refuses to change a parameter, such as total_steps.
             self._logger.log_hparams(flatten(config))
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Row, step: int) -> None:
         values = {name: value for name, value in row.items() if name != "env_steps"}
-        self._logger.log_metrics(values, step=int(row["env_steps"] or row["updates"]))
+        self._logger.log_metrics(values, step=step)
 
     def close(self) -> None:
         if self._name == "tensorboard":

@@ -5,17 +5,19 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
-from tensordict.nn import TensorDictModuleBase
+from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
 from torch import nn
 from torch.utils._pytree import tree_map_only
 
+from trl_components import protocols
 from trl_components.collectors.acting import ActionSource, stack_observations
+from trl_components.collectors.memory import Memory, carried_keys
 from trl_components.envs.edge import Edge, Wanted, read_mask
 from trl_components.errors import InputError
 from trl_components.modules.actors import act
@@ -28,6 +30,7 @@ from trl_components.runs.migrations import from_first_checkpoint, load_stored_po
 from trl_components.runs.saving import Tree, interface_of
 from trl_components.runs.trials import check_trial
 from trl_components.spaces import ACTION_MASK, Entry, Key, mask_entry, space_from_json
+from trl_components.tensordicts import path_of
 from trl_components.text import Vocabulary
 
 
@@ -44,8 +47,10 @@ class Policy(TensorDictModuleBase):
         super().__init__()
         self.task = task
         self.actor: Any = actor.eval().requires_grad_(False)
+        carried = carried_keys(cast("protocols.Actor", actor))
         self.in_keys: list[Key] = list(actor.in_keys)  # type: ignore[arg-type]
-        self.out_keys = ["action"]
+        self.out_keys = ["action", *(("next", *path_of(key)) for key in carried)]
+        self._memory: Memory | None = None
         self._load_critics, interface = load_critics, interface or {}
         self.text_key: str | None = interface.get("text_key")
         self.vocabulary = text_use(actor).vocabulary or Vocabulary()
@@ -76,14 +81,27 @@ class Policy(TensorDictModuleBase):
         return self._load_critics()
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
-        return tensordict.set("action", act(self.actor, tensordict, explore=False))
+        if len(self.out_keys) == 1:
+            return tensordict.set("action", act(self.actor, tensordict, explore=False))
+        with set_interaction_type(InteractionType.DETERMINISTIC):
+            return tensordict.update(self.actor(tensordict.copy()).select(*self.out_keys))
+
+    def reset(self, rows: Sequence[int] | np.ndarray | None = None) -> None:
+        """Forget the episode. Of a batch, `rows` picks some, by their numbers or by a flag each."""
+        if rows is None or self._memory is None:
+            self._memory = None
+        elif len(
+            chosen := np.arange(self._memory.count)[np.asarray(rows, None if len(rows) else int)]
+        ):
+            self._memory.reset(chosen.tolist())
 
     def act(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
         """Take a raw Gymnasium observation, and return what `env.step` takes.
 
         A batch, as a list of observations or as a vector environment gives it, gets an array of
         actions. With `deterministic=False` the actor samples, from torch's generator.
-        `action_mask` is for an environment that gives its mask in info.
+        `action_mask` is for an environment that gives its mask in info. A policy with memory keeps
+        its state from call to call, until `reset()`.
         """
         arrays, count = self._read(observation)
         if action_mask is not None:
@@ -100,7 +118,15 @@ class Policy(TensorDictModuleBase):
             )
         if action_mask is not None and not arrays[ACTION_MASK].any(-1).all():
             raise InputError("action_mask allows no action.")
-        source = ActionSource(self.actor, self.action_space, explore=not deterministic)
+        source = ActionSource(
+            self.actor, self.action_space, explore=not deterministic, count=count or 1
+        )
+        source.memory = self._memory = self._memory or source.memory
+        if self._memory is not None and self._memory.count != (count or 1):
+            raise InputError(
+                f"The policy remembers {self._memory.count} episodes, and is given {count or 1} "
+                "observations. Call reset() first."
+            )
         with source.acting():
             actions = source.choose(arrays, count or 1).actions
         if count is not None:
@@ -116,6 +142,10 @@ class Policy(TensorDictModuleBase):
         policy's own. With discrete ones there is one for each action, or that of `action`. For a
         batch of observations, a batch axis comes first.
         """
+        if len(self.out_keys) > 1:
+            raise InputError(
+                "With memory, a value depends on a whole history, not one observation."
+            )
         (arrays, count), (critics, scale) = self._read(observation), self._critics
         batch = TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, [count or 1])
         chosen = None if action is None else self._checked(action, count)

@@ -59,13 +59,13 @@ class Recorder:
         if self.is_open:
             self._bar.update(progress - self._bar.n)
 
-    def add(self, row: Row) -> None:
+    def add(self, row: Row, progress: int) -> None:
         if not self.is_open:
             return
         self._table.add(row)
         if self._logger is not None:
             with self._logger_may_fail():
-                self._logger.log(row)
+                self._logger.log(row, progress)
         if "eval_return" in row:
             self._bar.set_postfix_str(f"eval_return={row['eval_return']:.1f}", refresh=False)
         if time.monotonic() - self._drawn > (_EVALUATED_S if "eval_return" in row else _LOGGED_S):

@@ -76,7 +76,7 @@ class Run(Counter):
         self._config, self._free = dict(config or {}), free_settings
         self._checkpoints = Checkpoints(self._folder.checkpoints, keep_checkpoints)
         self._clock = Clock()
-        length = stages * (schedule.total_steps or schedule.offline_updates)
+        length = stages * (schedule.total_steps + schedule.offline_updates)
         self._recorder = Recorder(self._folder, length, logger=logger, project=project)
         self._exits = contextlib.ExitStack()
         self._stored: dict[str, Any] | None = None
@@ -228,7 +228,7 @@ class Run(Counter):
             self._write_description()
             self._folder.summary.unlink(missing_ok=True)
             state = stored and stored["recorder"]
-            self._recorder.open(self._config, state, self.steps or self.updates)
+            self._recorder.open(self._config, state, self._progress)
         if stored is not None:
             resuming.restore_process_state(stored["process"])
         self._saved_at = self._moment if stored is not None else None
@@ -266,7 +266,7 @@ class Run(Counter):
         """End a round: call the hooks that are due, and stop if a signal came."""
         self._check_folder()
         self._count_time()
-        self._recorder.advance(self.steps or self.updates)
+        self._recorder.advance(self._progress)
         self._sound_at = self._moment, False
         if self.round_is_whole:
             self._call_hooks()
@@ -371,7 +371,7 @@ class Run(Counter):
         row.update({**self._parts.learner.metrics(), **self._position.recorded})
         self._position.recorded = {}
         self._position.latest.update(row)
-        self._recorder.add({**row, "wall_s": round(self._clock.wall_s, 2)})
+        self._recorder.add({**row, "wall_s": round(self._clock.wall_s, 2)}, self._progress)
 
     def _take_snapshot(self) -> None:
         if self._recorder.is_open:

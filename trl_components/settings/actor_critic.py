@@ -1,5 +1,6 @@
 """Settings of SAC and TD3, and of their variants with goals and with language."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -68,6 +69,7 @@ class ActorCriticSettings(Settings):
     policy_delay: Count
     target_delay: Count | None
     reward_scale: Positive
+    bc_weight: NonNegative
     unit_norm: bool
     actor: NetworkSettings
     critic: CriticSettings
@@ -89,6 +91,11 @@ class ActorCriticSettings(Settings):
             "critic.atoms": ("critic.head=categorical or quantile", head != "scalar"),
             **dict.fromkeys(("control.episodes", "control.keep", "control.charge"), played),
         }
+
+    def _against_memory(self) -> Iterator[str]:
+        yield from super()._against_memory()
+        if {self.actor.backbone, self.critic.backbone} != {"plain"}:
+            yield "batch norm, whose statistics would count padding. Use the plain backbone"
 
     def check(self) -> None:
         super().check()
@@ -160,6 +167,9 @@ class TD7Settings(TD3Settings):
 
     critic_activation: Activation
 
+    def _against_memory(self) -> Iterator[str]:
+        yield "td7, whose embeddings are of single states. Use td3"
+
 
 @dataclass(kw_only=True)
 class GoalSACSettings(SACSettings):
@@ -184,3 +194,8 @@ class LanguageSACSettings(SACSettings):
     recipe: ClassVar[str] = "language_sac"
 
     hindsight: InstructionSettings
+
+    def _against_memory(self) -> Iterator[str]:
+        yield from super()._against_memory()
+        if self.hindsight.method != "none":
+            yield "hindsight, which gives each step its own instruction. Set hindsight.method=none"

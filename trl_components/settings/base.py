@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from trl_components.errors import InputError
 from trl_components.runs.folder import RunFolder
-from trl_components.settings.section import Section
+from trl_components.settings.section import Section, own_values
 
 Layer = dict[str, Any]
 """Some settings, nested as in a YAML file."""
@@ -206,6 +206,21 @@ class AuxiliarySettings(Section):
 
 
 @dataclass(kw_only=True)
+class MemorySettings(Section):
+    cell: Literal["gru"] | None
+    size: Annotated[Count, Field(le=4_096)]
+    window: Annotated[Count, Field(le=4_096)]
+    burn_in: Annotated[CountOrZero, Field(le=4_096)]
+
+
+@dataclass(kw_only=True)
+class DataSettings(Section):
+    source: str | None
+    updates: CountOrZero
+    share: Share
+
+
+@dataclass(kw_only=True)
 class RateSettings(Section):
     kind: Literal["constant", "linear", "cosine"]
     updates: Count | None
@@ -223,7 +238,7 @@ class Settings(Section):
     preset: str | None
     env: EnvSettings
     seed: Annotated[int, Field(ge=0, lt=2**32), _NUMBER]
-    total_steps: Count
+    total_steps: CountOrZero
     max_seconds: Positive | None
     warmup_steps: CountOrZero
     round_steps: Size
@@ -240,6 +255,8 @@ class Settings(Section):
     images: ImageSettings
     text: TextSettings
     replay: ReplaySettings
+    memory: MemorySettings
+    data: DataSettings
     device: str
     act_device: str | None
     threads: Annotated[int, Field(ge=1, le=1_024), _NUMBER] | None
@@ -313,10 +330,23 @@ class Settings(Section):
         """For settings that work only beside another: that one, and whether it is there."""
         falling = "lr_schedule.kind=linear or cosine", self.lr_schedule.kind != "constant"
         drawn = "replay.prioritized=true", self.replay.prioritized
+        remembered = "memory.cell", self.memory.cell is not None
         return {
+            "data.share": ("data.source", self.data.source is not None),
+            **dict.fromkeys(("memory.size", "memory.window", "memory.burn_in"), remembered),
             **dict.fromkeys(("lr_schedule.updates", "lr_schedule.final"), falling),
             **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
         }
+
+    def _against_memory(self) -> Iterator[str]:
+        """What these settings ask for that cannot work with memory, and why."""
+        groups = own_values(self).values()
+        if any(isinstance(x, HERSettings) and x.strategy != "none" for x in groups):
+            yield "hindsight, which gives each step its own goal. Set her.strategy=none"
+        for auxiliary in (x for x in groups if isinstance(x, AuxiliarySettings)):
+            weights = (auxiliary.future, auxiliary.reward, auxiliary.byol, auxiliary.autoencoder)
+            if auxiliary.shift_main or auxiliary.coefficient * (sum(weights) + auxiliary.rotation):
+                yield "the auxiliary losses, which take single steps"
 
     def check(self) -> None:
         """Refuse settings that are wrong together."""
@@ -325,6 +355,14 @@ class Settings(Section):
         stops = self.eval.stop_return is not None or self.eval.stop_success is not None
         if stops and not self.eval.every:
             raise InputError("Stopping at a score needs evaluations on the way: set eval.every.")
+        if self.data.updates and self.data.source is None:
+            raise InputError("data.updates are made on logged data: set data.source.")
+        if self.data.source is not None and not (self.data.updates or self.data.share):
+            raise InputError("data.source would not be used. Set data.updates or data.share.")
+        if not self.total_steps and not self.data.updates:
+            raise InputError("total_steps=0 is offline training: set data.source and data.updates.")
+        if self.memory.cell is not None and (reason := next(self._against_memory(), None)):
+            raise InputError(f"memory.cell does not combine with {reason}.")
         self.env.check()
         self.for_evaluation().env.check("eval.env")
 

@@ -1,5 +1,6 @@
 """Settings of Rainbow."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
@@ -44,6 +45,11 @@ class RainbowSettings(Settings):
         from trl_components.envs.make import is_atari  # Its package imports torch.
 
         return is_atari(self.env.id) if self.clip_rewards == "auto" else self.clip_rewards
+
+    def _against_memory(self) -> Iterator[str]:
+        yield from super()._against_memory()
+        if self.kaixhin_weights is not None:
+            yield "kaixhin_weights, which is a whole network"
 
     def evaluation_options(self) -> dict[str, Any]:
         return {"epsilon": self.eval_epsilon}

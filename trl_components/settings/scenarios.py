@@ -86,6 +86,11 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
         super().check()
         if not self.tasks:
             raise InputError("A scenario needs at least one task.")
+        if self.data.source is not None or self.memory.cell is not None:
+            raise InputError(
+                "continual takes neither data.source, which is of one task, nor memory.cell, as "
+                "its methods anchor and prune networks of single states."
+            )
         if self.env.native_vector:
             raise InputError("continual changes single environments, so it takes no native_vector.")
         if self.init_from is not None and self.method in ("packnet", "scratch"):

@@ -83,6 +83,11 @@ class VAMLSettings(SACSettings):
                 "vaml takes neither replay.n_step nor replay.prioritized: its model learns from "
                 "one-step transitions, and imagined rows have no priorities to compare with."
             )
+        if self.data.source is not None or self.memory.cell is not None:
+            raise InputError(
+                "vaml takes neither data.source nor memory.cell: its model learns from its own "
+                "steps, and imagines from single states."
+            )
         if self.warmup_steps < 2:
             raise InputError("vaml needs warmup_steps of at least 2, for its first model.")
 

@@ -48,7 +48,7 @@ class TraceableAdam:
         ]
         if values != self._values:
             self._values = values
-            self._options.copy_(torch.tensor(values, dtype=torch.float64))
+            self._options.copy_(torch.tensor(values, dtype=torch.float64), non_blocking=True)
         for parameter, held in self._held.items():
             found = optimizer.state[parameter]
             if len(found) != len(held) or not all(map(operator.is_, found.values(), held.values())):

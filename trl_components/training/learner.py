@@ -200,6 +200,8 @@ class Learner:
         compile = functools.partial(self._compiled, example)
         optimizers = {name: group.optimizer for name, group in self.groups.items()}
         try:
+            if self.compiled and (missing := missing_compiler(self._device)):
+                raise _CannotCompile(missing)
             if distributed.world_size() > 1:
                 return DistributedStep(work, moving, compile, self._graphed)
             if self.compiled and all(map(TraceableAdam.supports, optimizers.values())):
@@ -219,8 +221,6 @@ class Learner:
     ) -> Traceable[T]:
         if not self.compiled:
             return function
-        if reason := missing_compiler(self._device):
-            raise _CannotCompile(reason)
         start = time.perf_counter()
         try:
             changed = [*state, *self.loss.buffers(), *self._watch.state()]

@@ -1,0 +1,223 @@
+"""Recipes and their parts on the pretend accelerator: no mixed devices, and few waits."""
+
+import functools
+import importlib
+
+import pytest
+import torch
+
+from tests import helpers, tensor_envs
+from tests.helpers import MODERN, arguments, assert_same, box, start_process, train
+from tests.training.test_distributed import RECIPES
+from trl_components import cli, modules
+from trl_components.collectors import GymCollector
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.runs import files
+
+
+def on_pretend(test):
+    """Run the test in a process of its own, in which `pretend` is the module."""
+
+    @functools.wraps(test)
+    def outside(**options):
+        process = start_process(_inside, test.__name__, options)
+        process.join(300)
+        process.kill()
+        assert process.exitcode == 0, "See the captured stderr."
+
+    return outside
+
+
+pretend = None
+
+
+def _inside(name, options):
+    global pretend
+    pretend = importlib.import_module("tests.pretend")
+    globals()[name].__wrapped__(**options)
+
+
+def waits_of(work):
+    pretend.waits.clear()
+    work()
+    return list(pretend.waits)
+
+
+@on_pretend
+def test_the_pretend_device_refuses_mixing_and_counts_waits():
+    there, here = torch.ones(3, device="pretend"), torch.ones(3)
+    with pytest.raises(RuntimeError, match="both the host and the device"):
+        there + here
+    assert not waits_of(lambda: (here.to("pretend", non_blocking=True) * there).sum().exp())
+    reads = [
+        there.cpu,
+        there[0].item,
+        there.nonzero,
+        lambda: there[there > 0],
+        lambda: here.to(there),
+    ]
+    assert [len(waits_of(read)) for read in reads] == [1] * 5
+
+
+SHORT = "total_steps=80 warmup_steps=70 eval.max_steps=5 batch_size=8"
+RUNS = [
+    *((name, RECIPES[name]) for name in cli.RECIPES),
+    ("sac", f"{MODERN} normalize=true replay.n_step=3 lr_schedule.kind=cosine"),
+    ("rainbow", "env.id=trl/Catch-v0 auxiliary.future=1 auxiliary.byol=1 replay.device=cpu"),
+    ("td3", "memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=2 act_device=cpu"),
+]
+
+
+@pytest.mark.parametrize(("recipe", "settings"), RUNS, ids=[name for name, _ in RUNS])
+@on_pretend
+def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
+    settings += f" {SHORT} tasks=[{{}},{{}}]" if recipe == "continual" else f" {SHORT}"
+    for device in ("cpu", "pretend"):
+        assert train(recipe, tmp_path / device, f"{settings} device={device}")["updates"] > 0
+    here, there = (helpers.newest_checkpoint(tmp_path / x)["parts"] for x in ("cpu", "pretend"))
+    torch.testing.assert_close(
+        there["learner"]["loss"], here["learner"]["loss"], atol=1e-3, rtol=1e-3
+    )
+    if recipe != "continual":
+        cli.main(["resume", str(tmp_path / "pretend"), "total_steps=90"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("sac", "normalize=true normalize_rewards=std lr_schedule.kind=linear"),
+        ("td3", "replay.n_step=3 env.num_envs=2"),
+        ("td7", "target_delay=5"),
+        ("rainbow", ""),
+        (
+            "rainbow",
+            "env.id=tests.odd_envs:Sampled env.kwargs={space:gray,discrete:true} trunk=canonical",
+        ),
+        ("sac", "memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=2"),
+    ],
+)
+@on_pretend
+def test_a_round_waits_only_for_its_actions(recipe, settings, tmp_path):
+    from trl_components.runs import Run
+
+    rounds, report = [], Run.report
+
+    def counting(run):
+        report(run)
+        rounds.append(list(pretend.waits))
+        pretend.waits.clear()
+
+    Run.report = counting
+    cli.main(arguments(recipe, tmp_path, f"{settings} {SHORT} total_steps=110 device=pretend"))
+    assert rounds[-2] == ["a copy to cpu in choose"] * (5 if "num_envs=2" in settings else 10)
+
+
+def steps(seed, count):
+    """Interleaved episodes, in which each observation says where it stands."""
+    generator = torch.Generator().manual_seed(seed)
+    ids, times, rows = [0, 1, 2], [0, 0, 0], []
+    for env in torch.randint(3, (count,), generator=generator).tolist():
+        end = [None, None, None, None, "terminated", "truncated"][
+            torch.randint(6, (), generator=generator)
+        ]
+        rows.append(helpers.episode([len(rows)], traj=ids[env], end=end, start=times[env]))
+        ids[env], times[env] = (max(ids) + 1, 0) if end else (ids[env], times[env] + 1)
+    return torch.cat(rows)
+
+
+@on_pretend
+def test_spans_and_priorities_on_a_device_are_those_of_the_host():
+    for seed in range(6):
+        buffers = [
+            ReplayBuffer(
+                ReplayStorage(37, n_step=4, gamma=0.5, device=x), sampler=PrioritySampler(37)
+            )
+            for x in ("cpu", "pretend")
+        ]
+        for number, rows in enumerate(steps(seed, 100).split(1 + 3 * seed)):
+            drawn, errors = [], torch.rand(20)
+            for buffer in buffers:
+                device = buffer.storage.device
+                given, priorities = rows.to(device), errors.to(device)
+                if number == 4:
+                    state = buffer.state_dict()
+                    buffer.load_state_dict(
+                        torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, state)
+                    )
+                torch.manual_seed(number)
+                pretend.waits.clear()
+                buffer.extend(given)
+                drawn.append(buffer.sample(20))
+                index = drawn[-1]["index"]
+                buffer.update_priority(
+                    index.masked_fill(index % 5 == 0, -1), priorities[index % 20]
+                )
+                assert not pretend.waits
+            assert_same(drawn[1].cpu().to_dict(), drawn[0].to_dict())
+
+
+@pytest.mark.parametrize("kind", ["SAME_STEP", "DISABLED", "TorchRL"])
+@on_pretend
+def test_1024_simulated_copies_reach_replay_without_the_host(kind):
+    env = (
+        tensor_envs.Native(1024, "pretend")
+        if kind == "TorchRL"
+        else tensor_envs.Vector(1024, "pretend", kind)
+    )
+    actor = modules.DeterministicActor(box(2), box(1), hidden=[8]).to("pretend")
+    options = {"init_random_frames": 8192, "exploration_noise": 0.1}
+    collector = GymCollector(env, actor, frames_per_batch=4096, **options)
+    storage = ReplayStorage(20_000, n_step=3, gamma=1.0, device="pretend")
+    replay = ReplayBuffer(storage, batch_size=512, sampler=PrioritySampler(20_000))
+    replay.extend(collector.collect())
+    assert not waits_of(lambda: [replay.extend(collector.collect()) for _ in range(3)])
+    batch = replay.sample().cpu()
+    assert torch.equal(
+        (batch["next", "observation"] - batch["observation"])[:, 0].long(),
+        batch["steps_to_next_obs"],
+    )
+    assert set(batch["steps_to_next_obs"].tolist()) == {1, 2, 3}
+    assert len(collector.pop_episodes()) == 342 * 5 + 341 * 4 + 341 * 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"), [("sac", "normalize=true"), ("vaml", RECIPES["vaml"]), ("rainbow", "")]
+)
+@on_pretend
+def test_a_device_without_float64_trains_eagerly(recipe, settings, tmp_path):
+    from trl_components.training import learner
+
+    pretend.refused_dtypes.add(torch.float64)
+    learner.BREAK_EVEN_UPDATES = 2
+    with pytest.warns(match="Training without compilation"):
+        result = train(recipe, tmp_path, f"{settings} {SHORT} device=pretend compile=auto")
+    assert result["updates"] > 0 and not result["compiled"]
+
+
+@on_pretend
+def test_a_large_tensor_leaves_the_device_in_pieces(tmp_path):
+    files._PIECE_BYTES, values = 4_000, torch.arange(10_000.0).view(-1, 4)
+    there = values.to("pretend")
+    assert len(waits_of(lambda: files.save_tree(tmp_path / "file", {"x": there}))) == 10
+    assert torch.equal(files.load_tree(tmp_path / "file")["x"], values)
+
+
+def test_the_chosen_gpu_becomes_the_current_one(monkeypatch, tmp_path):
+    from trl_components import assembly
+
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    assembly.recipe(assembly.SACSettings)(lambda cfg: None)(["device=cuda:1"])
+    assert chosen == [torch.device("cuda", 1)]
+
+
+def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
+    from trl_components.data.sizing import check_replay_fits
+    from trl_components.errors import InputError
+
+    for name, value in (("mem_get_info", (1, 9)), ("memory_reserved", 6), ("memory_allocated", 2)):
+        monkeypatch.setattr(torch.cuda, name, lambda device, value=value: value)
+    check_replay_fits(5, torch.device("cuda", 0), None)
+    with pytest.raises(InputError, match="replay.device=cpu"):
+        check_replay_fits(6, torch.device("cuda", 0), None)

@@ -1,0 +1,67 @@
+"""Playing a stored policy, to make a dataset."""
+
+import gymnasium as gym
+import torch
+from gymnasium.wrappers import TimeLimit
+from torchrl.envs import EnvBase
+
+from trl_components.assembly.envs import SINGLE, env_maker
+from trl_components.assembly.hindsight import build_her
+from trl_components.collectors import GymCollector
+from trl_components.data import ReplayBuffer
+from trl_components.datasets.arrays import from_transitions
+from trl_components.datasets.runs import Replay
+from trl_components.envs.normalizers import Normalizers
+from trl_components.runs import Policy
+from trl_components.seeding import derive_seed
+from trl_components.settings import (
+    ContinualSettings,
+    GoalSACSettings,
+    RainbowSettings,
+    Settings,
+    TD3Settings,
+)
+
+_STEPS_AT_ONCE = 100
+
+
+def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
+    """`eval.episodes` whole episodes of the training environment, each cut at `eval.max_steps`."""
+    played, seed = cfg.for_evaluation(1, as_in_training=True), derive_seed(cfg.seed, "dataset")
+    has_her = isinstance(cfg, GoalSACSettings | TD3Settings | RainbowSettings)
+    info_keys = build_her(cfg)[1] if has_her else []  # type: ignore[arg-type]
+    env = env_maker(played, policy.task if isinstance(cfg, ContinualSettings) else None)()
+    torch.manual_seed(seed)
+    with Normalizers(env).held(policy.observation_statistics):
+        collector = GymCollector(
+            TimeLimit(env, cfg.eval.max_steps) if isinstance(env, gym.Env) else env,
+            policy.actor if explore else policy,
+            frames_per_batch=_batch_of(env),
+            seed=seed,
+            exploration_noise=cfg.exploration_noise * explore
+            if isinstance(cfg, TD3Settings)
+            else 0,
+            info_keys=info_keys,
+            text_key=policy.text_key,
+            vocabulary=policy.vocabulary,
+        )
+        workspaces, finished = [], 0
+        while finished < cfg.eval.episodes:
+            workspaces.append(collector.collect(_STEPS_AT_ONCE * collector.num_envs).reshape(-1))
+            finished += len(collector.pop_episodes())
+    collector.shutdown()
+    SINGLE.close()
+    replay = ReplayBuffer(sum(map(len, workspaces)))  # It evens out rare entries of info.
+    for workspace in workspaces:
+        replay.extend(workspace)
+    steps = replay[:]
+    ids = steps["collector", "traj_ids"]
+    steps = steps[torch.isin(ids, ids[steps["next", "done"][:, 0]][: cfg.eval.episodes])]
+    spaces = collector.observation_space, collector.action_space
+    return Replay(from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary), *spaces)
+
+
+def _batch_of(env: object) -> int:
+    if isinstance(env, EnvBase):
+        return env.batch_size.numel()
+    return env.num_envs if isinstance(env, gym.vector.VectorEnv) else 1

@@ -1,0 +1,225 @@
+"""Environments that step in tensors: TorchRL's, and vector environments such as GPU simulators.
+
+Their edge copies what they give and checks its shapes. It reads no value, so nothing waits.
+"""
+
+import functools
+import operator
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from gymnasium import Space, spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from tensordict import TensorDictBase
+from torch import Tensor
+from torchrl.data import Composite, NonTensor
+from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
+from torchrl.envs.batched_envs import BatchedEnvBase
+
+from trl_components.envs.edge import REQUIRED, Wanted
+from trl_components.errors import InputError, brief
+from trl_components.spaces import (
+    ACTION_MASK,
+    IS_INIT,
+    Entry,
+    Key,
+    as_action_space,
+    as_space,
+    mask_entry,
+    observation_entries,
+)
+from trl_components.tensordicts import leaves
+
+Tensors = dict[Key, Tensor]
+
+
+class TensorStep(NamedTuple):
+    """Each tensor's first axis counts environments. Rewards and flags have no other."""
+
+    following: Tensors
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    info: Tensors
+    success: Tensor | None
+    is_real: Tensor | None
+    """False for an environment that spent the step on a reset. None if none ever does."""
+
+
+class TensorEnv:
+    """It resets what ends. `observations` holds what each environment shows now."""
+
+    action_key: Key = "action"
+    observations: Tensors
+
+    def __init__(self, count: int, sides: tuple[Space, Space], wanted: Wanted) -> None:
+        self.count, (self.observation_space, self.action_space) = count, sides
+        self.entries: list[Entry] = observation_entries(self.observation_space, wanted.text_key)
+        self._wanted, self._batch = wanted, torch.Size([count])
+
+    def reset(self, seed: int) -> None:
+        raise NotImplementedError
+
+    def step(self, action: Tensor) -> TensorStep:
+        raise NotImplementedError
+
+    def random_action(self) -> Tensor:
+        raise InputError(f"Actions must be a Box or Discrete space, not {self.action_space}.")
+
+    def close(self) -> None:
+        raise NotImplementedError
+
+    def _copy(self, what: str, value: object, shape: tuple[int, ...] | None) -> Tensor:
+        """With the shape [count, *shape]. A last axis of 1 may be added or left out."""
+        if not isinstance(value, Tensor):
+            raise InputError(f"{what} must be a tensor, as the observations are: {brief(value)}.")
+        own = tuple(value.shape[len(self._batch) :])
+        shape = own if shape is None else shape
+        if value.shape[: len(self._batch)] != self._batch or own not in (shape, (*shape, 1)):
+            expected = (*self._batch, *shape)
+            raise InputError(f"{what} has shape {tuple(value.shape)}, not {expected}.")
+        dtype = torch.float32 if value.dtype == torch.float64 else value.dtype
+        return value.detach().reshape(self.count, *shape).to(dtype=dtype, copy=True)
+
+    def _read(self, observation: Any, info: Mapping[str, Any]) -> Tensors:
+        found = {}
+        for entry in self.entries:
+            what, is_mask = f"The observation entry {entry.name!r}", entry.kind == "info_mask"
+            try:
+                path, source = ((ACTION_MASK,), info) if is_mask else (entry.path, observation)
+                value: Any = functools.reduce(operator.getitem, path, source)  # type: ignore[arg-type]
+            except (KeyError, IndexError, TypeError):
+                raise InputError(f"{what} is missing.") from None
+            found[entry.key] = self._copy(what, value, entry.space.shape)
+            if entry.kind in ("image", "category", "tokens") and value.is_floating_point():
+                raise InputError(f"{what} is {value.dtype}, and its space is {brief(entry.space)}.")
+        return found
+
+    def _step(self, following: Tensors, outcome: list, info: Mapping[str, Any]) -> TensorStep:
+        names = ("The reward", "terminated", "truncated")
+        reward, *flags = (self._copy(name, x, ()) for name, x in zip(names, outcome, strict=True))
+        chosen: Tensors = {}
+        for key in (*self._wanted.info_keys, *self._wanted.info_defaults):
+            if key in info or self._wanted.info_keys.get(key) == REQUIRED:
+                chosen[key] = self._copy(f"info[{key!r}]", info.get(key), None)
+        if self._wanted.terminal_key is not None and self._wanted.terminal_key in info:
+            raise InputError("terminal_info_key does not work with an environment of tensors.")
+        name = next((name for name in ("is_success", "success") if name in info), None)
+        success = self._copy(f"info[{name!r}]", info[name], ()).bool() if name else None
+        return TensorStep(
+            following, reward.float(), flags[0].bool(), flags[1].bool(), chosen, success, None
+        )
+
+
+def torchrl_spaces(env: EnvBase, carried: Collection[Key] = ()) -> tuple[Space, Space]:
+    """Without what a collector provides itself: `is_init`, and the policy's `carried` state."""
+    if len(env.action_keys) != 1 or len(env.reward_keys) != 1 or "done" not in env.done_keys:
+        raise InputError("A TorchRL environment needs one action, one reward and a done flag.")
+    spec: Composite = env.observation_spec.clone()
+    for key, leaf in list(spec.items(True, True)):
+        if key in (IS_INIT, *carried) or isinstance(leaf, NonTensor):
+            del spec[key]
+    return as_space(spec), as_action_space(env.full_action_spec)
+
+
+class TorchRLEnv(TensorEnv):
+    def __init__(self, env: EnvBase, wanted: Wanted, carried: Collection[Key]) -> None:
+        super().__init__(env.batch_size.numel(), torchrl_spaces(env, carried), wanted)
+        self._env, self._batch, self.action_key = env, env.batch_size, env.action_key
+        # Asking whether any episode has ended would wait, so these get a reset mask at each step.
+        base = env.base_env if isinstance(env, TransformedEnv) else env
+        is_native = not isinstance(base, BatchedEnvBase | GymLikeEnv) and bool(env.batch_size)
+        self._always_resets = is_native and env.device is not None and env.device.type != "cpu"
+
+    def reset(self, seed: int) -> None:
+        state = torch.get_rng_state()
+        self._env.set_seed(seed)  # Many seed torch's own generator, which is not theirs to seed.
+        self._now = self._env.reset()
+        torch.set_rng_state(state)
+        self.observations = self._read(self._now, {})
+
+    def step(self, action: Tensor) -> TensorStep:
+        env, spec = self._env, self._env.full_action_spec[self.action_key]
+        self._now.set(self.action_key, action.reshape(spec.shape).to(spec.dtype, copy=True))
+        stepped = env.step(self._now)
+        after = stepped["next"]
+        done, terminated = after["done"], after.get("terminated", after["done"])
+        outcome = [after[env.reward_key], terminated, after.get("truncated", done & ~terminated)]
+        step = self._step(self._read(after, {}), outcome, after)
+        self._now = env.step_mdp(stepped)
+        self._now = self._masked_reset(done) if self._always_resets else env.maybe_reset(self._now)
+        self.observations = self._read(self._now, {})
+        return step
+
+    def _masked_reset(self, done: Tensor) -> TensorDictBase:
+        """What `EnvBase.reset` does, without its checks, which read from the device five times."""
+        now, done = self._now.clone(), done.reshape(self._batch)
+        fresh = self._env._reset(now.copy().set("_reset", done[..., None].clone()))
+        for path, value in leaves(fresh.exclude("_reset")).items():
+            chosen = done.view(*self._batch, *[1] * (value.ndim - done.ndim))
+            now.set(path, torch.where(chosen, value, now.get(path, value)))
+        return now.update({key: torch.zeros_like(now[key]) for key in self._env.done_keys})
+
+    def random_action(self) -> Tensor:
+        action = self._env.full_action_spec[self.action_key].rand()
+        return action.reshape(self.count, *action.shape[len(self._batch) :])
+
+    def close(self) -> None:
+        self._env.close(raise_if_closed=False)
+
+
+class TensorVectorEnv(TensorEnv):
+    """A Gymnasium vector environment that takes and gives tensors, in any autoreset mode."""
+
+    def __init__(self, env: VectorEnv, mode: AutoresetMode, wanted: Wanted) -> None:
+        sides = env.single_observation_space, env.single_action_space
+        super().__init__(env.num_envs, sides, wanted)
+        self._env, self._mode = env, mode
+
+    def reset(self, seed: int) -> None:
+        observation, info = self._env.reset(seed=seed)
+        is_free = all(entry.key != ACTION_MASK for entry in self.entries)
+        if ACTION_MASK in info and is_free and isinstance(self.action_space, spaces.Discrete):
+            self.entries.append(mask_entry(self.action_space))
+        self.observations = self._read(observation, info)
+        device = next(iter(self.observations.values())).device
+        self._ended = torch.zeros(self.count, dtype=torch.bool, device=device)
+
+    def step(self, action: Tensor) -> TensorStep:
+        observation, *outcome, info = self._env.step(action.clone())
+        self.observations = self._read(observation, info)
+        step = self._step(self.observations, outcome, info)
+        done = step.terminated | step.truncated
+        if self._mode == AutoresetMode.NEXT_STEP:
+            is_real, self._ended = ~self._ended, done & ~self._ended
+            return step._replace(is_real=is_real)
+        if self._mode == AutoresetMode.DISABLED:
+            fresh = self._read(*self._env.reset(options={"reset_mask": done.clone()}))
+            self.observations = _where(done, fresh, step.following)
+            return step
+        key = next((key for key in ("final_obs", "final_observation") if key in info), None)
+        if key is None:
+            if step.truncated.any():  # Only such an environment makes us wait.
+                warnings.warn(
+                    "info has no final_obs, so a truncated episode's last step leads to the next "
+                    "episode's first observation, and its value is wrong.",
+                    stacklevel=1,
+                )
+            return step
+        last = self._step(self._read(info[key], info), outcome, info.get("final_info", info))
+        if last.success is not None:
+            step = step._replace(success=last.success)
+        chosen = _where(done, {**step.info, **last.info}, {**last.info, **step.info})
+        return step._replace(following=_where(done, last.following, step.following), info=chosen)
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _where(chosen: Tensor, these: Tensors, others: Tensors) -> Tensors:
+    return {
+        key: torch.where(chosen.view(-1, *[1] * (x.ndim - 1)), x, others[key])
+        for key, x in these.items()
+    }
