@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint unit slow wheel format
+.PHONY: demo test lint unit slow wheel format gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/trl-components sac total_steps=5000 eval.every=1000
@@ -26,6 +26,10 @@ slow: $(VENV)/.dev
 
 wheel: $(VENV)/.dev
 	$(BIN)/python tests/check_installs.py
+
+# It installs nothing, so that it works without a network.
+gpu-check:
+	$(if $(wildcard $(BIN)/python),$(BIN)/python,$(PYTHON)) benchmarks/gpu_check.py
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .

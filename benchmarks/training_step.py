@@ -1,11 +1,14 @@
 """Whole training steps per second, ours beside other libraries', in one run.
 
     python benchmarks/training_step.py sac        # or td3, or her
+    python benchmarks/training_step.py sac --env Pendulum-v1 --hidden 8 8 --batch 8 --against OLD
 
 The work: one environment, two hidden layers of 256 ReLU units, two critics, batch 256, float32,
 Adam, and one update for each step. SAC updates actor, temperature and targets at every step, and
 TD3 its actor and targets at every second. `her` is SAC with hindsight on FetchReach, with 64 units
 a layer. Start-up, 300 random steps, 100 steps of training and compilation are left out.
+
+With --against, the rival is another version of this library: `pip install --no-deps --target OLD`.
 """
 
 import argparse
@@ -19,7 +22,7 @@ from typing import Any
 
 import timing
 
-RANDOM_STEPS, SETTLING_STEPS, BATCH = 300, 100, 256
+RANDOM_STEPS, SETTLING_STEPS = 300, 100
 PEERS = {
     "sac": ["stable_baselines3", "sbx", "torchrl"],
     "td3": ["stable_baselines3", "sbx"],
@@ -29,48 +32,47 @@ PEERS = {
 Train = Callable[[int], Any]
 
 
-def ours(options: argparse.Namespace) -> Train:
-    """The loop of the recipe, with its `Run`."""
+def serve(train: Train, steps: int) -> None:
+    train(RANDOM_STEPS + SETTLING_STEPS)
+    timing.serve(lambda: timing.rate(lambda: train(steps), steps))
+
+
+def ours(options: argparse.Namespace) -> None:
+    """The loop of the recipe, with its `Run`, in names that every release has."""
     from trl_components import assembly, modules
-    from trl_components.settings.loading import load_settings
 
-    kind = {
-        "sac": assembly.SACSettings,
-        "td3": assembly.TD3Settings,
-        "her": assembly.GoalSACSettings,
-    }
-    folder = tempfile.TemporaryDirectory()
-    settings = {
-        "env.id": options.env,
-        "hidden": options.hidden,
-        "warmup_steps": RANDOM_STEPS,
-        "total_steps": 10**6,
-        "device": options.device,
-        "compile": True,
-        "eval.every": 0,
-        "checkpoint.every": 0,
-        "run_dir": folder.name,
-    }
-    cfg, td3 = load_settings(kind[options.work], settings), options.work == "td3"
-    actor_class = modules.DeterministicActor if td3 else modules.SquashedGaussianActor
-    actor, critics = assembly.build_networks(cfg, actor_class, *assembly.env_spaces(cfg))
-    learner = (assembly.build_td3 if td3 else assembly.build_sac)(cfg, actor, critics)
-    collector = assembly.build_collector(cfg, actor, exploration_noise=0.1 * td3)
-    hindsight = assembly.build_her(cfg)[0] if options.work == "her" else None
-    replay = assembly.build_replay(cfg, collector, hindsight)
-    run = assembly.open_run(cfg).__enter__()
-    run.track(policy=actor, collector=collector, learner=learner, replay=replay)
+    td3, her = options.work == "td3", options.work == "her"
 
-    def train(steps: int, _keep: Any = folder) -> None:
-        end = run.steps + steps
-        while run.steps < end:
-            replay.extend(collector.collect(run.frames_due))
-            for batch in replay.batches(run.updates_due):
-                replay.update_priority(batch["index"], learner.update(batch)["td_error"])
-            run.report()
-        learner.check_finite()  # On a GPU, this waits for the last update.
+    def main(cfg: Any) -> None:
+        actor_class = modules.DeterministicActor if td3 else modules.SquashedGaussianActor
+        actor, critics = assembly.build_networks(cfg, actor_class, *assembly.env_spaces(cfg))
+        learner = (assembly.build_td3 if td3 else assembly.build_sac)(cfg, actor, critics)
+        collector = assembly.build_collector(cfg, actor, exploration_noise=0.1 * td3)
+        replay = assembly.build_replay(cfg, collector, assembly.build_her(cfg)[0] if her else None)
 
-    return train
+        def train(steps: int) -> None:
+            end = run.steps + steps
+            while run.steps < end:
+                replay.extend(collector.collect(run.frames_due))
+                for batch in replay.batches(run.updates_due):
+                    replay.update_priority(batch["index"], learner.update(batch)["td_error"])
+                run.report()
+            learner.check_finite()  # On a GPU, this waits for the last update.
+
+        with assembly.open_run(cfg) as run:
+            run.track(policy=actor, collector=collector, learner=learner, replay=replay)
+            serve(train, 100 * options.hundreds)
+
+    kind = (
+        assembly.GoalSACSettings if her else assembly.TD3Settings if td3 else assembly.SACSettings
+    )
+    settings = f"env.id={options.env} warmup_steps={RANDOM_STEPS} batch_size={options.batch}"
+    settings += f" device={options.device} threads={options.threads or 'null'} total_steps=1e7"
+    settings += " compile=true eval.every=0 checkpoint.every=0"
+    with tempfile.TemporaryDirectory() as folder:
+        assembly.recipe(kind)(main)(
+            [*settings.split(), f"hidden={options.hidden}", f"run_dir={folder}"]
+        )
 
 
 def baselines(options: argparse.Namespace) -> Train:
@@ -79,7 +81,7 @@ def baselines(options: argparse.Namespace) -> Train:
 
     library = importlib.import_module(options.worker)
     arguments = {
-        "batch_size": BATCH,
+        "batch_size": options.batch,
         "learning_starts": RANDOM_STEPS,
         "seed": 0,
         "device": options.device,
@@ -131,7 +133,7 @@ def stock_torchrl(options: argparse.Namespace) -> Train:
         torch.optim.Adam(loss.parameters(), 3e-4),
     )
     storage = data.LazyTensorStorage(100_000, device=options.device)
-    replay = data.TensorDictReplayBuffer(storage=storage, batch_size=BATCH)
+    replay = data.TensorDictReplayBuffer(storage=storage, batch_size=options.batch)
     chunks = iter(collectors.Collector(env, actor, frames_per_batch=100))
 
     def train(steps: int) -> None:
@@ -155,19 +157,26 @@ def main() -> None:
     parser.add_argument(
         "--hundreds", type=int, default=10, help="hundreds of steps in a timed window"
     )
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--hidden", type=int, nargs="+")
+    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--threads", type=int, help="for this library; by default it chooses")
+    parser.add_argument("--against", metavar="FOLDER")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.env = options.env or ("FetchReach-v4" if options.work == "her" else "HalfCheetah-v5")
-    options.hidden, steps = [64 if options.work == "her" else 256] * 2, 100 * options.hundreds
+    options.hidden = options.hidden or [64 if options.work == "her" else 256] * 2
     if options.worker:
         warnings.simplefilter("ignore")
-        train = {"ours": ours, "torchrl": stock_torchrl}.get(options.worker, baselines)(options)
-        train(RANDOM_STEPS + SETTLING_STEPS)
-        timing.serve(lambda: timing.rate(lambda: train(steps), steps))
-        return
+        sys.path[:0] = [options.against] * (options.worker == "other")
+        if options.worker in ("ours", "other"):
+            return ours(options)
+        library = stock_torchrl if options.worker == "torchrl" else baselines
+        return serve(library(options), 100 * options.hundreds)
     peers = [peer for peer in PEERS[options.work] if importlib.util.find_spec(peer)]
-    if missing := set(PEERS[options.work]) - set(peers):
+    if options.against:
+        peers = ["other"]
+    elif missing := set(PEERS[options.work]) - set(peers):
         print(f'Not installed: {", ".join(missing)}. pip install ".[bench]" adds them.')
     print(f"{options.work} on {options.env}, {options.device}; {timing.machine()}")
     command = [*sys.argv, "--worker"]

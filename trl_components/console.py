@@ -20,6 +20,9 @@ class _Forgiving:
             self._stream.write(text)
         return len(text)
 
+    def close(self) -> None:
+        """A logging handler that kept this would close the real stream."""
+
     def flush(self) -> None:
         with self._forgiving():
             self._stream.flush()

@@ -4,6 +4,7 @@ TensorDict's own constructor and iterators check each entry, which with small ne
 than the arithmetic.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,32 +16,62 @@ Path = tuple[str, ...]
 Leaves = dict[Path, Tensor]
 
 
-def leaves(tensordict: TensorDictBase, prefix: Path = ()) -> Leaves:
+def leaves(tensordict: TensorDictBase) -> Leaves:
     """The tensors, under their paths."""
-    found = {}
+    found: Leaves = {}
+    _gather(tensordict, (), found)
+    return found
+
+
+def _gather(tensordict: TensorDictBase, prefix: Path, found: Leaves) -> None:
     entries = tensordict._tensordict if type(tensordict) is TensorDict else tensordict
     for name, value in entries.items():
-        if type(value) is Tensor or isinstance(value, Tensor):
+        kind = type(value)
+        if kind is Tensor or (kind is not TensorDict and isinstance(value, Tensor)):
             found[*prefix, name] = value
-        elif isinstance(value, TensorDictBase):
-            found.update(leaves(value, (*prefix, name)))
-    return found
+        elif kind is TensorDict or isinstance(value, TensorDictBase):
+            _gather(value, (*prefix, name), found)
+
+
+def flat(entries: dict[str, Any], shape: torch.Size = torch.Size()) -> TensorDict:  # noqa: B008
+    """A TensorDict of tensors and TensorDicts whose shapes start with `shape`."""
+    return TensorDict._new_unsafe(entries, shape, nested=False)
 
 
 def nested(tensors: Mapping[Path, Tensor], shape: Sequence[int]) -> TensorDict:
     """The inverse of `leaves`. Each tensor's shape must start with `shape`."""
-    size, groups = torch.Size(shape), dict[Path, dict[str, Any]]({(): {}})
+    return _built(_layout(tuple(tensors)), list(tensors.values()), torch.Size(shape))
 
-    def group(path: Path) -> dict[str, Any]:
-        made = TensorDict._new_unsafe({}, size, nested=False)
-        (groups[path[:-1]] if path[:-1] in groups else group(path[:-1]))[path[-1]] = made
-        groups[path] = made._tensordict
-        return groups[path]
 
-    for path, tensor in tensors.items():
-        above = path[:-1]
-        (groups[above] if above in groups else group(above))[path[-1]] = tensor
-    return TensorDict._new_unsafe(groups[()], size, nested=False)
+def batches(tensors: Mapping[Path, Tensor], shape: Sequence[int]) -> list[TensorDict]:
+    """`nested` for each run of `shape[0]` rows."""
+    layout, size = _layout(tuple(tensors)), torch.Size(shape)
+    sizes = [size[0]] * (len(next(iter(tensors.values()))) // size[0])
+    pieces = zip(*[value.split_with_sizes(sizes) for value in tensors.values()], strict=True)
+    return [_built(layout, piece, size) for piece in pieces]
+
+
+_Layout = list[tuple[str, "int | _Layout"]]
+
+
+@functools.lru_cache(256)
+def _layout(paths: tuple[Path, ...]) -> _Layout:
+    """For each name, the place of its tensor among `paths`, or the layout of its group."""
+
+    def under(prefix: Path) -> _Layout:
+        inside = (path for path in paths if path[: len(prefix)] == prefix)
+        names = dict.fromkeys((*prefix, path[len(prefix)]) for path in inside)
+        return [(x[-1], paths.index(x) if x in paths else under(x)) for x in names]
+
+    return under(())
+
+
+def _built(layout: _Layout, tensors: Sequence[Tensor], shape: torch.Size) -> TensorDict:
+    entries = {
+        name: tensors[place] if type(place) is int else _built(place, tensors, shape)  # type: ignore[arg-type]
+        for name, place in layout
+    }
+    return flat(entries, shape)
 
 
 def path_of(key: str | Path) -> Path:

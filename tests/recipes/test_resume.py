@@ -167,10 +167,3 @@ def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
     train("sac", tmp_path / "whole", f"{settings} checkpoint.every=0")
     assert_same_run(tmp_path / "whole", folder)
     assert mid_save > 0 and not unfinished_files() and len(list(folder.glob("checkpoints/*"))) == 2
-
-
-@pytest.mark.cuda
-def test_a_gpu_checkpoint_resumes_on_the_cpu(tmp_path):
-    train("sac", tmp_path, "device=cuda")
-    cli.main(["resume", str(tmp_path), "total_steps=120", "device=cpu"])
-    assert helpers.summary(tmp_path)["updates"] == 70

@@ -7,7 +7,6 @@ from torchrl.objectives import SoftUpdate
 
 from tests.helpers import MODERN
 from trl_components import assembly, modules
-from trl_components.assembly import learners
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 
@@ -22,6 +21,7 @@ UPDATES = {
         "critic.members=3 subset_size=2 critic.layer_norm=true normalize=true",
     ),
     "modern": (assembly.SACSettings, f"{MODERN} actor.backbone=residual"),
+    "memory": (assembly.TD3Settings, "memory={cell:gru,size:8,window:4,burn_in:2} replay.n_step=2"),
     "language": (assembly.LanguageSACSettings, "env.num_envs=1"),
     "rainbow": (
         assembly.RainbowSettings,
@@ -39,7 +39,7 @@ def build(name, extra=""):
     if name == "rainbow":
         actor = assembly.build_rainbow_network(cfg, *spaces)
         learner = assembly.build_rainbow(cfg, actor)
-    elif name == "td3":
+    elif kind is assembly.TD3Settings:
         actor, critics = assembly.build_networks(cfg, modules.DeterministicActor, *spaces)
         learner = assembly.build_td3(cfg, actor, critics)
     else:
@@ -72,7 +72,7 @@ def trained(name, extra):
         "sac",
         *(
             pytest.param(x, marks=pytest.mark.slow)
-            for x in ("td3", "modern", "language", "rainbow")
+            for x in ("memory", "modern", "language", "rainbow")
         ),
     ],
 )
@@ -92,40 +92,16 @@ def test_compiled_agrees_with_eager(name, request):
     )
 
 
-@pytest.mark.parametrize("name", UPDATES)
-def test_no_update_reads_from_the_device(name, monkeypatch):
-    cfg, actor, _ = build(name)
-    data = batches(cfg, actor, 2)
-    monkeypatch.setattr(learners, "learner_device", lambda cfg: torch.device("meta"))
-    # Neither this check of TorchRL's updaters nor fused Adam has a kernel for the device.
-    monkeypatch.setattr(torch.Tensor, "is_set_to", lambda *_: False)
-    parts = [
-        "critic",
-        *["actor"] * (name != "rainbow"),
-        *["alpha"] * (name not in ("rainbow", "td3")),
-    ]
-    learner = build(name, " ".join(f"optim.{part}.kwargs.foreach=true" for part in parts))[2]
-    for batch in data:
-        assert all(value.is_meta for value in learner.update(batch).values())
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", UPDATES)
-@pytest.mark.parametrize(
-    "mode", ["compile=true", "compile=false cuda_graphs=true", "compile=true cuda_graphs=true"]
-)
-def test_gpu_paths_agree_with_eager(name, mode):
-    expected = trained(name, "device=cuda compile=false")
-    assert_close(trained(name, f"device=cuda {mode}"), expected, rtol=1e-2, atol=1e-3)
-
-
-@pytest.mark.cuda
-@pytest.mark.parametrize("name", UPDATES)
-def test_a_gpu_update_never_waits_for_the_host(name):
-    cfg, actor, learner = build(name, "device=cuda compile=false")
-    data = batches(cfg, actor, 4)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert all(learner.update(batch)["td_error"].is_cuda for batch in data)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+@pytest.mark.slow
+def test_compiled_acting_follows_the_weights_and_gives_way_to_a_hook():
+    collected = []
+    for compile in ("true", "false"):
+        cfg, actor, _ = build("redq", f"compile={compile} warmup_steps=0")
+        collector = assembly.build_collector(cfg, actor)
+        steps = [collector.collect()]
+        assert (collector._player.caller._call.__name__ == "compiled") == (compile == "true")
+        actor.net[0].weight.data.mul_(3)
+        steps.append(collector.collect())
+        actor.net.register_forward_hook(lambda layer, x, y: -y)
+        collected.append(torch.cat([*steps, collector.collect()], 1)["action"])
+    assert_close(*collected, atol=1e-4, rtol=1e-4)

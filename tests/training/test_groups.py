@@ -1,5 +1,7 @@
 """`build_learner` over losses that are not ours."""
 
+import functools
+
 import pytest
 import torch
 import torchrl.objectives as stock
@@ -123,7 +125,7 @@ def test_a_frozen_actor_is_refused_at_the_start_and_can_be_held_later():
 
 
 @pytest.mark.parametrize("changed", ["sample", "choose"])
-def test_an_actor_that_is_two_policies_is_refused(changed):
+def test_an_actor_that_is_two_policies_is_told(changed):
     class Shifted(modules.SquashedGaussianActor):
         def sample(self, observation):
             action, log_prob = super().sample(observation)
@@ -134,5 +136,6 @@ def test_an_actor_that_is_two_policies_is_refused(changed):
             return 0.1 * action + 1.5 if changed == "choose" else action
 
     critics = modules.CriticEnsemble(box(3), box(2, 2), hidden=[4])
-    with pytest.raises(InputError, match="Shifted is not one policy"):
+    told = pytest.warns if changed == "sample" else functools.partial(pytest.raises, InputError)
+    with told(match="Shifted is not one policy"):
         objectives.SACLoss(Shifted(box(3), box(2, 2), hidden=[4]), critics)(transitions(8))

@@ -132,10 +132,12 @@ def test_buffers_reach_the_targets_of_torchrls_own_losses():
     assert loss.target_actor_network_params["module", "0", "running_mean"].tolist() == [3, 3, 3]
 
 
-def test_auto_compiles_only_long_runs_and_keeps_its_first_choice():
+def test_auto_compiles_only_long_runs_and_long_extensions():
     short, long = (sgd_learner(Linear(), compile="auto", total_updates=n) for n in (100, 10**6))
     assert not short.compiled and long.compiled
     long.load_state_dict(short.state_dict())
+    assert long.compiled
+    long.load_state_dict({**short.state_dict(), "updates": 10**6 - 100})
     assert not long.compiled
 
 

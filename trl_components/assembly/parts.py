@@ -18,18 +18,22 @@ from trl_components.seeding import derive_seed
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION
-from trl_components.training import ControlRollouts, Learner, Schedule
+from trl_components.training import CompiledActing, ControlRollouts, Learner, Schedule
+from trl_components.training.learner import BREAK_EVEN_UPDATES
 from trl_components.training.probes import HeldOutValues
 
 
 def schedule_of(cfg: Settings) -> Schedule:
+    data = as_library_sees(cfg).data
+    if data.updates and data.source is None:
+        raise InputError("data.updates are made on logged data: set data.source.")
     return Schedule(
         total_steps=cfg.total_steps,
         warmup_steps=cfg.warmup_steps,
         updates_per_step=cfg.updates_per_step,
         round_steps=cfg.round_steps,
         num_envs=cfg.env.num_envs,
-        offline_updates=as_library_sees(cfg).data.updates,
+        offline_updates=data.updates,
     )
 
 
@@ -50,6 +54,9 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         "vocabulary": declared.vocabulary or build_vocabulary(cfg),
         "text_key": declared.key or (None if cfg.text.key == INSTRUCTION else cfg.text.key),
     }
+    is_long = schedule.total_updates >= BREAK_EVEN_UPDATES
+    if policy is not None and (is_long if cfg.compile == "auto" else cfg.compile):
+        usual["wrap_call"] = CompiledActing(policy)
     collector = GymCollector(policy=policy, **{**usual, **options})
     if collector.num_envs != cfg.env.num_envs and not options.keys() & {"env", "num_envs"}:
         raise InputError(f"The environment is a batch: set env.num_envs={collector.num_envs}.")

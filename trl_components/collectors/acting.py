@@ -1,7 +1,7 @@
 """From observations to actions that an environment accepts."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
-from trl_components.collectors.calling import PolicyCaller
+from trl_components.collectors.calling import Call, PolicyCaller
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.spaces import ACTION_MASK, Entry, Key, action_bounds
 from trl_components.text import Vocabulary
@@ -48,11 +48,17 @@ class ActionSource(PolicyCaller):
         noise: float = 0.0,
         device: torch.device | str | None = None,
         policy_keys: Sequence[Key] = (),
+        wrap_call: Callable[[Call], Call] | None = None,
     ) -> None:
         if not isinstance(action_space, spaces.Box | spaces.Discrete):
             raise InputError(f"Actions must be a Box or Discrete space, not {action_space}.")
         super().__init__(
-            policy, explore=explore, count=count, device=device, policy_keys=policy_keys
+            policy,
+            explore=explore,
+            count=count,
+            device=device,
+            policy_keys=policy_keys,
+            wrap_call=wrap_call,
         )
         if noise < 0:
             raise InputError(f"exploration_noise cannot be negative, but it is {noise}.")

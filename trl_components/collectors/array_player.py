@@ -40,6 +40,7 @@ class ArrayPlayer:
             noise=acting.exploration_noise,
             device=acting.policy_device,
             policy_keys=acting.policy_keys,
+            wrap_call=acting.wrap_call,
         )
         if acting.policy is None or acting.init_random_frames:
             self.caller.check_random()

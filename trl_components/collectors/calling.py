@@ -19,6 +19,9 @@ from trl_components.modules.actors import act
 from trl_components.spaces import IS_INIT, Key
 from trl_components.tensordicts import moved
 
+Call = Callable[[dict[Key, Tensor]], Tensor]
+"""From the observations' entries to the actions."""
+
 
 class PolicyCaller:
     """`policy` may be None. With a `device` that is not the policy's, a copy acts there."""
@@ -32,6 +35,7 @@ class PolicyCaller:
         device: torch.device | str | None = None,
         policy_keys: Sequence[Key] = (),
         action_key: Key = "action",
+        wrap_call: Callable[[Call], Call] | None = None,
     ) -> None:
         if policy is not None and not hasattr(policy, "in_keys"):
             raise InputError(
@@ -45,7 +49,8 @@ class PolicyCaller:
                 device is not None and _device_of(policy) != torch.empty(0, device=device).device
             )
             self._policy = copy.deepcopy(policy).to(device) if is_elsewhere else policy
-            self._call = _direct_call(self._policy, explore, action_key)
+            self._call = self._plain_call = _direct_call(self._policy, explore, action_key)
+        self._wrap_call = None if policy is None or self._policy is not policy else wrap_call
         carried = carried_keys(policy)
         reads_first = policy is not None and IS_INIT in policy.in_keys
         self.memory = Memory(carried, count) if carried or reads_first else None
@@ -63,11 +68,14 @@ class PolicyCaller:
         self.sync()
         self._device = _device_of(self._policy)
         self._on_cpu = self._device.type == "cpu"
+        if self._wrap_call is not None:
+            self._call = self._wrap_call(self._plain_call)
         mode = ExplorationType.RANDOM if self._explore else ExplorationType.DETERMINISTIC
         is_greedy = self._policy is not None and not self._explore
-        held = self._policy.modules() if is_greedy else self._statistics or ()
+        held = self._policy.modules() if is_greedy else self._statistics
         with contextlib.ExitStack() as self._held, torch.no_grad(), set_exploration_type(mode):
-            self._held.enter_context(statistics.in_eval_mode(held))
+            if held:
+                self._held.enter_context(statistics.in_eval_mode(held))
             yield
 
     def _hold_statistics(self, inputs: dict[Key, Tensor]) -> None:
@@ -127,9 +135,7 @@ def _device_of(policy: nn.Module | None) -> torch.device:
     return next((tensor.device for tensor in tensors), torch.device("cpu"))
 
 
-def _direct_call(
-    policy: Any, explore: bool, action_key: Key
-) -> Callable[[dict[Key, Tensor]], Tensor]:
+def _direct_call(policy: Any, explore: bool, action_key: Key) -> Call:
     """The cheapest call that gives what `policy(tensordict)["action"]` would."""
     plain = not (policy._forward_hooks or policy._forward_pre_hooks)
     if plain and type(policy) is TensorDictModule and isinstance(policy.module, nn.Sequential):

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 
 from trl_components.collectors.array_player import ArrayPlayer
+from trl_components.collectors.calling import Call
 from trl_components.collectors.episodes import Episode
 from trl_components.collectors.players import Acting, Player
 from trl_components.collectors.runners import Runner
@@ -49,6 +50,8 @@ class GymCollector(BaseCollector):
         text_key, vocabulary: as for `ObservationEncoder`, and by default the policy's.
         policy_keys: further outputs of the policy to store, or keys of its state. Beside such
             outputs, the stored action is the policy's own, also where the bounds clipped it.
+        wrap_call: before each workspace of a Gymnasium environment, it is given the function from
+            observations to actions, and returns the one to use. See `training.CompiledActing`.
     """
 
     def __init__(
@@ -69,6 +72,7 @@ class GymCollector(BaseCollector):
         text_key: str | None = None,
         vocabulary: Vocabulary | None = None,
         policy_keys: Sequence[Key] = (),
+        wrap_call: Callable[[Call], Call] | None = None,
     ) -> None:
         super().__init__()
         declared = text_use(policy)
@@ -78,7 +82,9 @@ class GymCollector(BaseCollector):
         self.info_keys = [*wanted.info_keys, *wanted.info_defaults]
         envs = open_envs(env, num_envs, subprocesses, wanted, policy)
         keys = [policy_keys] if isinstance(policy_keys, str) else policy_keys
-        acting = Acting(policy, init_random_frames, exploration_noise, policy_device, keys)
+        acting = Acting(
+            policy, init_random_frames, exploration_noise, policy_device, keys, wrap_call
+        )
         self.plays_tensors = not isinstance(envs, Runner)
         self._player: Player = (
             ArrayPlayer(envs, acting, self.vocabulary)

@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space
 from tensordict import TensorDict
 
-from trl_components.collectors.calling import PolicyCaller
+from trl_components.collectors.calling import Call, PolicyCaller
 from trl_components.collectors.episodes import Episode
 from trl_components.envs.normalizers import Statistics
 from trl_components.spaces import Entry, Key
@@ -23,6 +23,7 @@ class Acting:
     exploration_noise: float
     policy_device: torch.device | str | None
     policy_keys: Sequence[Key]
+    wrap_call: Callable[[Call], Call] | None = None
 
 
 class Player(Protocol):

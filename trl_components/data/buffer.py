@@ -15,7 +15,7 @@ from trl_components.data.reward_scaling import RewardScaler
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
 from trl_components.spaces import MASK
-from trl_components.tensordicts import Leaves, leaves, moved, nested
+from trl_components.tensordicts import Leaves, batches, leaves, moved, nested
 
 _BYTES_PER_GATHER = 2 << 20
 
@@ -127,10 +127,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
         if self.reward_scaler is not None:
             entries = leaves(self.reward_scaler.scale(nested(entries, [size * count])))
         shape = (size, *storage.sample_shape)
-        if count == 1:
-            return [nested(entries, shape)]
-        pieces = zip(*(value.split(size) for value in entries.values()), strict=True)
-        return [nested(dict(zip(entries, piece, strict=True)), shape) for piece in pieces]
+        return [nested(entries, shape)] if count == 1 else list(batches(entries, shape))
 
     def _per_step(self, value: Tensor) -> Tensor:
         """What a sampler says of a window holds for each of its steps."""

@@ -56,7 +56,15 @@ def check_replay_fits(
     needed: int, device: torch.device, scratch_dir: Path | None, setting: str = "replay.capacity"
 ) -> None:
     """Refuse a buffer of `needed` bytes that its device, or its disk, has no room for."""
-    gc.collect()  # An earlier run's buffer may be held only by reference cycles.
+    if _shortage(needed, device, scratch_dir, setting):
+        gc.collect()  # An earlier run's buffer may be held only by reference cycles.
+        if message := _shortage(needed, device, scratch_dir, setting):
+            raise InputError(message)
+
+
+def _shortage(
+    needed: int, device: torch.device, scratch_dir: Path | None, setting: str
+) -> str | None:
     fix = f"Lower {setting}, or keep it on disk with replay.memmap=true."
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -69,8 +77,5 @@ def check_replay_fits(
         existing = next(p for p in (scratch_dir, *scratch_dir.absolute().parents) if p.exists())
         place, free = f"disk at {existing}", shutil.disk_usage(existing).free
         fix = f"Lower {setting}, or put run_dir on a larger disk."
-    if needed > free:
-        raise InputError(
-            f"The replay buffer needs {needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB "
-            f"is available. {fix}"
-        )
+    sizes = f"{needed / 1e9:,.1f} GB of {place}, and {free / 1e9:,.1f} GB is available"
+    return f"The replay buffer needs {sizes}. {fix}" if needed > free else None

@@ -5,6 +5,7 @@ calls of the module, with a short cut where it changes nothing, so they cannot d
 """
 
 import contextlib
+import warnings
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -195,7 +196,7 @@ def act_with_log_prob(
 
 @torch.no_grad()
 def check_one_policy(policy: protocols.StochasticActor, batch: TensorDictBase) -> None:
-    """Refuse an actor that explores, trains and is evaluated with clearly different actions."""
+    """Refuse an actor that explores with other actions than it trains. Warn if it evaluates so."""
     if type(policy) is SquashedGaussianActor or not batch.numel():
         return
     first = batch.select(*policy.in_keys, strict=False).reshape(-1)[:1]
@@ -207,10 +208,13 @@ def check_one_policy(policy: protocols.StochasticActor, batch: TensorDictBase) -
     # Half a deviation is more than five standard errors of the difference between the means.
     explores_alike = ((trained.mean(0) - explored.mean(0)).abs() <= spread / 2).all()
     is_among = ((trained - evaluated).abs().amin(0) <= 2 * spread).all()
-    if not (explores_alike and is_among):
-        raise InputError(
-            f"{type(policy).__name__} is not one policy: for one observation, sample() gives about "
-            f"{trained.mean(0).tolist()}, exploring {explored.mean(0).tolist()}, and evaluation "
-            f"{evaluated.tolist()}. Make the same change in each, or override only `forward` of a "
-            "SquashedGaussianActor."
-        )
+    message = (
+        f"{type(policy).__name__} is not one policy: for one observation, sample() gives about "
+        f"{trained.mean(0).tolist()}, exploring {explored.mean(0).tolist()}, and evaluation "
+        f"{evaluated.tolist()}. Make the same change in each, or override only `forward` of a "
+        "SquashedGaussianActor."
+    )
+    if not explores_alike:
+        raise InputError(message)
+    if not is_among:
+        warnings.warn(message, stacklevel=1)

@@ -28,13 +28,13 @@ def probability_of_improvement(scores: np.ndarray, others: np.ndarray) -> np.nda
 
 
 def stratified_interval(
-    *scores: np.ndarray, statistic: Callable[..., np.ndarray] = pooled_iqm
+    *scores: np.ndarray, statistic: Callable[..., np.ndarray] | None = None
 ) -> tuple[float, float]:
     """The 95% percentile interval of `statistic(*scores)`, resampling seeds within each task.
 
     Each of `scores` is [tasks, seeds]. By default the statistic is the interquartile mean.
     """
-    generator = np.random.default_rng(0)
+    statistic, generator = statistic or pooled_iqm, np.random.default_rng(0)
 
     def resampled(each: np.ndarray, count: int) -> np.ndarray:
         draws = generator.integers(each.shape[1], size=(count, *each.shape))

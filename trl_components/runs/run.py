@@ -264,7 +264,6 @@ class Run(Counter):
 
     def report(self) -> None:
         """End a round: call the hooks that are due, and stop if a signal came."""
-        self._check_folder()
         self._count_time()
         self._recorder.advance(self._progress)
         self._sound_at = self._moment, False
@@ -375,6 +374,7 @@ class Run(Counter):
 
     def _take_snapshot(self) -> None:
         if self._recorder.is_open:
+            self._check_folder()
             self._folder.snapshots.mkdir(exist_ok=True)
             step = self.steps if self._schedule.total_steps else self.updates
             self._parts.save_policy(self._folder.snapshot(step))

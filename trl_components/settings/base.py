@@ -355,8 +355,6 @@ class Settings(Section):
         stops = self.eval.stop_return is not None or self.eval.stop_success is not None
         if stops and not self.eval.every:
             raise InputError("Stopping at a score needs evaluations on the way: set eval.every.")
-        if self.data.updates and self.data.source is None:
-            raise InputError("data.updates are made on logged data: set data.source.")
         if self.data.source is not None and not (self.data.updates or self.data.share):
             raise InputError("data.source would not be used. Set data.updates or data.share.")
         if not self.total_steps and not self.data.updates:

@@ -62,6 +62,11 @@ def stored_settings(kind: type[S], config: Layer, changes: Layer) -> S:
 
 def default_values(kind: type[Settings], preset: str | None = None) -> Layer:
     """What each setting is if nobody gives it. Those that have no default are left out."""
+    return copy.deepcopy(_default_values(kind, preset))  # type: ignore[arg-type]
+
+
+@functools.cache
+def _default_values(kind: type[Settings], preset: str | None) -> Layer:
     try:
         return values_of(_settings(kind, _with_preset(kind, {"preset": preset}) if preset else []))
     except InputError:

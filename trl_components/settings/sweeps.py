@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import itertools
 import os
 import re
@@ -80,6 +81,7 @@ class _Job:
         try:
             if WATCH.requested:
                 WATCH.stop("the sweep was stopped. Add resume=true to go on.")
+            gc.collect()  # The last job's replay is held by reference cycles.
             return (self.launch(self.load(job)) or {}).get("eval_return")
         except Interrupted as stop:
             self.stop = stop

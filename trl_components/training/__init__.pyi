@@ -1,3 +1,4 @@
+from .acting import CompiledActing
 from .control import ControlRollouts
 from .groups import Group
 from .instructions import InstructionLearner
@@ -7,6 +8,7 @@ from .rates import rate_schedule
 from .schedule import Schedule
 
 __all__ = [
+    "CompiledActing",
     "ControlRollouts",
     "Group",
     "InstructionLearner",

@@ -1,6 +1,8 @@
 """Adam as plain tensor operations, so that its step compiles into the update's graph."""
 
+import itertools
 import operator
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +23,7 @@ class TraceableAdam:
         shape = (len(optimizer.param_groups), 5)
         self._options = torch.zeros(shape, dtype=torch.float64, device=device)
         self._held: dict[Tensor, dict[str, Tensor]] = {}
+        self._seen: Sequence[object] = ()
         self.refresh()
 
     @staticmethod
@@ -49,12 +52,19 @@ class TraceableAdam:
         if values != self._values:
             self._values = values
             self._options.copy_(torch.tensor(values, dtype=torch.float64), non_blocking=True)
+        listed = self._listed()
+        if len(listed) == len(self._seen) and all(map(operator.is_, listed, self._seen)):
+            return
         for parameter, held in self._held.items():
             found = optimizer.state[parameter]
             if len(found) != len(held) or not all(map(operator.is_, found.values(), held.values())):
                 for name, tensor in held.items():
                     tensor.copy_(torch.as_tensor(found.get(name, 0)))
                 optimizer.state[parameter] = dict(held)
+        self._seen = self._listed()
+
+    def _listed(self) -> list[Tensor]:
+        return list(itertools.chain(*map(dict.values, self._optimizer.state.values())))
 
     def state(self) -> list[Tensor]:
         """Every tensor that `step` changes. Missing state is created as torch would."""
@@ -68,6 +78,7 @@ class TraceableAdam:
                         "exp_avg_sq": torch.zeros_like(parameter),
                     }
                 tensors += [parameter, *self._held[parameter].values()]
+        self._seen = [None]
         self.refresh()
         return tensors
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 import os
 import shutil
 import sys
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from trl_components.training.products import split_products
+from trl_components.training.products import fuse_small_products, split_products
 from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
@@ -55,7 +56,10 @@ def missing_compiler(device: torch.device) -> str | None:
 
 
 def compile_step(
-    step: Callable[[list[Tensor]], T], inputs: list[Tensor], state: Sequence[Tensor]
+    step: Callable[[list[Tensor]], T],
+    inputs: list[Tensor],
+    state: Sequence[Tensor],
+    threads: int | None = None,
 ) -> Callable[[list[Tensor]], T]:
     """Trace `step` and compile the trace. Neither `state` nor the random state is changed.
 
@@ -65,7 +69,7 @@ def compile_step(
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    device = inputs[0].device
+    device, threads = inputs[0].device, threads or THREADS.most
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -77,12 +81,11 @@ def compile_step(
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
     if device.type == "cpu":
-        split_products(graph, THREADS.most)
+        fuse_small_products(graph)
+        split_products(graph, threads)
     graph, captured = _lift_captured_tensors(graph)
-    # Kernels are made for a number of threads, so that has to be in the key of torch's cache.
-    on_cpu = _CPU_OPTIONS | {"cpp.threads": THREADS.most}
-    on_cpu["cpp.dynamic_threads"] = THREADS.adapts and THREADS.most > 1
-    with torch.no_grad():
+    with torch.no_grad(), _for_threads(threads) as threading:
+        on_cpu = _CPU_OPTIONS | threading
         # Unlike `torch._inductor.compile`, this finds a cached graph without tracing it again.
         compiled = torch._inductor.standalone_compile(
             graph,
@@ -91,11 +94,92 @@ def compile_step(
             options={"config_patches": _OPTIONS | (on_cpu if device.type == "cpu" else {})},
         )
 
-    def run(tensors: list[Tensor]) -> T:
-        with torch.no_grad():
-            return nesting.unflatten(compiled(*tensors, *captured))
+    call, nest = _Shortcut(compiled, captured), _nester(nesting)
+    return lambda tensors: nest(iter(call(tensors)))
 
-    return run
+
+@contextlib.contextmanager
+def _for_threads(threads: int) -> Iterator[dict[str, Any]]:
+    """The compiler's options, which are also in the key of its cache.
+
+    If the number of threads adapts, kernels must follow it. Those for all of a machine's CPUs do
+    by default. Others can be told to, which costs small kernels a little.
+    """
+    before = torch.get_num_threads()
+    if not THREADS.adapts or threads == 1:
+        yield {"cpp.threads": threads}
+    elif threads != os.cpu_count():
+        yield {"cpp.threads": threads, "cpp.dynamic_threads": True}
+    else:
+        torch.set_num_threads(threads)
+        try:
+            yield {"cpp.threads": -threads}  # Below 1 means torch's number.
+        finally:
+            torch.set_num_threads(before)
+
+
+def _nester(nesting: pytree.TreeSpec) -> Callable[[Iterator[Tensor]], Any]:
+    """What `nesting.unflatten` does, in a fraction of the time for a dict of tensors."""
+    if nesting.is_leaf():
+        return next
+    example = nesting.unflatten([None] * nesting.num_leaves)
+    if type(example) is dict and all(value is None for value in example.values()):
+        return lambda leaves: dict(zip(example, leaves, strict=False))
+    if isinstance(example, tuple) and hasattr(example, "_make"):
+        parts = [_nester(pytree.tree_structure(part)) for part in example]
+        return lambda leaves: example._make([part(leaves) for part in parts])
+    return lambda leaves: nesting.unflatten(list(itertools.islice(leaves, nesting.num_leaves)))
+
+
+class _Shortcut:
+    """Calls a compiled graph, and from the second time without the wrappers around its code.
+
+    For a small graph they take as long as it does. They are left out only if the first call shows
+    that they passed the inputs and the outputs on unchanged.
+    """
+
+    def __init__(self, compiled: Callable[..., list[Tensor]], captured: list[Tensor]) -> None:
+        self._compiled, self._captured = compiled, captured
+        self._code: Callable[[list[Tensor]], list[Tensor]] | None = None
+        self._has_looked = not all(tensor.is_cpu for tensor in captured)
+
+    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        if self._code is not None:
+            outputs = self._code([*tensors, *self._captured])
+            torch.autograd.graph.increment_version(self._changed)
+            return outputs
+        with torch.no_grad():
+            return (
+                self._compiled(*tensors, *self._captured)
+                if self._has_looked
+                else self._look(tensors)
+            )
+
+    def _look(self, tensors: list[Tensor]) -> Sequence[Tensor]:
+        from torch._inductor.output_code import CompiledFxGraph
+
+        inputs, usual, calls = [*tensors, *self._captured], CompiledFxGraph.__call__, list[tuple]()
+        versions, self._has_looked = [tensor._version for tensor in self._captured], True
+
+        def noting(graph: CompiledFxGraph, given: Sequence[Tensor]) -> object:
+            calls.append((graph.current_callable, list(given), results := list[Tensor]()))
+            results += (outputs := usual(graph, given))
+            return outputs
+
+        CompiledFxGraph.__call__ = noting  # type: ignore[method-assign,assignment]
+        try:
+            outputs = self._compiled(*inputs)
+        finally:
+            CompiledFxGraph.__call__ = usual  # type: ignore[method-assign]
+        pairs = zip(self._captured, versions, strict=True)
+        self._changed = [tensor for tensor, old in pairs if tensor._version != old]
+        if len(calls) == 1 and _are_same(calls[0][1], inputs) and _are_same(calls[0][2], outputs):
+            self._code = calls[0][0]
+        return outputs
+
+
+def _are_same(these: Sequence[object], those: Sequence[object]) -> bool:
+    return len(these) == len(those) and all(map(operator.is_, these, those))
 
 
 def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tensor]]:
@@ -149,17 +233,15 @@ class TensorCensus:
         stores = [vars(layer).get(kind) for layer in module.modules() for kind in kinds]
         self._views = [store.values() for store in stores if store]
         self._optimizers = list(optimizers)
-        self._members = self._listed()  # Holding them keeps their ids from being used again.
-        self._tensors = [x for x in self._members if isinstance(x, Tensor)]
-        self._taken = self._take()
+        self._members = self._listed()
+        self._tensors = list({id(x): x for x in self._members if isinstance(x, Tensor)}.values())
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
 
     def _listed(self) -> list[object]:
         groups = [group["params"] for each in self._optimizers for group in each.param_groups]
         return list(itertools.chain(*self._views, *groups))
 
-    def _take(self) -> list[int]:
-        return [*map(id, self._listed()), *map(Tensor.data_ptr, self._tensors)]
-
     @property
     def has_changed(self) -> bool:
-        return self._take() != self._taken
+        is_same = _are_same(self._listed(), self._members)
+        return not is_same or list(map(Tensor.data_ptr, self._tensors)) != self._addresses

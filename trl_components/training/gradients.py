@@ -5,12 +5,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from tensordict import TensorDict
 from torch import Tensor, nn
 
 from trl_components import distributed
 from trl_components.errors import InputError, NonFiniteError
-from trl_components.spaces import Key
+from trl_components.tensordicts import Path, nested
 from trl_components.training.groups import OTHER_LOSSES, Group
 
 Metrics = dict[str, Tensor]
@@ -69,7 +68,7 @@ class GradientPass:
         loss: nn.Module,
         groups: Mapping[str, Group],
         due: Sequence[str],
-        keys: Sequence[Key],
+        keys: Sequence[Path],
         batch_size: torch.Size,
         watch: FiniteWatch,
         untrained: set[str],
@@ -81,7 +80,7 @@ class GradientPass:
 
     @torch.enable_grad()
     def compute(self, tensors: list[Tensor]) -> Gradients:
-        batch = TensorDict(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
+        batch = nested(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
         outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
         others = [key for key in outputs if key.startswith("loss") and key not in self._named]
         others = _without_total(others, outputs)

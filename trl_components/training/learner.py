@@ -3,6 +3,7 @@
 import copy
 import functools
 import math
+import operator
 import time
 import warnings
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from torchrl.objectives import LossModule
 from trl_components import distributed, protocols
 from trl_components.errors import InputError, RunError, check_choice
 from trl_components.modules import ValueHead
+from trl_components.tensordicts import flat, leaves, moved
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import (
     TensorCensus,
@@ -38,6 +40,8 @@ from trl_components.training.targets import TargetStep
 from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
+_IS_CPU, _REQUIRES_GRAD = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")
+_LAYOUT = operator.attrgetter("shape", "dtype")
 
 BREAK_EVEN_UPDATES = 8_000
 """About where the time that compiling saves a 2 x 256 SAC on a CPU has repaid a cold compile."""
@@ -140,29 +144,25 @@ class Learner:
         per-sample `td_error` if the loss writes one, all detached.
         """
         THREADS.adapt()
-        keys, tensors = [], []
-        for key, value in batch.items(True, True):
-            if isinstance(value, Tensor):
-                keys.append(key)
-                tensors.append(value.to(self._device, non_blocking=value.is_cpu).contiguous())
+        found, device = leaves(batch), self._device
+        is_there = device.type == "cpu" and all(map(_IS_CPU, found.values()))
+        tensors = [(x if is_there else moved(x, device)).contiguous() for x in found.values()]
         if self._census.has_changed or self.updates == self._compile_from:
             self._forget_steps()
-        due = tuple(n for n, group in self.groups.items() if (self.updates + 1) % group.period == 0)
-        moving = tuple(t for t in self._targets if (self.updates + 1) % t.period == 0)
-        soft = tuple(target for target in moving if target.is_traceable)
+        due, soft, others = self._plan()
         signature = (
             due,
             soft,
             self.loss.training,
-            *[parameter.requires_grad for parameter in self._parameters],
             batch.batch_size,
-            *keys,
-            *[(tensor.shape, tensor.dtype) for tensor in tensors],
+            *map(_REQUIRES_GRAD, self._parameters),
+            *found,
+            *map(_LAYOUT, tensors),
         )
         step = self._steps.get(signature)
         if step is None:
             THREADS.plan(self.loss, batch.numel())
-            layout = keys, batch.batch_size
+            layout = list(found), batch.batch_size
             trained = self._not_frozen(due)
             work = GradientPass(
                 self.loss, self.groups, trained, *layout, self._watch, self._untrained
@@ -170,19 +170,26 @@ class Learner:
             step = self._steps[signature] = self._build(work, soft, tensors)
         totals, metrics = step(tensors)
         self.updates += 1
-        for target in moving:
-            if not target.is_traceable:
-                target.step()
-        for name in totals:
-            if isinstance(scheduler := self.groups[name].scheduler, ReduceLROnPlateau):
-                scheduler.step(totals[name])
-            elif scheduler is not None:
-                scheduler.step()
+        for target in others:
+            target.step()
+        for name, total in totals.items():
+            if (scheduler := self.groups[name].scheduler) is not None:
+                scheduler.step(total) if isinstance(
+                    scheduler, ReduceLROnPlateau
+                ) else scheduler.step()
         if self.updates % DROP_PERIOD == 0:
             for group in self.groups.values():
                 drop_vanishing_moments(group.optimizer)
         self._latest.update(metrics)
-        return TensorDict(metrics)
+        return flat(metrics)
+
+    def _plan(self) -> tuple[tuple[str, ...], tuple[TargetStep, ...], list[TargetStep]]:
+        """The groups that are due, the soft and the other targets."""
+        number = self.updates + 1
+        due = tuple([name for name, group in self.groups.items() if not number % group.period])
+        moving = [target for target in self._targets if not number % target.period]
+        soft = tuple([target for target in moving if target.is_traceable])
+        return due, soft, [target for target in moving if target not in soft]
 
     def _not_frozen(self, due: Sequence[str]) -> list[str]:
         frozen = [name for name in due if not self.groups[name].parameters]

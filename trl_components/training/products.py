@@ -1,4 +1,4 @@
-"""Rewriting the matrix products of a trace into forms that a CPU's threads share better."""
+"""Rewriting the matrix products of a trace into forms that are faster on a CPU."""
 
 import torch
 from torch import Tensor
@@ -6,6 +6,37 @@ from torch import Tensor
 _aten = torch.ops.aten
 _FEWEST_ROWS = 64
 _FEWEST_MULTIPLICATIONS = 500_000
+_MOST_FOR_ONE_ROW, _MOST_TINY = 20_000, 4_096
+
+
+def fuse_small_products(traced: torch.fx.GraphModule) -> None:
+    """Write a product of one row, or a tiny one, as a sum, which compiles into its neighbours.
+
+    Calling BLAS takes longer than such a product does.
+    """
+    graph, call = traced.graph, traced.graph.call_function
+    for node in list(graph.nodes):
+        if node.target not in (_aten.mm.default, _aten.addmm.default, _aten.bmm.default):
+            continue
+        *bias, left, right = node.args
+        rows, columns = left.meta["val"], right.meta["val"].shape[-1]
+        work = rows.numel() * columns
+        if node.kwargs or work > (
+            _MOST_FOR_ONE_ROW if rows.shape[:-1].numel() == 1 else _MOST_TINY
+        ):
+            continue
+        with graph.inserting_before(node):
+            sides = (
+                call(_aten.unsqueeze.default, (left, -1)),
+                call(_aten.unsqueeze.default, (right, -3)),
+            )
+            product = call(_aten.sum.dim_IntList, (call(_aten.mul.Tensor, sides), [-2]))
+            if bias:
+                product = call(_aten.add.Tensor, (product, *bias))
+            product = call(_aten.contiguous.default, (product,))
+        product.meta = node.meta
+        node.replace_all_uses_with(product)
+        graph.erase_node(node)
 
 
 def split_products(traced: torch.fx.GraphModule, threads: int) -> None:

@@ -66,6 +66,8 @@ class Threads:
             return
         before, self._last = self._last, self._measure()
         wall, own, busy, in_group = (new - old for new, old in zip(self._last, before, strict=True))
+        if own < wall / 4:  # This process was asleep, so others took nothing from it.
+            return
         free = min(
             len(self._cpus) - (busy - own) / wall,
             machine.cpu_quota()[0] - max(0.0, in_group - own) / wall,

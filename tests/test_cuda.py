@@ -1,0 +1,67 @@
+"""What only a GPU can show. `make gpu-check` runs these, with no optional package."""
+
+import contextlib
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests import helpers, tensor_envs
+from tests.training.test_every_update import ALL_FIVE, UPDATES, build, trained
+from trl_components import assembly, cli, modules
+from trl_components.collectors import GymCollector
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+
+pytestmark = pytest.mark.cuda
+
+
+@contextlib.contextmanager
+def never_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_compiled_and_graphed_updates_agree_with_eager_ones(name):
+    # Compiling all five auxiliary losses would take too long.
+    fewer = ALL_FIVE.replace("=1", "=0") + " auxiliary.byol=1" if name == "rainbow" else ""
+    expected = trained(name, f"device=cuda compile=false {fewer}")
+    for mode in ("compile=true", "compile=false cuda_graphs=true", "compile=true cuda_graphs=true"):
+        assert_close(trained(name, f"device=cuda {mode} {fewer}"), expected, rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_writing_drawing_and_updating_never_wait(name):
+    drawing = "" if name in ("memory", "language") else "replay.n_step=3 replay.prioritized=true"
+    cfg, actor, learner = build(name, f"device=cuda compile=false {drawing}")
+    collector = assembly.build_collector(cfg, actor)
+    replay = assembly.build_replay(cfg, collector)
+    for guard in (contextlib.nullcontext, never_waiting):
+        workspace = collector.collect(40)
+        with guard():
+            replay.extend(workspace)
+            for batch in replay.batches(4):
+                replay.update_priority(batch["index"], learner.update(batch)["td_error"])
+    assert batch["action"].is_cuda and learner.metrics()["loss_qvalue"] > 0
+
+
+def test_simulated_copies_reach_replay_without_the_host():
+    actor = modules.DeterministicActor(helpers.box(2), helpers.box(1)).cuda()
+    collector = GymCollector(tensor_envs.Vector(1024, "cuda"), actor, frames_per_batch=4096)
+    storage = ReplayStorage(20_000, n_step=3, gamma=1.0, device="cuda")
+    replay = ReplayBuffer(storage, batch_size=512, sampler=PrioritySampler(20_000))
+    replay.extend(collector.collect())
+    with never_waiting():
+        replay.extend(collector.collect())
+        batch = replay.sample()
+    times = (batch["next", "observation"] - batch["observation"])[:, 0]
+    assert torch.equal(times.long(), batch["steps_to_next_obs"])
+
+
+def test_a_gpu_checkpoint_resumes_on_the_cpu(tmp_path):
+    helpers.train("sac", tmp_path, "device=cuda")
+    cli.main(["resume", str(tmp_path), "device=cpu", "total_steps=120"])
+    assert helpers.summary(tmp_path)["updates"] == 70
