@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import tempfile
 import venv
+import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1].resolve()
@@ -29,13 +30,23 @@ def check(source, place, commands):
     assert len(list(place.glob("runs/*/summary.json"))) == len(commands)
 
 
+def check_complete(wheel):
+    """pyproject.toml lists the packages by hand, so a new one can be left out."""
+    sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("trl_components/**/*.py*")}
+    with zipfile.ZipFile(wheel) as archive:
+        missing = {name for name in sources if "__pycache__" not in name} - {*archive.namelist()}
+    assert not missing, f"The wheel lacks {sorted(missing)}."
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name).resolve()
         build = [sys.executable, "-m", "build", "--outdir", folder, ROOT]
         subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
         with_data_files = ["continual", "preset=salina_td3", "control.every=0"]
-        check(next(folder.glob("*.whl")), folder / "wheel", [["sac"], with_data_files])
+        (wheel,) = folder.glob("*.whl")
+        check_complete(wheel)
+        check(wheel, folder / "wheel", [["sac"], with_data_files])
         if (ROOT / ".git").exists():
             check(f"git+{ROOT.as_uri()}", folder / "git", [["sac"]])
     print("The installed package trains.")
