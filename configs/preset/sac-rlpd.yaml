@@ -7,5 +7,5 @@ updates_per_step: 20
 policy_delay: 20
 subset_size: 2
 critic: {members: 10, layer_norm: true}
-alpha: {entropy_multiplier: 0.5}
+alpha: {entropy_multiplier: 0.5, loss: linear}
 data: {share: 0.5}
