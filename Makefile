@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --no-compile --constraint constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint unit slow wheel format gpu-check
+.PHONY: demo test lint unit slow wheel docs format gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/trl-components sac total_steps=5000 eval.every=1000
@@ -26,6 +26,9 @@ slow: $(VENV)/.dev
 
 wheel: $(VENV)/.dev
 	$(BIN)/python tests/check_installs.py
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 # It installs nothing, so that it works without a network.
 gpu-check:

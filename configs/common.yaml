@@ -1,5 +1,5 @@
 # Settings that every recipe has. Steps are environment steps, over all environments and processes.
-preset: null
+preset: null            # a named set of settings, which your own override
 env:
   id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class
   kwargs: {}            # for gymnasium.make
@@ -8,14 +8,14 @@ env:
   subprocesses: false   # one process for each environment
   native_vector: false  # use the environment's own vector implementation
   single_instance: false  # only one may be open, so evaluation takes turns with training
-seed: 0
+seed: 0                 # of the networks, the environments and the draws from replay
 total_steps: 100000     # warm-up included; 0 trains offline, on data.source
 max_seconds: null       # also stop after this much wall time
 warmup_steps: 1000      # random actions and no updates
 round_steps: 10         # steps that a process collects between bursts of updates
-updates_per_step: 1.0
-batch_size: 256
-hidden: [256, 256]
+updates_per_step: 1.0   # gradient updates for each step after the warm-up
+batch_size: 256         # rows in one update
+hidden: [256, 256]      # the widths of the hidden layers
 activation: relu        # relu, silu, elu, gelu, tanh, mish or leaky_relu
 lr: 0.001               # for each optimiser that has no rate of its own
 lr_schedule:
@@ -23,7 +23,7 @@ lr_schedule:
   updates: null         # the rate falls until this update; null: the last of the planned run
   warmup_updates: 0     # it first rises over this many
   final: 0.0            # the share of the rate that is left at the end
-gamma: 0.99
+gamma: 0.99             # the discount
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support
 trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
@@ -39,8 +39,8 @@ replay:
   capacity: 1000000     # in each process
   device: null          # null: the learner's
   memmap: false         # keep it in memory-mapped files in the run folder
-  n_step: 1
-  prioritized: false
+  n_step: 1             # rewards that are summed before bootstrapping
+  prioritized: false    # draw rows by their TD error
   alpha: 0.5            # the exponent of priorities
   beta: 0.4             # the exponent of importance weights at the start
   beta_updates: 100000  # it rises to 1 over this many updates; null: it stays
@@ -57,13 +57,13 @@ device: auto            # auto, cpu, cuda or cuda:N
 act_device: null        # null: the learner's
 threads: null           # null: as many as there are free cores, up to 4, or 16 for large networks
 compile: auto           # true, false, or auto: when the run is long enough to repay it
-cuda_graphs: false
+cuda_graphs: false      # record the update as a CUDA graph, and replay it
 rank_timeout: 600       # seconds that a process under torchrun waits for the others
 run_dir: null           # null: a new folder under runs/
 resume: false           # continue the run in run_dir, if there is one
 eval:
   every: 5000           # 0: only at the end
-  episodes: 10
+  episodes: 10          # in each evaluation
   env:                  # null: as in training
     {id: null, kwargs: {}, wrappers: null, num_envs: null, subprocesses: null, native_vector: null, single_instance: null}
   max_steps: 30000      # an episode is cut here
@@ -71,9 +71,9 @@ eval:
   stop_success: null    # or with this success rate
 checkpoint:
   every: 25000          # 0: only at the end, and on a signal
-  keep: 2
+  keep: 2               # the newest checkpoints to keep
   policy_every: 0       # steps between snapshots of the policy, which are all kept
 log:
-  every: 1000
+  every: 1000           # steps between rows of metrics.csv
   logger: null          # tensorboard, wandb or mlflow
-  project: trl-components
+  project: trl-components  # for wandb and mlflow

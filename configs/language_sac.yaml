@@ -18,4 +18,4 @@ hindsight:
   success_reward: null  # null: what the latest real success paid
   threshold: 0.7        # hipss is used while its held-out sentence accuracy is above this
   fit_every: 400        # steps between fits of hipss
-  fit_updates: 20
+  fit_updates: 20       # in each fit

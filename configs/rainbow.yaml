@@ -12,11 +12,11 @@ her: {strategy: none}
 atoms: 101
 v_min: -100.0
 v_max: 100.0
-sigma0: 0.5
+sigma0: 0.5             # the noisy layers' deviation at the start
 target_period: 200      # updates between copies to the target network
 clip_rewards: auto      # to [-1, 1]; auto: on Atari
 life_loss_terminal: true  # on Atari, a lost life ends a training episode
-eval_epsilon: 0.001
+eval_epsilon: 0.001     # the chance of a random action in evaluation
 kaixhin_weights: null   # start from a file of github.com/Kaixhin/Rainbow
 optim:
   critic: {name: Adam, lr: null, clip: 10.0, kwargs: {eps: 0.00015}}

@@ -1,11 +1,11 @@
 defaults: [actor_critic, _self_]
 
-target_delay: 1
+target_delay: 1         # move the targets at every n-th update
 subset_size: null       # the target's minimum is over this many random critics; null: all
-min_log_std: -20.0
+min_log_std: -20.0      # the least log deviation of the actor's Gaussian
 alpha:
-  init: 1.0
-  fixed: false
+  init: 1.0             # the temperature at the start
+  fixed: false          # keep it there
   target_entropy: auto  # auto: -entropy_multiplier x the action's size
   entropy_multiplier: 1.0
   loss: log             # log or linear: the factor in the temperature's loss

@@ -10,25 +10,25 @@ checkpoint: {every: 2500}
 distractors: 0          # observation dimensions to add that have nothing to do with the task
 model:
   loss: vagram          # vagram, first_order, weighted_nll, mean_gradient or likelihood
-  likelihood_steps: 500 # plain likelihood serves until this step, while the critics are young
+  likelihood_steps: 500 # train by likelihood until this step, while the critics know little
   critics: both         # whose gradients count: both, online or target
-  clip_quantile: 0.95
-  reward_weight: 1.0
-  likelihood_weight: 0.0
+  clip_quantile: 0.95   # gradients are limited to this quantile of their norms
+  reward_weight: 1.0    # of the reward's term
+  likelihood_weight: 0.0  # of an added plain likelihood
   weight_floor: 0.01    # for weighted_nll
   head: gaussian        # mixture, gaussian or deterministic
   components: 10        # for mixture
   hidden: [64, 64, 64]
-  members: 7
-  elites: 5
+  members: 7            # models in the ensemble
+  elites: 5             # the best of them, which make the rollouts
   termination: auto     # a known rule or else learned; or never, learned or module:function
-  fit_every: 250
+  fit_every: 250        # steps between fits
   batch_size: 256
-  patience: 5
-  max_epochs: 100
+  patience: 5           # a fit ends after this many epochs without a gain
+  max_epochs: 100       # or after this many in all
 rollout:
   per_step: 400         # rollouts for each real step
-  length: 1
+  length: 1             # steps in one rollout
   final_length: null    # the length rises to this
   length_steps: [0, 0]  # between these two steps
   keep_steps: 1000      # real steps for which imagined ones are kept

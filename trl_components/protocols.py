@@ -37,6 +37,8 @@ class Actor(Protocol):
 
 @runtime_checkable
 class StochasticActor(Actor, Protocol):
+    """An actor that SAC can train."""
+
     def sample(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """A reparameterised action, and the log-density of that action scaled to [-1, 1]."""
 

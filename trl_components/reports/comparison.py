@@ -47,6 +47,8 @@ class Curve:
 
 @dataclass(frozen=True)
 class Report:
+    """What `compare` finds. Each row is a dict, with the columns of the report's CSV files."""
+
     table: list[Row]
     """For each group: the settings that tell it from the others, its seeds and its scores."""
     aggregates: list[Row]

@@ -121,6 +121,8 @@ class SACOptimizers(ActorCriticOptimizers):
 
 @dataclass(kw_only=True)
 class SACSettings(ActorCriticSettings):
+    """The settings of `sac`, which configs/sac.yaml explains."""
+
     recipe: ClassVar[str] = "sac"
 
     optim: SACOptimizers
@@ -156,6 +158,8 @@ class NoisyActorSettings(ActorCriticSettings):
 
 @dataclass(kw_only=True)
 class TD3Settings(NoisyActorSettings):
+    """The settings of `td3`, which configs/td3.yaml explains."""
+
     recipe: ClassVar[str] = "td3"
 
     her: HERSettings
@@ -163,6 +167,8 @@ class TD3Settings(NoisyActorSettings):
 
 @dataclass(kw_only=True)
 class TD7Settings(TD3Settings):
+    """The settings of `td7`, which configs/td7.yaml explains."""
+
     recipe: ClassVar[str] = "td7"
 
     critic_activation: Activation
@@ -173,6 +179,8 @@ class TD7Settings(TD3Settings):
 
 @dataclass(kw_only=True)
 class GoalSACSettings(SACSettings):
+    """The settings of `goal_sac`, which configs/goal_sac.yaml explains."""
+
     recipe: ClassVar[str] = "goal_sac"
 
     her: HERSettings
@@ -191,6 +199,8 @@ class InstructionSettings(Section):
 
 @dataclass(kw_only=True)
 class LanguageSACSettings(SACSettings):
+    """The settings of `language_sac`, which configs/language_sac.yaml explains."""
+
     recipe: ClassVar[str] = "language_sac"
 
     hindsight: InstructionSettings

@@ -25,6 +25,8 @@ class RainbowOptimizers(Section):
 
 @dataclass(kw_only=True)
 class RainbowSettings(Settings):
+    """The settings of `rainbow`, which configs/rainbow.yaml explains."""
+
     recipe: ClassVar[str] = "rainbow"
 
     atoms: Atoms

@@ -65,6 +65,8 @@ class VAMLOptimizers(SACOptimizers):
 
 @dataclass(kw_only=True)
 class VAMLSettings(SACSettings):
+    """The settings of `vaml`, which configs/vaml.yaml explains."""
+
     recipe: ClassVar[str] = "vaml"
 
     optim: VAMLOptimizers

@@ -1,0 +1,57 @@
+site_name: trl-components
+use_directory_urls: false  # so that site/index.html opens without a server
+hooks: [docs/generated_pages.py]
+exclude_docs: "*.py*"
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+markdown_extensions:
+  - pymdownx.superfences
+  - toc: {permalink: true}
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            show_root_heading: true
+            show_root_full_path: false
+            show_if_no_docstring: true
+            show_source: false
+            show_signature_annotations: true
+            separate_signature: true
+            merge_init_into_class: true
+            members_order: source
+            docstring_options: {warn_missing_types: false}
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+nav:
+  - index.md
+  - Running:
+      - runs.md
+      - settings.md
+      - policies.md
+      - reports.md
+      - scaling.md
+      - gpu.md
+  - Your own:
+      - environments.md
+      - composing.md
+      - collector.md
+      - fine_tuning.md
+  - Methods:
+      - sac_td3.md
+      - rainbow.md
+      - memory.md
+      - goals_language.md
+      - vaml.md
+      - continual.md
+  - Inside:
+      - benchmarks.md
+      - architecture.md
+      - changelog.md
