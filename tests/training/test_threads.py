@@ -25,8 +25,8 @@ class Machine:
     def process_time(self):
         return self.own
 
-    def a_second_with(self, others):
-        self.wall, self.own, self.busy = self.wall + 1, self.own + 1, self.busy + 1 + others
+    def a_second_with(self, others, own=1):
+        self.wall, self.own, self.busy = self.wall + 1, self.own + own, self.busy + own + others
         threads.THREADS.adapt()
         return self.count
 
@@ -37,6 +37,13 @@ def test_a_run_gives_way_to_another_and_takes_the_core_back(cores, quota, monkey
     with threads.THREADS.chosen(None):
         assert [host.a_second_with(x) for x in (0, 0.2, 1, 0.2, 0.05)] == [2, 2, 1, 1, 2]
     assert host.count == cores
+
+
+def test_a_starved_run_gives_way_and_one_that_paused_does_not(monkeypatch):
+    host = Machine(monkeypatch, 2)
+    with threads.THREADS.chosen(None):
+        assert [host.a_second_with(2, own=0), host.a_second_with(0, own=2)] == [2, 2]
+        assert [host.a_second_with(1.8, own=0.2) for _ in range(3)] == [2, 1, 1]
 
 
 def test_only_large_networks_take_many_of_a_large_machines_cores(monkeypatch):

@@ -24,7 +24,7 @@ class Threads:
 
     def __init__(self) -> None:
         self._chosen: int | None = None
-        self._most = 1
+        self._most, self._was_idle = 1, False
 
     @contextlib.contextmanager
     def chosen(self, count: int | None) -> Iterator[None]:
@@ -36,6 +36,7 @@ class Threads:
             self._cores = max(1, math.floor(cores))
             self._last, self._most = self._measure(), min(self._cores, _FOR_SMALL)
             count = self._chosen = self._most
+            self._was_idle = False
         _set(count or before)
         try:
             yield
@@ -66,7 +67,9 @@ class Threads:
             return
         before, self._last = self._last, self._measure()
         wall, own, busy, in_group = (new - old for new, old in zip(self._last, before, strict=True))
-        if own < wall / 4:  # This process was asleep, so others took nothing from it.
+        # One idle period is a pause, in which others took nothing. A second means being starved.
+        was_idle, self._was_idle = self._was_idle, own < wall / 4
+        if self._was_idle and not was_idle:
             return
         free = min(
             len(self._cpus) - (busy - own) / wall,
