@@ -62,13 +62,15 @@ class ReplayBuffer(TensorDictReplayBuffer):
         If they have a `("collector", "mask")`, only the steps that it marks are stored.
         """
         rows, count, axes = leaves(tensordicts), math.prod(tensordicts.shape), tensordicts.ndim
+        if not count:
+            return torch.zeros(0, dtype=torch.long)
         rows = {path: x.flatten(0, axes - 1) if axes else x[None] for path, x in rows.items()}
         if (mask := rows.pop(MASK, None)) is not None:
             kept = mask.view(-1).nonzero().view(-1)
             rows, count = {path: x[moved(kept, x.device)] for path, x in rows.items()}, len(kept)
         if not count:
-            return torch.zeros(0, dtype=torch.long)
-        if self._is_direct and (self.priority_key,) not in rows:
+            slots = torch.zeros(0, dtype=torch.long)
+        elif self._is_direct and (self.priority_key,) not in rows:
             with self._replay_lock, self._write_lock:
                 slots = torch.from_numpy(self._storage.append(dict(rows), count))
                 self._writer._cursor = self._storage.head
@@ -76,8 +78,8 @@ class ReplayBuffer(TensorDictReplayBuffer):
                 self._sampler.extend(slots)
         else:
             slots = self._extend_as_torchrl(nested(rows, [count]), update_priority)
-        if self.reward_scaler is not None:
-            self.reward_scaler.observe(tensordicts if mask is None else nested(rows, [count]))
+        if self.reward_scaler is not None:  # Also with no step to store: other processes wait.
+            self.reward_scaler.observe(tensordicts if axes else tensordicts[None])
         return slots
 
     def _extend_as_torchrl(self, rows: TensorDictBase, update_priority: bool | None) -> Tensor:
