@@ -24,10 +24,16 @@ def optimizer_state(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None:
-    pairs = zip(optimizer.param_groups, state["param_groups"], strict=True)
+    pairs = list(zip(optimizer.param_groups, state["param_groups"], strict=True))
     groups = [{**own, **stored} for own, stored in pairs]
     # A copy, because torch would keep the given tensors and step them in place.
     optimizer.load_state_dict({"state": copy.deepcopy(state["state"]), "param_groups": groups})
+    # A CUDA graph follows a rate only in the optimiser's own tensor, on its own device.
+    for group, (own, stored) in zip(optimizer.param_groups, pairs, strict=True):
+        if isinstance(own.get("lr"), torch.Tensor):
+            group["lr"] = own["lr"].fill_(float(stored["lr"]))
+        elif isinstance(stored.get("lr"), torch.Tensor):
+            group["lr"] = float(stored["lr"])
 
 
 def drop_vanishing_moments(optimizer: Optimizer) -> None:
