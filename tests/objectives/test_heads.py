@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.helpers import box, episode, transitions
+from tests.helpers import SMALL, box, episode, train, transitions
 from trl_components import functional, modules
 from trl_components.data import ReplayBuffer, RewardScaler, mixed_batches
 from trl_components.errors import InputError
@@ -177,6 +177,30 @@ def test_reward_scaling_by_hand(limit, size):
     other.extend(episode([10.0]))
     mixed = next(mixed_batches(replay, other, 1, real_share=0.5))
     assert_close(mixed["next", "reward"].unique(), torch.tensor([2.0, 4.0, 10.0]) / size)
+
+
+def test_masked_steps_are_skipped_and_each_environment_keeps_its_own_return():
+    # G is 2 and then 5 in one environment, and 8 in the other. Its variance is 6.
+    steps = torch.stack([episode([2.0, 99.0, 4.0], end=None), episode([99.0, 8.0, 99.0], end=None)])
+    steps["collector", "mask"] = steps["next", "reward"][..., 0] < 99
+    for length in (1, 3):
+        replay = ReplayBuffer(9, reward_scaler=RewardScaler(0.5))
+        replay.extend(steps.clone().set(("collector", "mask"), torch.zeros(2, 3, dtype=torch.bool)))
+        for workspace in steps.split(length, 1):
+            replay.extend(workspace)
+        assert replay.reward_scaler.factor == pytest.approx(6**-0.5)
+
+
+def test_batch_norm_refuses_to_train_on_one_row():
+    actor = modules.DeterministicActor(box(3), box(2), backbone=modules.BatchNormBackbone([4]))
+    with pytest.raises(InputError, match="one row"):
+        actor(transitions(1))
+    assert actor.eval()(transitions(1))["action"].shape == (1, 2)
+
+
+def test_widths_that_a_preset_overrides_are_pointed_out(tmp_path):
+    with pytest.warns(match="hidden=.16. has no effect without actor.hidden=null"):
+        train("sac", tmp_path, f"preset=fast {SMALL} total_steps=60 eval.max_steps=2")
 
 
 def test_rewards_that_have_all_been_zero_are_left_alone():

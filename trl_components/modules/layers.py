@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
+from trl_components.errors import InputError
 from trl_components.spaces import Space, action_bounds
 
 _MOMENTUM, _EPSILON = 0.01, 1e-3
@@ -127,6 +128,11 @@ class BatchNorm(Norm):
     def forward(self, x: Tensor) -> Tensor:
         mean, variance = _leading(self.running_mean, x), _leading(self.running_var, x)
         if self.training:
+            if x.shape[-2] < 2:  # Its output would be the shift, whatever the input.
+                raise InputError(
+                    "Batch norm cannot train on one row. Use a batch_size of 2 or more, and to "
+                    "act with such a network, call eval() on it first."
+                )
             running = mean, variance
             mean = x.mean(-2, keepdim=x.ndim > 2)
             variance = (x - mean).square().mean(-2, keepdim=x.ndim > 2)

@@ -84,9 +84,12 @@ class ActorCriticSettings(Settings):
 
     def conditions(self) -> dict[str, tuple[str, bool]]:
         head, played = self.critic.head, ("control.every", self.control.every > 0)
-        support = "critic.head=categorical", head == "categorical"
+        is_bounded = head == "categorical" or self.normalize_rewards == "bounded"
+        support = "critic.head=categorical", is_bounded
+        is_shared = self.actor.hidden is None or self.critic.hidden is None
         return {
             **super().conditions(),
+            "hidden": ("actor.hidden=null or critic.hidden=null", is_shared),
             **dict.fromkeys(("critic.v_min", "critic.v_max"), support),
             "critic.atoms": ("critic.head=categorical or quantile", head != "scalar"),
             **dict.fromkeys(("control.episodes", "control.keep", "control.charge"), played),
