@@ -7,6 +7,7 @@ not mix, and `waits` lists each place at which the host would have to wait for t
 Importing this changes torch for good, so tests use it in a process of their own.
 """
 
+import contextlib
 import ctypes
 import traceback
 
@@ -27,6 +28,20 @@ _AS_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 # These give the host a number, or a tensor whose shape depends on values.
 _WAITING = "_local_scalar_dense equal nonzero masked_select _unique2 unique_consecutive unique_dim"
 _WAITING = {*_WAITING.split(), "bincount", "repeat_interleave", "_assert_async"}
+# CUDA's kernels for these read the argument at this place on the host, if it is a tensor.
+_READ_ARGUMENT = {"masked_fill_": 2, "index_fill_": 3, "normal": 1}
+_is_capturing = False
+
+
+@contextlib.contextmanager
+def capturing():
+    """Refuse what a CUDA graph cannot hold: a wait, or any copy from the host."""
+    global _is_capturing
+    _is_capturing = True
+    try:
+        yield
+    finally:
+        _is_capturing = False
 
 
 class _DLTensorHead(ctypes.Structure):
@@ -68,6 +83,8 @@ def _adopt(tensor, other):
 
 
 def _wait(reason):
+    if _is_capturing:
+        raise RuntimeError(f"A graph cannot hold {reason}.")
     ours = [x for x in traceback.extract_stack() if "/trl_components/" in x.filename]
     waits.append(f"{reason} in {ours[-1].name if ours else 'a test'}")
 
@@ -77,7 +94,7 @@ def _judge(name, arguments, options):
         is_inplace = name == "copy_"
         source = arguments[is_inplace]
         target = arguments[0].device if is_inplace else options.get("device") or DEVICE
-        is_queued = options.get("non_blocking") or any(arguments[2:])
+        is_queued = (options.get("non_blocking") or any(arguments[2:])) and not _is_capturing
         if source.device.type != target.type and not (is_queued and source.is_cpu):
             _wait(f"a copy to {target.type}")
         return
@@ -87,9 +104,13 @@ def _judge(name, arguments, options):
         tensors = [x for x in tensors if not any(x is index for index in indices)]
         if any(index.is_cpu or index.dtype == torch.bool for index in indices):
             _wait("an index from the host, or a mask")
-    if any(tensor.is_cpu and tensor.ndim for tensor in tensors):
+    writes_to_host = name.endswith("_") and tensors[0].is_cpu
+    if writes_to_host or any(tensor.is_cpu and tensor.ndim for tensor in tensors):
         raise RuntimeError(f"{name} is given tensors of both the host and the device.")
-    if name in _WAITING:
+    if options.get("generator") is not None:
+        raise RuntimeError(f"{name} is given a generator of the host, to draw on the device.")
+    read = arguments[_READ_ARGUMENT.get(name, len(arguments)) :][:1]
+    if name in _WAITING or any(isinstance(x, torch.Tensor) and not x.is_cpu for x in read):
         _wait(name)
 
 

@@ -11,8 +11,10 @@ from tests.helpers import MODERN, arguments, assert_same, box, start_process, tr
 from tests.training.test_distributed import RECIPES
 from trl_components import cli, modules
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
 from trl_components.runs import files
+from trl_components.training import Group, Learner, rate_schedule
+from trl_components.training.steps import EagerStep
 
 
 def on_pretend(test):
@@ -46,8 +48,13 @@ def waits_of(work):
 @on_pretend
 def test_the_pretend_device_refuses_mixing_and_counts_waits():
     there, here = torch.ones(3, device="pretend"), torch.ones(3)
-    with pytest.raises(RuntimeError, match="both the host and the device"):
-        there + here
+    for mixing in (lambda: there + here, lambda: here[0].add_(there[0])):
+        with pytest.raises(RuntimeError, match="both the host and the device"):
+            mixing()
+    with pytest.raises(RuntimeError, match="generator of the host"):
+        torch.rand(3, device="pretend", generator=torch.Generator())
+    with pytest.raises(RuntimeError, match="graph cannot hold"), pretend.capturing():
+        here.to("pretend", non_blocking=True)
     assert not waits_of(lambda: (here.to("pretend", non_blocking=True) * there).sum().exp())
     reads = [
         there.cpu,
@@ -55,8 +62,14 @@ def test_the_pretend_device_refuses_mixing_and_counts_waits():
         there.nonzero,
         lambda: there[there > 0],
         lambda: here.to(there),
+        there.tolist,
+        lambda: bool(there[0]),
+        lambda: there.new_tensor([1.0]),
+        lambda: there[[0, 2]],
+        lambda: there.masked_fill(there > 0, there[0]),
+        lambda: torch.normal(there, there),
     ]
-    assert [len(waits_of(read)) for read in reads] == [1] * 5
+    assert [len(waits_of(read)) for read in reads] == [1] * len(reads)
 
 
 SHORT = "total_steps=80 warmup_steps=70 eval.max_steps=5 batch_size=8"
@@ -72,14 +85,16 @@ RUNS = [
 @on_pretend
 def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
     settings += f" {SHORT} tasks=[{{}},{{}}]" if recipe == "continual" else f" {SHORT}"
+    EagerStep.__call__ = pretend.capturing()(EagerStep.__call__)
     for device in ("cpu", "pretend"):
         assert train(recipe, tmp_path / device, f"{settings} device={device}")["updates"] > 0
     here, there = (helpers.newest_checkpoint(tmp_path / x)["parts"] for x in ("cpu", "pretend"))
     torch.testing.assert_close(
         there["learner"]["loss"], here["learner"]["loss"], atol=1e-3, rtol=1e-3
     )
-    if recipe != "continual":
-        cli.main(["resume", str(tmp_path / "pretend"), "total_steps=90"])
+    if recipe != "continual":  # Each goes on where the other ran.
+        for folder, device in (("cpu", "pretend"), ("pretend", "cpu")):
+            cli.main(["resume", str(tmp_path / folder), "total_steps=90", f"device={device}"])
 
 
 @pytest.mark.parametrize(
@@ -156,6 +171,50 @@ def test_spans_and_priorities_on_a_device_are_those_of_the_host():
             assert_same(drawn[1].cpu().to_dict(), drawn[0].to_dict())
 
 
+@on_pretend
+def test_the_reward_scale_on_a_device_is_that_of_the_host():
+    for limit in (None, 2.0):
+        here, there = (RewardScaler(0.9, limit=limit) for _ in range(2))
+        for number, length in enumerate([3, 1, 11, 4, 8]):
+            steps = helpers.transitions(5, length)
+            steps["next", "reward"] *= number > 0
+            if number % 2:
+                steps["collector", "mask"] = torch.rand(5, length) < 0.7
+            if number == 3:
+                there.load_state_dict(here.state_dict())
+            here.observe(steps)
+            given = steps.to("pretend")
+            assert not waits_of(lambda: (there.observe(given), there.scale(given)))  # noqa: B023
+            torch.testing.assert_close(given.cpu().to_dict(), here.scale(steps).to_dict())
+        assert there.factor == pytest.approx(here.factor) and here.factor != 1
+
+
+@on_pretend
+def test_a_scheduled_rate_stays_of_the_kind_that_the_resumed_learner_has():
+    """CUDA graphs need a tensor on the device, and would freeze any other."""
+
+    def build(device, rate):
+        loss = Square(1, 1).to(device)
+        optimizer = torch.optim.Adam(loss.parameters(), rate, fused=True)
+        group = Group("loss", optimizer, scheduler=rate_schedule(optimizer, "linear", steps=4))
+        return Learner(loss, {"all": group}, compile=False), optimizer
+
+    class Square(torch.nn.Linear):
+        def forward(self, batch):
+            return {"loss": self.weight.square().sum()}
+
+    batch, rate = helpers.transitions(2), torch.tensor(1.0, device="pretend")
+    (first, _), (graphed, optimizer) = build("cpu", 1.0), build("pretend", rate)
+    first.update(batch)
+    graphed.load_state_dict(first.state_dict())
+    assert optimizer.param_groups[0]["lr"] is rate and rate.item() == 0.75
+    graphed.update(batch)
+    assert rate.item() == 0.5
+    last, optimizer = build("cpu", 1.0)
+    last.load_state_dict(graphed.state_dict())
+    assert type(optimizer.param_groups[0]["lr"]) is float and last.metrics()["lr_all"] == 0.5
+
+
 @pytest.mark.parametrize("kind", ["SAME_STEP", "DISABLED", "TorchRL"])
 @on_pretend
 def test_1024_simulated_copies_reach_replay_without_the_host(kind):
@@ -168,9 +227,11 @@ def test_1024_simulated_copies_reach_replay_without_the_host(kind):
     options = {"init_random_frames": 8192, "exploration_noise": 0.1}
     collector = GymCollector(env, actor, frames_per_batch=4096, **options)
     storage = ReplayStorage(20_000, n_step=3, gamma=1.0, device="pretend")
-    replay = ReplayBuffer(storage, batch_size=512, sampler=PrioritySampler(20_000))
+    parts = {"sampler": PrioritySampler(20_000), "reward_scaler": RewardScaler(0.9)}
+    replay = ReplayBuffer(storage, batch_size=512, **parts)
     replay.extend(collector.collect())
     assert not waits_of(lambda: [replay.extend(collector.collect()) for _ in range(3)])
+    assert not waits_of(replay.sample)
     batch = replay.sample().cpu()
     assert torch.equal(
         (batch["next", "observation"] - batch["observation"])[:, 0].long(),

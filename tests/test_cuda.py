@@ -10,7 +10,7 @@ from tests import helpers, tensor_envs
 from tests.training.test_every_update import ALL_FIVE, UPDATES, build, trained
 from trl_components import assembly, cli, modules
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
 
 pytestmark = pytest.mark.cuda
 
@@ -25,7 +25,8 @@ def never_waiting():
 
 
 @pytest.mark.parametrize("name", UPDATES)
-def test_compiled_and_graphed_updates_agree_with_eager_ones(name):
+def test_compiled_and_graphed_updates_agree_with_eager_ones(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # It keeps only three digits.
     # Compiling all five auxiliary losses would take too long.
     fewer = ALL_FIVE.replace("=1", "=0") + " auxiliary.byol=1" if name == "rainbow" else ""
     expected = trained(name, f"device=cuda compile=false {fewer}")
@@ -52,7 +53,8 @@ def test_simulated_copies_reach_replay_without_the_host():
     actor = modules.DeterministicActor(helpers.box(2), helpers.box(1)).cuda()
     collector = GymCollector(tensor_envs.Vector(1024, "cuda"), actor, frames_per_batch=4096)
     storage = ReplayStorage(20_000, n_step=3, gamma=1.0, device="cuda")
-    replay = ReplayBuffer(storage, batch_size=512, sampler=PrioritySampler(20_000))
+    parts = {"sampler": PrioritySampler(20_000), "reward_scaler": RewardScaler(0.9)}
+    replay = ReplayBuffer(storage, batch_size=512, **parts)
     replay.extend(collector.collect())
     with never_waiting():
         replay.extend(collector.collect())
@@ -61,7 +63,25 @@ def test_simulated_copies_reach_replay_without_the_host():
     assert torch.equal(times.long(), batch["steps_to_next_obs"])
 
 
-def test_a_gpu_checkpoint_resumes_on_the_cpu(tmp_path):
+def test_a_checkpoint_moves_to_the_cpu_and_back(tmp_path):
     helpers.train("sac", tmp_path, "device=cuda")
-    cli.main(["resume", str(tmp_path), "device=cpu", "total_steps=120"])
-    assert helpers.summary(tmp_path)["updates"] == 70
+    for device, steps in (("cpu", 120), ("cuda", 140)):
+        cli.main(["resume", str(tmp_path), f"device={device}", f"total_steps={steps}"])
+        assert helpers.summary(tmp_path)["updates"] == steps - 50
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("sac", "lr_schedule.kind=linear lr_schedule.updates=30"),
+        ("td7", "target_delay=10 replay.prioritized=false control.every=0"),
+    ],
+    ids=["schedule", "td7"],
+)
+def test_a_graphed_run_that_is_resumed_follows_an_eager_one(recipe, settings, tmp_path):
+    helpers.train(recipe, tmp_path / "eager", f"{settings} device=cuda")
+    settings += " device=cuda cuda_graphs=true total_steps=60"
+    helpers.train(recipe, tmp_path / "graphed", settings)
+    cli.main(["resume", str(tmp_path / "graphed"), "total_steps=100"])
+    found = (helpers.newest_checkpoint(tmp_path / x)["parts"] for x in ("graphed", "eager"))
+    assert_close(*(parts["learner"]["loss"] for parts in found), rtol=1e-2, atol=1e-3)

@@ -16,7 +16,7 @@ from trl_components.functional import mixture_nll
 from trl_components.modules.backbones import PlainBackbone
 from trl_components.modules.layers import ActionScale
 from trl_components.spaces import Space, as_space
-from trl_components.tensordicts import has_float64
+from trl_components.tensordicts import has_float64, moved
 
 _LOG_STD_RANGE = (-5.0, 1.0)
 
@@ -173,7 +173,7 @@ class DynamicsModel(TensorDictModuleBase):
         """Deal the rows out among the elites, so that each row goes through one member only."""
         share = -(-len(inputs) // len(self.elites))
         seats = torch.randperm(share * len(self.elites), device=inputs.device)[: len(inputs)]
-        members = torch.tensor(self.elites, device=inputs.device)[seats // share]
+        members = moved(torch.tensor(self.elites), inputs.device)[seats // share]
         dealt = inputs.new_zeros(self.members, share, inputs.shape[-1])
         return self.net(dealt.index_put((members, seats % share), inputs))[members, seats % share]
 
