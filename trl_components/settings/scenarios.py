@@ -50,6 +50,8 @@ class Task:
 
 @dataclass(kw_only=True)
 class ContinualSettings(SACSettings, NoisyActorSettings):
+    """The settings of `continual`, which configs/continual.yaml explains."""
+
     recipe: ClassVar[str] = "continual"
     # Tasks that are over cannot get another budget, or be scored on other episodes.
     free_on_resume: ClassVar[tuple[str, ...]] = (
