@@ -143,7 +143,7 @@ def test_anything_else_is_refused_with_its_array_row_and_cause(changes, message,
     ("name", "message"),
     [
         ("none.npz", "No such file"),
-        ("text.npz", "not a zip"),
+        ("text.npz", "not a whole .npz file"),
         ("none", "no file or folder"),
         ("none-v0", "minari download"),
     ],

@@ -21,10 +21,13 @@ from trl_components.data import (
     sizing,
 )
 from trl_components.data.hindsight import Hindsight
+from trl_components.data.logged import ROWS_AT_ONCE
 from trl_components.datasets import load_dataset
 from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder, MemoryEncoder, ObservationNormalizer
 from trl_components.modules.base import text_use
+from trl_components.runs.checkpoints import Checkpoints
+from trl_components.runs.folder import RunFolder
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.settings.usage import unnoted
@@ -102,12 +105,12 @@ def build_replay(
         scaler = RewardScaler(gamma, limit=limit)
     if data.source is None:
         return ReplayBuffer(storage, batch_size=batch_size, sampler=sampler, reward_scaler=scaler)
-    logged = _logged(cfg, data.source, collector)
+    # The events of instruction hindsight are its own buffer's, so logged rows keep their words.
+    shared = hindsight if isinstance(hindsight, GoalHindsight) else None
+    logged = _logged(cfg, data.source, collector, needs_info=shared is hindsight)
     if device.type != "cpu":
         sizing.check_replay_fits(logged.bytes(), device, None, "the amount of data")
-    # The events of instruction hindsight are its own buffer's, so logged rows keep their words.
     options["scratch_dir"] = None
-    shared = hindsight if isinstance(hindsight, GoalHindsight) else None
     return MixedBuffer(
         storage,
         logged,
@@ -119,14 +122,16 @@ def build_replay(
     )
 
 
-def _logged(cfg: Settings, source: str, collector: GymCollector) -> TensorDict:
+def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: bool) -> TensorDict:
     """The data, treated as the collector's own steps are."""
     has_mask = any(entry.kind == "info_mask" for entry in collector.entries)
+    if any(entry.kind == "text" for entry in collector.entries) and cfg.has_checkpoint:
+        _restore_words(cfg, collector)
     logged = load_dataset(
         source,
         collector.observation_space,
         collector.action_space,
-        info_keys=[*collector.info_keys, *[ACTION_MASK] * has_mask],
+        info_keys=[*collector.info_keys * needs_info, *[ACTION_MASK] * has_mask],
         text_key=collector.text_key,
         vocabulary=collector.vocabulary,
     )
@@ -140,9 +145,18 @@ def _logged(cfg: Settings, source: str, collector: GymCollector) -> TensorDict:
         logged["next", "reward"].clamp_(-1, 1)
     for layer in collector.policy.modules() if collector.policy is not None else ():
         if isinstance(layer, ObservationNormalizer):
-            for rows in logged.split(16_384):
+            for rows in logged.split(ROWS_AT_ONCE):
                 layer.update(rows)
     return logged
+
+
+def _restore_words(cfg: Settings, collector: GymCollector) -> None:
+    """The data's words must get the ids that they had, which `init_from` may have given."""
+    checkpoints = Checkpoints(
+        RunFolder(cfg.run_dir or "").checkpoints, unnoted(cfg).checkpoint.keep
+    )
+    if (stored := checkpoints.load_newest()) is not None:
+        collector.vocabulary.load_state_dict(stored["parts"]["collector"]["vocabulary"])
 
 
 def _return_limit(cfg: Settings) -> float:

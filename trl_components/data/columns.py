@@ -65,7 +65,7 @@ class Columns:
         """With `adopt`, tensors that fill all the slots may become the columns, uncopied."""
         self._align(entries)
         self._check(entries)
-        if self._order == "index" and self.size:
+        if self._order == "index" and self.size and len(slots) < self.capacity:
             self._check_continuity(entries)
         if self._order == "index" and self._allocator.device.type != "cpu" and not adopt:
             self._latest = slots, dict(entries)

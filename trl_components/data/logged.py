@@ -1,7 +1,8 @@
 """Replay that also draws on logged data."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,16 +10,19 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler
 
 from trl_components.data.buffer import ReplayBuffer
-from trl_components.data.mixing import mixed_batches
+from trl_components.data.mixing import gathers, side_by_side
 from trl_components.data.reward_scaling import RewardScaler
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
 from trl_components.spaces import IS_LOGGED
 from trl_components.tensordicts import leaves
 
+ROWS_AT_ONCE = 4_096
+"""Statistics see the data in pieces of this size, so that they take little memory."""
+
 
 class MixedBuffer(ReplayBuffer):
-    """A `ReplayBuffer` whose `batches` take a share of their rows from logged transitions.
+    """A `ReplayBuffer` whose samples take a share of their rows from logged transitions.
 
     While nothing has been collected, they take all. `("collector", "is_logged")` marks those rows.
     The state holds a digest of the data in place of the data, and loads only beside the same.
@@ -46,28 +50,50 @@ class MixedBuffer(ReplayBuffer):
         if not 0 <= share <= 1 or logged.ndim != 1 or not len(logged):
             raise InputError("share must lie in [0, 1], and the logged data be rows [N].")
         if logged_storage is None:
-            if self.storage.n_step > 1 or self.storage.window or self.storage.hindsight:
+            if _follows_episodes(self.storage):
                 raise InputError("The storage has options, so pass a logged_storage with the same.")
             logged_storage = ReplayStorage(len(logged), device=self.storage.device)
         if logged_storage.max_size < len(logged):
             raise InputError(f"logged_storage needs room for {len(logged):,} steps.")
-        rows = max(1, round(share * batch_size)) if share else 0
-        self._own_share, self.digest = 1 - rows / batch_size, _digest(logged)
+        if _follows_episodes(logged_storage) and _is_mostly_cut(logged):
+            warnings.warn(
+                "Most rows of the logged data do not go on from the row before, so each counts as "
+                "an episode of its own. Hindsight, n-step returns and memory need the steps of "
+                "each episode together, in the order of time.",
+                stacklevel=2,
+            )
+        self._share, self.digest = share, _digest(logged)
         self.logged = ReplayBuffer(logged_storage, batch_size=batch_size)
         logged_storage.append(leaves(logged), len(logged), adopt=True)
         if reward_scaler is not None:
-            reward_scaler.observe(logged)
+            for rows in logged.split(ROWS_AT_ONCE):
+                reward_scaler.observe(rows)
+
+    def sample(self, batch_size: int | None = None, *arguments: Any, **options: Any) -> Any:
+        if any(arguments) or any(options.values()):
+            raise InputError("A MixedBuffer's sample() takes only a batch_size.")
+        return self._mixed(batch_size or self.batch_size, 1)[0]
 
     def batches(self, count: int) -> Iterator[TensorDictBase]:
-        if len(self):
-            for batch in mixed_batches(self, self.logged, count, real_share=self._own_share):
-                # Masked steps have neither index.
-                yield batch.set(IS_LOGGED, batch.pop("imagined_index") >= 0)
-            return
-        for batch in self.logged.batches(count):
-            batch = self.reward_scaler.scale(batch) if self.reward_scaler else batch
-            slots = batch["index"]
-            yield batch.set(IS_LOGGED, slots >= 0).set("index", torch.full_like(slots, -1))
+        for together in gathers(count, self, self.logged):
+            yield from self._mixed(self.batch_size, together)
+
+    def _mixed(self, size: int, count: int) -> Sequence[TensorDictBase]:
+        if not len(self):
+            return [self._only_logged(batch) for batch in self.logged._draw(size, count)]
+        rows = max(1, round(self._share * size)) if self._share else 0
+        own = super().sample(count * (size - rows)) if rows < size else None
+        logged = self._scaled(self.logged.sample(count * rows)) if rows else None
+        both = side_by_side(own, logged, count)
+        # Masked steps have neither index.
+        return both.set(IS_LOGGED, both.pop("imagined_index") >= 0).unbind(0)
+
+    def _only_logged(self, batch: TensorDictBase) -> TensorDictBase:
+        slots = self._scaled(batch)["index"]
+        return batch.set(IS_LOGGED, slots >= 0).set("index", torch.full_like(slots, -1))
+
+    def _scaled(self, batch: TensorDictBase) -> TensorDictBase:
+        return self.reward_scaler.scale(batch) if self.reward_scaler else batch
 
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "logged": self.digest}
@@ -79,6 +105,15 @@ class MixedBuffer(ReplayBuffer):
                 "a new run with init_from."
             )
         super().load_state_dict(state_dict)
+
+
+def _follows_episodes(storage: ReplayStorage) -> bool:
+    return storage.n_step > 1 or storage.window is not None or storage.hindsight is not None
+
+
+def _is_mostly_cut(transitions: TensorDictBase) -> bool:
+    cut = transitions.get(("next", "truncated"), None)
+    return cut is not None and int(cut.count_nonzero()) > max(1, len(cut) / 2)
 
 
 def _digest(transitions: TensorDictBase) -> str:

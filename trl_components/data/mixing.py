@@ -1,5 +1,6 @@
 """Batches that mix the transitions of two buffers."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -10,7 +11,7 @@ from trl_components.errors import InputError
 from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
 from trl_components.tensordicts import moved
 
-_BATCHES_PER_GATHER = 20
+_BATCHES_PER_GATHER, _BYTES_PER_GATHER = 20, 32 << 20
 
 
 def mixed_batches(
@@ -42,18 +43,34 @@ def mixed_batches(
     if imagined.reward_scaler is not None:
         raise InputError("The real buffer's reward_scaler scales all rows. The other needs none.")
     real_rows = round(size * real_share) if len(imagined) else size
-    # A sampler with priorities must see those of the batch before.
-    most = _BATCHES_PER_GATHER if real.is_uniform and imagined.is_uniform else 1
-    for first in range(0, count, most):
-        together, parts = min(most, count - first), []
+    for together in gathers(count, real, imagined):
+        own = drawn = None
         if real_rows:
-            parts.append(_indexed(real.sample(together * real_rows), "index"))
+            own = real.sample(together * real_rows)
         if rows := together * (size - real_rows):
             drawn = imagined.sample(rows) if newest is None else _recent(imagined, rows, newest)
             drawn = real.reward_scaler.scale(drawn) if real.reward_scaler else drawn
-            parts.append(_indexed(drawn, "imagined_index"))
-        pieces = [part.unflatten(0, (together, len(part) // together)) for part in _alike(parts)]
-        yield from torch.cat(pieces, 1).unbind(0)
+        yield from side_by_side(own, drawn, together).unbind(0)
+
+
+def gathers(count: int, first: ReplayBuffer, second: ReplayBuffer) -> Iterator[int]:
+    """How many of `count` batches to draw together at each turn."""
+    row_bytes = max(
+        x.nbytes // x.max_size * math.prod(x.sample_shape) for x in (first.storage, second.storage)
+    )
+    most = min(_BATCHES_PER_GATHER, _BYTES_PER_GATHER // max(1, row_bytes * first.batch_size) or 1)
+    if not (first.is_uniform and second.is_uniform):
+        most = 1  # A sampler with priorities must see those of the batch before.
+    return (min(most, count - done) for done in range(0, count, most))
+
+
+def side_by_side(
+    real: TensorDictBase | None, imagined: TensorDictBase | None, count: int
+) -> TensorDictBase:
+    """`count` batches [count, rows], each with an equal part of both samples."""
+    samples = {"index": real, "imagined_index": imagined}
+    parts = _alike([_indexed(rows, name) for name, rows in samples.items() if rows is not None])
+    return torch.cat([part.unflatten(0, (count, len(part) // count)) for part in parts], 1)
 
 
 def _recent(buffer: ReplayBuffer, rows: int, newest: int) -> TensorDictBase:

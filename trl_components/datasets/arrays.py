@@ -1,7 +1,9 @@
 """Arrays under D4RL's names, which is the form that every source of logged data is brought to."""
 
+import tokenize
 import zipfile
 import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +12,23 @@ from tensordict import TensorDictBase
 
 from trl_components import machine
 from trl_components.errors import InputError
-from trl_components.spaces import Entry, observation_entries
+from trl_components.spaces import ACTION_MASK, MASK, Entry, observation_entries
 from trl_components.tensordicts import leaves, path_of
 from trl_components.text import Vocabulary
 
 Arrays = dict[str, np.ndarray]
 """One row for each step. The entries of a dict are named as in `observations/position`."""
 SIDES = {"observations": (), "next_observations": ("next",)}
+_ROWS_AT_ONCE = 1_024
+_IDS, _DONE = ("collector", "traj_ids"), ("next", "done")
+_STEPS = {
+    "actions": ("action",),
+    "rewards": ("next", "reward"),
+    "terminals": ("next", "terminated"),
+}
+# NumPy parses an array's header as Python, and zipfile refuses a password with a RuntimeError.
+_UNREADABLE = (OSError, ValueError, EOFError, MemoryError, RuntimeError, SyntaxError)
+_DAMAGED = (zipfile.BadZipFile, zlib.error, tokenize.TokenError)
 
 
 def name_of(side: str, entry: Entry) -> str:
@@ -44,10 +56,12 @@ def read_npz(path: Path, info_keys: list[str]) -> Arrays:
             return arrays | {x: np.zeros(0) for x in file if x not in arrays and "/" not in x}
     except InputError:
         raise
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except (*_UNREADABLE, *_DAMAGED) as error:
         reason = str(error)
         if "allow_pickle" in reason:
             reason = f"it holds Python objects. Save a dict's entries as {name}/KEY, each an array."
+        elif not name and isinstance(error, zipfile.BadZipFile):
+            reason = "it is not a whole .npz file, such as numpy.savez writes."
         raise InputError(f"Cannot read {name or 'arrays'} from {path}: {reason}") from error
 
 
@@ -56,32 +70,61 @@ def is_wanted_info(name: str, info_keys: list[str]) -> bool:
     return group == "infos" and bool(path) and path[0].removeprefix("_") in info_keys
 
 
+def pieces(rows: int) -> Iterator[slice]:
+    """Working on these in turn keeps temporary arrays small beside the data."""
+    return (slice(x, min(x + _ROWS_AT_ONCE, rows)) for x in range(0, rows, _ROWS_AT_ONCE))
+
+
+def breaks(observations: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """The rows that the next row does not go on from, given each entry now and next."""
+    pairs = [(now[1:], after[:-1]) for now, after in observations]
+    found = np.append(np.zeros(len(pairs[0][0]), bool), True)
+    for start, end in pairs:
+        for rows in pieces(len(start)):
+            found[rows] |= (start[rows] != end[rows]).any(tuple(range(1, start.ndim)))
+    return found
+
+
 def from_transitions(
     transitions: TensorDictBase, space: Space, text_key: str | None, vocabulary: Vocabulary | None
 ) -> Arrays:
     """Each episode's steps come together, and one that is still open ends in a timeout."""
     rows = transitions.reshape(-1)
-    rows = rows[rows["collector", "mask"]] if ("collector", "mask") in rows else rows
-    tensors = {path: value.cpu().numpy() for path, value in leaves(rows).items()}
-    order = np.argsort(tensors["collector", "traj_ids"], kind="stable")
-    ids, done = (
-        tensors[path][order].reshape(-1) for path in (("collector", "traj_ids"), ("next", "done"))
-    )
-    arrays = {"actions": tensors["action",][order], "rewards": tensors["next", "reward"][order, 0]}
-    arrays["terminals"] = tensors["next", "terminated"][order, 0]
-    arrays["timeouts"] = (done | np.append(ids[1:] != ids[:-1], True)) & ~arrays["terminals"]
-    entries = observation_entries(space, text_key)
-    for entry in entries:
-        for side, prefix in SIDES.items():
-            values = tensors[*prefix, *path_of(entry.key)][order]
-            if entry.kind == "text":
-                if vocabulary is None:
-                    raise InputError("These transitions hold text, so pass their vocabulary.")
-                distinct, which = np.unique(values, axis=0, return_inverse=True)
-                values = np.array([vocabulary.decode(ids) for ids in distinct])[which.reshape(-1)]
-            arrays[name_of(side, entry)] = values
-    for path in (path for path in tensors if path[:2] == ("next", "info")):
-        arrays["/".join(["infos", *path[2:]])] = tensors[path][order]
-    if ("next", "action_mask") in tensors and all(x.key != "action_mask" for x in entries):
-        arrays["infos/action_mask"] = tensors["next", "action_mask"][order]
+    if "steps_to_next_obs" in rows:
+        raise InputError("These are n-step samples, and a dataset holds single steps.")
+    columns = {path: value.detach().cpu().numpy() for path, value in leaves(rows).items()}
+    order = np.flatnonzero(columns.get(MASK, np.ones(len(rows))))
+    return from_columns(columns, order, observation_entries(space, text_key), vocabulary)
+
+
+def from_columns(
+    columns: Mapping[tuple[str, ...], np.ndarray],
+    order: np.ndarray,
+    entries: list[Entry],
+    vocabulary: Vocabulary | None,
+) -> Arrays:
+    """As `from_transitions`, of the rows that `order` lists in the order of time."""
+    paths = _STEPS | {
+        name_of(side, entry): (*prefix, *path_of(entry.key))
+        for entry in entries
+        for side, prefix in SIDES.items()
+    }
+    if missing := [path for path in (_IDS, _DONE, *paths.values()) if path not in columns]:
+        raise InputError(f"A dataset needs the entries {missing}, and the transitions lack them.")
+    if not len(order):
+        raise InputError("A dataset needs at least one step.")
+    paths |= {"/".join(["infos", *p[2:]]): p for p in columns if p[:2] == ("next", "info")}
+    if ("next", ACTION_MASK) in columns and all(x.key != ACTION_MASK for x in entries):
+        paths[f"infos/{ACTION_MASK}"] = ("next", ACTION_MASK)
+    order = order[np.argsort(columns[_IDS].reshape(-1)[order], kind="stable")]
+    ends = np.append(columns[_DONE].reshape(-1)[order[:-1]], True)
+    ends[:-1] |= np.diff(columns[_IDS].reshape(-1)[order]) != 0
+    arrays = {name: columns[path][order] for name, path in paths.items()}
+    arrays |= {name: arrays[name].reshape(len(order)) for name in ("rewards", "terminals")}
+    arrays["timeouts"] = ends & ~arrays["terminals"]
+    for name in (name_of(side, x) for x in entries if x.kind == "text" for side in SIDES):
+        if vocabulary is None:
+            raise InputError("These transitions hold text, so pass their vocabulary.")
+        distinct, which = np.unique(arrays[name], axis=0, return_inverse=True)
+        arrays[name] = np.array([vocabulary.decode(ids) for ids in distinct])[which.reshape(-1)]
     return arrays

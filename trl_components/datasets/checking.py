@@ -1,13 +1,15 @@
 """From arrays as people save them to transitions, or to a message that names the fault."""
 
 import warnings
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from numpy.typing import ArrayLike
 from tensordict import TensorDict
 
-from trl_components.datasets.arrays import SIDES, Arrays, name_of
+from trl_components.datasets.arrays import SIDES, Arrays, breaks, name_of, pieces
 from trl_components.errors import InputError, brief, suggest
 from trl_components.spaces import ACTION_MASK, Entry
 from trl_components.tensordicts import Path, nested, path_of
@@ -23,12 +25,18 @@ def as_transitions(
     """It empties `arrays`, so that no array is held in two forms."""
     reader = _Reader(arrays)
     has_next = any(name.split("/")[0] == "next_observations" for name in arrays)
+    if not has_next:
+        _check_next_can_be_found(arrays)
     columns: dict[Path, np.ndarray] = {("action",): reader.actions(action_space)}
     columns["next", "reward"] = reader.numbers("rewards", (1,), np.float32)
     ended = reader.flags("terminals")
-    cut = (
-        np.zeros_like(ended) if has_next and "timeouts" not in arrays else reader.flags("timeouts")
-    )
+    cut = reader.flags("timeouts") if "timeouts" in arrays else np.zeros_like(ended)
+    if cut.sum() > 1 and ended[cut].all():
+        warnings.warn(
+            "Every timeout in the data is also in terminals, so no value is bootstrapped past it. "
+            "If terminals marks every end of an episode, save terminals & ~timeouts instead.",
+            stacklevel=1,
+        )
     for entry in entries:
         for side, prefix in list(SIDES.items())[: 1 + has_next]:
             columns[*prefix, *path_of(entry.key)] = reader.entry(side, entry, vocabulary)
@@ -36,19 +44,43 @@ def as_transitions(
         columns["next", "info", *name.split("/")[1:]] = reader.info(name)
     observed = [path_of(entry.key) for entry in entries]
     cut[-1] = True
-    if has_next:  # Where the next row does not go on from this one, an episode was cut.
-        for path in observed:
-            differs = columns["next", *path][:-1] != columns[path][1:]
-            cut[:-1] |= differs.any(tuple(range(1, differs.ndim)))
+    if has_next:
+        is_break = breaks((columns[path], columns["next", *path]) for path in observed)
+        _check_timeouts(is_break[:-1][(cut & ~ended)[:-1]])
+        cut |= is_break
     else:
         ended, cut = _add_next(columns, observed, ended, cut)
     done = ended | cut
     flags = {"terminated": ended, "truncated": cut & ~ended, "done": done}
     columns |= {("next", name): flag[:, None] for name, flag in flags.items()}
-    columns["collector", "traj_ids"] = np.cumsum(done) - done
+    ids = columns["collector", "traj_ids"] = np.append(0, done[:-1])
+    np.cumsum(ids, out=ids)
     if (mask := columns.pop(("next", "info", ACTION_MASK), None)) is not None:
         columns["next", ACTION_MASK] = mask.astype(np.float32)
     return nested({path: torch.from_numpy(x) for path, x in columns.items()}, [len(done)])
+
+
+def _check_next_can_be_found(arrays: Arrays) -> None:
+    for name in arrays:
+        if name.lower().replace("_", "").startswith(("nextobs", "nextstate")):
+            raise InputError(f"There is an array {name!r}. Name it 'next_observations'.")
+    if "timeouts" not in arrays and "terminals" in arrays:
+        raise InputError(
+            f"There is no array 'timeouts'.{suggest('timeouts', arrays)} Without "
+            "next_observations, only it shows where a time limit cut an episode. If none did, "
+            "save it as zeros."
+        )
+
+
+def _check_timeouts(breaks_at_timeouts: np.ndarray) -> None:
+    """`next_observations = observations[1:]` and autoreset both lose an episode's last state."""
+    if len(breaks_at_timeouts) > 1 and not breaks_at_timeouts.any():
+        warnings.warn(
+            "At every timeout, next_observations holds the first observation of the following "
+            "episode. If that comes from a reset, the step bootstraps from the wrong state. Save "
+            "the episode's last observation there, or leave next_observations out.",
+            stacklevel=1,
+        )
 
 
 def _add_next(
@@ -64,10 +96,17 @@ def _add_next(
             "Hindsight takes the one before it.",
             stacklevel=1,
         )
-    for path in list(columns):
-        if path in observed:
-            columns["next", *path] = columns[path][kept + ~ended[kept]]
-        columns[path] = columns[path][kept]
+    stored = dict(columns)
+    for path in observed:
+        columns["next", *path] = np.empty_like(stored[path][: len(kept)])
+    # In place and in pieces, as a third copy of the observations would be the peak of memory.
+    for place in pieces(len(kept)):
+        rows = kept[place]
+        for path in observed:
+            columns["next", *path][place] = stored[path][rows + ~ended[rows]]
+        for column in stored.values():
+            column[place] = column[rows]
+    columns |= {path: column[: len(kept)] for path, column in stored.items()}
     return ended[kept], np.append(is_lost[1:], False)[kept]
 
 
@@ -99,10 +138,11 @@ class _Reader:
         with np.errstate(invalid="ignore", over="ignore"):
             stored: np.ndarray = np.require(array, dtype, ["C", "W"])
         if stored.dtype.kind == "f":
-            _refuse_rows(name, array, ~np.isfinite(stored), "is not finite in float32")
+            _refuse_rows(name, array, lambda x: ~np.isfinite(stored[x]), "is not finite in float32")
         elif stored is not array:
             whole = {np.bool_: "is neither 0 nor 1", np.uint8: "is not whole numbers from 0 to 255"}
-            _refuse_rows(name, array, stored != array, whole.get(dtype, "is not a whole number"))
+            cause = whole.get(dtype, "is not a whole number")
+            _refuse_rows(name, array, lambda x: stored[x] != array[x], cause)
         return stored.reshape(len(stored), *shape)
 
     def flags(self, name: str) -> np.ndarray:
@@ -119,8 +159,7 @@ class _Reader:
         actions, room = self.numbers("actions", space.shape, np.float32), 0.0
         if space.is_bounded():
             room = _ROUNDING * (space.high - space.low) / 2 + 1e-6
-        is_outside = (actions < space.low - room) | (actions > space.high + room)
-        _refuse_rows("actions", actions, is_outside, f"lies outside {brief(space)}")
+        _refuse_outside("actions", actions, space.low - room, space.high + room, brief(space))
         return np.clip(
             actions, space.low.astype(np.float32), space.high.astype(np.float32), actions
         )
@@ -129,8 +168,7 @@ class _Reader:
         if not isinstance(space, spaces.Discrete):
             raise InputError(f"Actions must be a Box or Discrete space, not {space}.")
         values = self.numbers(name, (), np.int64)
-        is_outside = (values < space.start) | (values >= space.start + space.n)
-        _refuse_rows(name, values, is_outside, f"lies outside {space}")
+        _refuse_outside(name, values, space.start, space.start + space.n - 1, str(space))
         return values
 
     def entry(self, side: str, entry: Entry, vocabulary: Vocabulary | None) -> np.ndarray:
@@ -141,7 +179,7 @@ class _Reader:
             values = self.numbers(name, entry.space.shape, entry.dtype)
             if entry.kind == "tokens":
                 top = np.max(getattr(entry.space, "high", getattr(entry.space, "nvec", 2) - 1))
-                _refuse_rows(name, values, (values < 0) | (values > top), "lies outside its space")
+                _refuse_outside(name, values, 0, top, "its space")
             return values
         texts = self._take(name)
         if texts.dtype.kind not in "US" or texts.size != len(texts):
@@ -156,8 +194,18 @@ class _Reader:
         return np.array([vocabulary.encode(text) for text in words])[which]
 
 
-def _refuse_rows(name: str, array: np.ndarray, is_bad: np.ndarray, cause: str) -> None:
-    if is_bad.any():
-        row = int(is_bad.reshape(len(array), -1).any(1).argmax())
-        value = array[row].reshape(-1)[is_bad[row].reshape(-1).argmax()]
-        raise InputError(f"Row {row} of {name} holds {value}, which {cause}.")
+def _refuse_outside(name: str, array: np.ndarray, low: ArrayLike, high: ArrayLike, of: str) -> None:
+    def is_outside(rows: slice) -> np.ndarray:
+        return np.less(array[rows], low) | np.greater(array[rows], high)
+
+    _refuse_rows(name, array, is_outside, f"lies outside {of}")
+
+
+def _refuse_rows(
+    name: str, array: np.ndarray, find_bad: Callable[[slice], np.ndarray], cause: str
+) -> None:
+    for rows in pieces(len(array)):
+        if (is_bad := find_bad(rows)).any():
+            row, *place = np.unravel_index(is_bad.argmax(), is_bad.shape)
+            value = array[rows][row, *place]
+            raise InputError(f"Row {rows.start + row} of {name} holds {value}, which {cause}.")

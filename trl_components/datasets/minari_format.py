@@ -15,6 +15,7 @@ from tensordict import TensorDictBase
 from trl_components.datasets.arrays import (
     SIDES,
     Arrays,
+    breaks,
     check_room,
     from_transitions,
     is_wanted_info,
@@ -29,41 +30,71 @@ def _minari() -> Any:
 
 
 def read_minari(source: str | Path, info_keys: list[str]) -> Arrays:
-    """`source` is a local dataset's id, or its folder. Nothing is downloaded."""
+    """`source` is a local dataset's id, or the folder of its metadata. Nothing is downloaded."""
     minari = _minari()
-    try:
-        is_folder = isinstance(source, Path)
-        dataset = minari.MinariDataset(source) if is_folder else minari.load_dataset(source)
-        arrays, filled = Arrays(), 0
-        for episode in dataset.iterate_episodes():
-            rows = _rows_of(episode, info_keys)
-            if not arrays:
-                size = sum(x.nbytes // max(1, len(x)) for x in rows.values()) * dataset.total_steps
-                check_room(size, source)
-            _store(rows, arrays, slice(filled, filled + len(episode)), dataset.total_steps)
-            filled += len(episode)
-    except FileNotFoundError as error:
+    folder = (
+        source if isinstance(source, Path) else minari.storage.get_dataset_path(source) / "data"
+    )
+    if not folder.is_dir():
         raise InputError(
             f"There is no file, folder or local Minari dataset {source}. To fetch a published one, "
             f"run: minari download {source}"
-        ) from error
-    except InputError:
-        raise
-    except (OSError, ValueError, KeyError) as error:
-        raise InputError(f"Minari cannot read {source}: {error}") from error
+        )
+    try:
+        described = minari.dataset.minari_storage.MinariStorage.read_raw_metadata(folder)
+        if not {"observation_space", "action_space"} <= set(described):
+            raise ValueError(
+                "its metadata.json lacks the spaces, and Minari would run whatever code the file "
+                "names to find them"
+            )
+        return _read_episodes(minari.MinariDataset(folder), info_keys)
+    # Minari checks its files with assertions, and imports each storage format when it is needed.
+    except (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError) as error:
+        reason = str(error) or "its files are damaged"
+        raise InputError(f"Cannot read the Minari dataset {source}: {reason}") from error
+
+
+def _read_episodes(dataset: Any, info_keys: list[str]) -> Arrays:
+    arrays, filled, total = Arrays(), 0, dataset.total_steps
+    for episode in dataset.iterate_episodes():
+        place = slice(filled, filled := filled + len(episode))
+        if len(episode) and filled <= total:
+            rows = _rows_of(episode, info_keys)
+            if not arrays:
+                check_room(sum(x.nbytes // len(x) for x in rows.values()) * total, "it")
+            _store(rows, arrays, place, total)
+    if filled != total or not total:
+        raise ValueError(f"its episodes have {filled:,} steps, and its metadata counts {total:,}")
     return {name: x.astype(str) if x.dtype == object else x for name, x in arrays.items()}
 
 
 def _rows_of(episode: Any, info_keys: list[str]) -> Arrays:
-    rows = {"rewards": episode.rewards, "terminals": episode.terminations}
-    rows |= dict(_flat("actions", episode.actions))
-    rows["timeouts"] = np.append(episode.truncations[:-1], True)
-    for name, values in _flat("observations", episode.observations):
+    steps = len(episode)
+
+    def checked(name: str, value: Any, *lengths: int) -> Iterator[tuple[str, np.ndarray]]:
+        for inner, values in _flat(name, value):
+            if (length := len(values) if values.ndim else 0) not in lengths:
+                raise ValueError(
+                    f"episode {episode.id} has {steps} steps, so {inner} needs {lengths[0]} rows, "
+                    f"and it has {length}"
+                )
+            yield inner, values
+
+    rows = dict(checked("actions", episode.actions, steps))
+    for name, values in (
+        ("rewards", episode.rewards),
+        ("terminals", episode.terminations),
+        ("timeouts", episode.truncations),
+    ):
+        rows |= dict(checked(name, values, steps))
+    rows["timeouts"][-1] = rows["terminals"][-1] == 0
+    for name, values in checked("observations", episode.observations, steps + 1):
         rows |= {name: values[:-1], f"next_{name}": values[1:]}
-    for name, values in _flat("infos", episode.infos or {}):
-        if is_wanted_info(name, info_keys):  # Minari also keeps the info of the reset.
-            rows[name] = values[-len(episode) :]
-    return rows
+    wanted = {
+        k: x for k, x in (episode.infos or {}).items() if is_wanted_info(f"infos/{k}", info_keys)
+    }
+    # Minari also keeps the info of the reset.
+    return rows | {name: x[-steps:] for name, x in checked("infos", wanted, steps + 1, steps)}
 
 
 def _store(rows: Arrays, arrays: Arrays, place: slice, total: int) -> None:
@@ -119,6 +150,10 @@ def write_arrays(
 ) -> Path:
     minari, folder = _minari(), new_dataset_folder(dataset_id)
     space = _storable(observation_space)
+    # Minari keeps each observation once, so an episode cannot have a gap.
+    observed = [name for name in arrays if name.split("/")[0] == "observations"]
+    is_break = breaks((arrays[name], arrays[f"next_{name}"]) for name in observed)
+    arrays["timeouts"] |= is_break & ~arrays["terminals"]
     ends = np.flatnonzero(arrays["terminals"] | arrays["timeouts"]) + 1
     episodes = (
         _episode(minari, {name: x[start:end] for name, x in arrays.items()}, space, action_space)
