@@ -1,11 +1,13 @@
 """Environments as people write them. Name one as env.id=tests.odd_envs:Class."""
 
+import signal
 import threading
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector.utils import batch_space
 
 
 class Scripted(gym.Env):
@@ -63,13 +65,16 @@ class FixedAction(Scripted):
 
 
 class Handle(Scripted):
-    """Its info cannot be pickled, and its cost starts as an integer."""
+    """Neither its info nor its space can be pickled, and its cost starts as an integer."""
 
     def __init__(self):
         super().__init__(
             pay=lambda t: np.array([0.5]) if t % 2 else 1,
             tell=lambda t: {"lock": threading.Lock(), "cost": max(0, t - 1.01)},
         )
+        self.observation_space.describe = lambda: "a function, as MiniGrid's missions hold"
+        # A simulator that it started would inherit this, and could not be terminated.
+        assert signal.getsignal(signal.SIGTERM) != signal.SIG_IGN
 
 
 class Configured(Scripted):
@@ -255,6 +260,66 @@ class FinedWalk(Walk):
 
     def compute_reward(self, achieved, desired, info):
         return -float(achieved[0] != desired[0])
+
+
+class WordyWalk(Walk):
+    """Info says what happened in words, beside things that nobody could store."""
+
+    def tell(self):
+        event = "Bump_3!" if self.t == 3 else "bump 3"
+        return {"sim": {"event": event, "lock": threading.Lock(), "contact": None}}
+
+    def compute_reward(self, achieved, desired, info):
+        return -float(achieved[0] != desired[0]) - 10 * (info["sim"]["event"] == "Bump_3!")
+
+
+class InPlaceWalk(Walk):
+    def pay(self, shown, info):
+        return self.compute_reward(shown["achieved_goal"].copy(), shown["desired_goal"], info)
+
+    def compute_reward(self, achieved, desired, info):
+        achieved -= desired
+        return -float(achieved.item() != 0) - 10 * info.get("bump", False)
+
+
+class MaskedWalk(Walk):
+    """Only the last of its moves is legal."""
+
+    action_space = spaces.Discrete(50)
+
+    def reset(self, **options):
+        return super().reset(**options)[0], self.tell()
+
+    def step(self, action):
+        assert action == 49
+        return super().step(action)
+
+    def tell(self):
+        return {**super().tell(), "action_mask": np.arange(50) == 49}
+
+
+class Counters(gym.vector.VectorEnv):
+    """Counter i ends at i + 2 and restarts in the same step. It writes into the same arrays."""
+
+    metadata = {"autoreset_mode": gym.vector.AutoresetMode.SAME_STEP}
+    single_observation_space = spaces.Tuple([spaces.Box(0, 9, (1,)), spaces.Discrete(9)])
+    single_action_space = spaces.Discrete(2)
+
+    def __init__(self, num_envs, final="final_obs"):
+        self.num_envs, self.final, self.t = num_envs, final, np.zeros(num_envs, int)
+        self.observation_space = batch_space(self.single_observation_space, num_envs)
+        self.action_space = batch_space(self.single_action_space, num_envs)
+
+    def reset(self, *, seed=None, options=None):
+        self.t[:] = 0
+        return (self.t[:, None], self.t), {}
+
+    def step(self, actions):
+        self.t += 1
+        last, ended = self.t.copy(), self.t == np.arange(self.num_envs) + 2
+        self.t[ended] = 0
+        info = {self.final: (last[:, None], last), "success": ended, "wind": 0.5, 7: np.zeros(1)}
+        return (self.t[:, None], self.t), last[:, None], ended, np.zeros_like(ended), info
 
 
 class Reusing(gym.Env):

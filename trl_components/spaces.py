@@ -23,7 +23,8 @@ RECURRENT_STATE, HISTORY, IS_LOGGED = "recurrent_state", "history", ("collector"
 MASK = ("collector", "mask")
 STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
-_RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error"}
+_RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error", IS_INIT}
+OTHER_ACTIONS = " A wrapper in env.wrappers can turn them into one Box or one Discrete space."
 
 Path = tuple[Hashable, ...]
 
@@ -108,15 +109,17 @@ def _kind(
 
 def _keys(paths: list[Path], taken: set[str]) -> dict[Path, Key]:
     """A TensorDict key for each path that is not empty. No two are the same."""
-    names = list(dict.fromkeys(path[0] for path in paths if path))
+    names: dict[Hashable, list[Path]] = {}
+    for path in filter(None, paths):
+        names.setdefault(path[0], []).append(path[1:])
     kept = {name for name in names if isinstance(name, str) and name and name not in taken}
     used, keys = taken | kept, dict[Path, Key]()
-    for name in names:
+    for name, rests in names.items():
         text = str(name)
         while name not in kept and (text in used or not text):
             text = f"observed_{text}"
         used.add(text)
-        inner = _keys([path[1:] for path in paths if path[:1] == (name,)], set())
+        inner = _keys(rests, set())
         for rest, key in inner.items():
             keys[name, *rest] = (text, *((key,) if isinstance(key, str) else key))
         keys |= {} if inner else {(name,): text}
@@ -136,7 +139,9 @@ def as_space(space: Space) -> spaces.Space:
     if isinstance(spec, specs.Composite):
         while spec.ndim:  # The leading dimensions count environments.
             spec = spec[0]
-        return spaces.Dict([(key, as_space(x)) for key, x in spec.items() if x is not None])
+        # A collector provides `is_init` itself.
+        shown = [(key, x) for key, x in spec.items() if x is not None and key != IS_INIT]
+        return spaces.Dict([(key, as_space(x)) for key, x in shown])
     if isinstance(spec, specs.OneHot | specs.Binary):
         return spaces.MultiBinary(list(spec.shape))
     if isinstance(spec, specs.MultiCategorical):
@@ -169,7 +174,7 @@ def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
     """The finite float32 bounds of continuous actions."""
     box = as_action_space(space)
     if not isinstance(box, spaces.Box) or box.dtype.kind != "f":
-        fits = " Use the rainbow recipe." if isinstance(box, spaces.Discrete) else ""
+        fits = " Use the rainbow recipe." if isinstance(box, spaces.Discrete) else OTHER_ACTIONS
         raise InputError(f"This method needs continuous actions, and they are {box}.{fits}")
     low, high = (
         torch.as_tensor(x).to("cpu", torch.float32, copy=True) for x in (box.low, box.high)
@@ -187,7 +192,8 @@ def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
 def space_to_json(space: Any) -> dict[str, Any]:
     """Describe a space as plain data, for saved policies."""
     if isinstance(space, spaces.Dict):
-        return {"type": "dict", "items": [[_plain(k), space_to_json(v)] for k, v in space.items()]}
+        items = [[plain_key(key), space_to_json(inner)] for key, inner in space.items()]
+        return {"type": "dict", "items": items}
     if isinstance(space, spaces.Tuple):
         return {"type": "tuple", "items": [space_to_json(inner) for inner in space]}
     if isinstance(space, spaces.Discrete):
@@ -207,10 +213,10 @@ def space_to_json(space: Any) -> dict[str, Any]:
     }
 
 
-def _plain(key: Hashable) -> Hashable:
+def plain_key(key: Hashable) -> Hashable:
     """A key as it can be stored. One that is no number, text or tuple of those becomes text."""
     if isinstance(key, tuple):
-        return tuple(map(_plain, key))
+        return tuple(map(plain_key, key))
     return key if key is None or isinstance(key, str | int | float | np.generic) else str(key)
 
 

@@ -1,4 +1,4 @@
-"""Instructions as token ids."""
+"""Text as arrays: instructions as token ids, and other text as bytes."""
 
 import unicodedata
 from collections.abc import Callable, Iterable
@@ -9,6 +9,18 @@ import numpy as np
 from trl_components.errors import InputError
 
 PADDING, UNKNOWN = 0, 1
+UTF8, MAX_BYTES = ".utf8", 64
+"""The suffix of an entry that holds text letter for letter, and its length."""
+
+
+def text_as_bytes(text: str) -> np.ndarray | None:
+    """[MAX_BYTES], padded with zeros. None if it does not fit."""
+    encoded = text.encode().ljust(MAX_BYTES, b"\0")
+    return np.frombuffer(encoded, np.uint8).copy() if len(encoded) == MAX_BYTES else None
+
+
+def bytes_as_text(encoded: np.ndarray) -> str:
+    return encoded.tobytes().rstrip(b"\0").decode()
 
 
 class Vocabulary:

@@ -124,7 +124,31 @@ def test_rewards_that_need_info_get_the_stored_info():
         def compute_reward(self, achieved, desired, info):
             return super().compute_reward(achieved, desired, info) + info.get("is_success", 0)
 
-    assert info_keys_read(Costly()) == ["is_success"] and info_keys_read(PointGoal()) == []
+    step = Costly().reset(seed=0)
+    assert info_keys_read(Costly(), *step) == ["is_success"]
+    assert info_keys_read(PointGoal(), *step) == []
+
+
+@pytest.mark.filterwarnings("error:A step paid")
+def test_a_function_that_misses_a_rare_cost_in_batches_is_then_called_row_by_row():
+    def reward(achieved, desired, info):
+        return sparse(achieved, desired, None) - (info["cost"] if isinstance(info, dict) else 0)
+
+    def storage():
+        env = SimpleNamespace(compute_reward=reward)
+        return ReplayStorage(
+            700, hindsight=GoalHindsight(env, probability=1, ends_on_success=False)
+        )
+
+    buffer, crash = ReplayBuffer(storage()), walk(1, traj=1)
+    crash["next", "reward"] -= 10
+    buffer.extend(walk(600, goal=-1.0).set(("next", "info", "cost"), torch.zeros(600)))
+    buffer.extend(crash.set(("next", "info", "cost"), torch.tensor([10.0])))
+    resumed = storage()
+    resumed.load_state_dict(buffer.storage.state_dict())
+    for each in (buffer.storage, resumed):
+        each[list(range(600))]
+        assert outcomes(each[[600] * 4]) == {(1, -10, 0)}
 
 
 def test_a_function_that_is_wrong_on_batches_is_called_row_by_row():

@@ -1,5 +1,7 @@
 """What environments return, on its way into workspaces and replay."""
 
+import collections
+import enum
 import functools
 import operator
 
@@ -20,6 +22,7 @@ from trl_components.errors import InputError
 from trl_components.runs.saving import save_policy
 
 BYTES = spaces.Box(0, 255, (4, 4, 3), np.uint8)
+FOUR = spaces.Discrete(4)
 MODES = list(gym.vector.AutoresetMode)
 
 
@@ -86,6 +89,62 @@ def test_an_info_entry_that_starts_as_an_integer_keeps_its_later_fractions():
     assert replay[:]["next", "info", "cost"].tolist() == pytest.approx([0, 0.99, 1.99])
 
 
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"observe": lambda t: np.array([0, 2**24 + 1])}, "float32 rounds"),
+        (
+            {"space": spaces.Box(0, 2e9, (), np.float64), "observe": lambda t: 1.7e9 * (t == 5)},
+            "float32 rounds",
+        ),
+        ({"tell": lambda t: {"success": 0.2}}, r"info\['success'\] is a number other than 0 or 1"),
+        (
+            {"space": spaces.Dict(action_mask=spaces.MultiBinary([2, 2])), "actions": FOUR},
+            r"shape \(2, 2\), does not mask actions.*\(4,\)",
+        ),
+        (
+            {
+                "space": spaces.Dict(a=spaces.Dict(action_mask=spaces.MultiBinary(4))),
+                "actions": FOUR,
+            },
+            "'a.action_mask'.*does not mask actions",
+        ),
+    ],
+)
+def test_what_is_stored_with_a_loss_or_not_used_gets_a_warning(options, message):
+    with pytest.warns(match=message):
+        GymCollector(Scripted(**options), frames_per_batch=5).collect()
+
+
+def test_a_native_vector_environment_is_read_row_by_row():
+    collector = GymCollector(odd_envs.Counters(3), frames_per_batch=12, info_keys=["wind"])
+    steps, following = collector.collect(), [[1, 2, 1, 2], [1, 2, 3, 1], [1, 2, 3, 4]]
+    assert steps["next", "1"].tolist() == (steps["1"] + 1).tolist() == following
+    assert steps["next", "0"][..., 0].tolist() == steps["next", "reward"][..., 0].tolist()
+    assert (steps["next", "info", "wind"] == 0.5).all()
+    assert [x.success for x in collector.pop_episodes()] == [True] * 4
+    with pytest.raises(InputError, match="'final_obs'. It has .'final_observation'"):
+        GymCollector(odd_envs.Counters(3, "final_observation"), frames_per_batch=12).collect()
+
+
+def test_the_last_observation_outlives_a_reset_in_the_same_step_in_any_kind_of_dict():
+    def make():
+        env = Reusing(spaces.Dict(a=spaces.Box(0, 1, (2,))))
+        env.held = collections.OrderedDict(env.held)
+        return gym.wrappers.TransformReward(env, np.sum)
+
+    plain, same_step = (
+        GymCollector(source, frames_per_batch=3).collect()["next", "a"]
+        for source in (make, gym.vector.SyncVectorEnv([make], autoreset_mode="SameStep"))
+    )
+    assert torch.equal(plain, same_step)
+
+
+def test_an_entry_named_is_init_is_the_environments_own(tmp_path):
+    space = spaces.Dict(is_init=spaces.Box(2, 3, (1,)))
+    check_round_trip(space, Reusing(space), tmp_path)
+
+
 DTYPES = [np.float16, np.float32, np.float64, np.int8, np.uint8, np.int32, np.int64, bool]
 NAMES = [
     "reward",
@@ -93,6 +152,11 @@ NAMES = [
     "next",
     "done",
     "info",
+    "is_init",
+    "previous_action",
+    (0, "a"),
+    np.int64(2),
+    enum.Enum("Side", "LEFT").LEFT,
     "observed_reward",
     "a.b",
     "keys",

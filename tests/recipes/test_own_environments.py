@@ -7,7 +7,15 @@ import torch
 import yaml
 
 from tests import odd_envs
-from tests.helpers import arguments, assert_same_run, metrics, refusal, train
+from tests.helpers import (
+    arguments,
+    assert_same,
+    assert_same_run,
+    metrics,
+    newest_checkpoint,
+    refusal,
+    train,
+)
 from trl_components import cli, load_policy, modules, objectives
 from trl_components.collectors import GymCollector, evaluate
 
@@ -104,6 +112,19 @@ def test_an_environment_that_opens_once_trains_as_a_single_instance(tmp_path, ca
     assert "Return 7.00" in capsys.readouterr().out and not odd_envs.Arm.is_open
 
 
+def test_a_single_instance_keeps_its_normalisers_while_evaluation_opens_another_kind(tmp_path):
+    settings = f"{ODD}Scripted env.single_instance=true"
+    settings += " env.wrappers=[gymnasium.wrappers:NormalizeReward]"
+    for name, more in (("turns", "eval.every=30 eval.env.wrappers=[]"), ("alone", "")):
+        train("sac", tmp_path / name, f"{settings} {more}")
+    turns, alone = (newest_checkpoint(tmp_path / x)["parts"]["replay"] for x in ("turns", "alone"))
+    assert_same(turns, alone)
+
+
+def test_a_file_in_place_of_a_module_gets_the_right_spelling(tmp_path, capsys):
+    assert "sims.arm:Arm" in refusal(capsys, arguments("sac", tmp_path, "env.id=./sims/arm.py:Arm"))
+
+
 def test_evaluation_takes_turns_with_training_in_a_shared_simulator(tmp_path):
     settings = "env.single_instance=true eval.episodes=10 eval.every=30 log.every=10"
     train("sac", tmp_path, f"{ODD}OneWorld {settings}")
@@ -141,6 +162,15 @@ def test_the_target_does_not_bootstrap_from_an_illegal_move():
 
     only_it = torch.nn.functional.one_hot(favourite, 3)
     assert error(only_it) == error(torch.ones(5, 3)) != error(1 - only_it)
+    assert error(torch.zeros(5, 3)) == error(only_it)
+
+
+def test_an_entry_of_another_shape_masks_nothing():
+    space = gym.spaces.Dict(action_mask=gym.spaces.Discrete(2))
+    network, rows = modules.RainbowNetwork(space, gym.spaces.Discrete(3)), 1 - torch.eye(3).long()
+    for row in rows:  # As many observations as actions.
+        batch = {"action_mask": row}
+        assert torch.equal(network.choose(batch), network.q_values(batch).argmax(-1))
 
 
 def test_wrappers_hold_in_training_and_evaluation_unless_that_has_its_own(tmp_path):

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from gymnasium import spaces
 
-from tests.helpers import arguments, refusal, train
-from trl_components import assembly
+from tests.helpers import arguments, box, refusal, train
+from trl_components import assembly, modules
 from trl_components.collectors import GymCollector
 from trl_components.settings import GoalSACSettings
 from trl_components.settings.loading import load_settings
@@ -22,7 +23,9 @@ def relabelled(env_id, steps=10, **settings):
 
 
 @pytest.mark.filterwarnings("error:A step paid")
-@pytest.mark.parametrize("name", ["Walk", "NestedWalk", "BatchWalk", "FinedWalk"])
+@pytest.mark.parametrize(
+    "name", [f"{x}Walk" for x in ("", "Nested", "Batch", "Fined", "Wordy", "InPlace", "Masked")]
+)
 def test_a_relabelled_bump_keeps_its_cost(name):
     keep = {"her.keep_reward_difference": name == "FinedWalk"}
     batch = relabelled(f"tests.odd_envs:{name}", **keep)[1]
@@ -53,6 +56,16 @@ def test_goals_with_parts_are_refused_with_the_reason_and_train_without_hindsigh
     assert "have parts" in refusal(capsys, arguments("goal_sac", tmp_path, kitchen))
     short = "her.strategy=none total_steps=20 warmup_steps=10"
     assert train("goal_sac", tmp_path, f"{kitchen} {short}")["updates"] == 10
+
+
+def test_goals_of_two_shapes_are_refused_for_hindsight_and_normalised_apart(monkeypatch):
+    space = spaces.Dict(achieved_goal=box(1), desired_goal=box(2))
+    monkeypatch.setattr("tests.odd_envs.Walk.observation_space", space)
+    with pytest.raises(ValueError, match=r"shapes differ: \(1,\) and \(2,\)"):
+        relabelled("tests.odd_envs:Walk")
+    normalizer = modules.ObservationNormalizer(space)
+    normalizer.update({"achieved_goal": torch.ones(4, 1), "desired_goal": torch.full((4, 2), 7.0)})
+    assert normalizer("desired_goal", torch.full((2,), 7.0)).tolist() == [0, 0]
 
 
 def test_hindsight_teaches_rainbow_to_flip_bits(tmp_path):

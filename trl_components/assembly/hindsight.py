@@ -3,12 +3,17 @@
 import dataclasses
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium import spaces
 
 from trl_components.assembly.envs import env_maker, env_spaces
 from trl_components.assembly.networks import build_vocabulary, text_key
+from trl_components.collectors import GymCollector
 from trl_components.data import GoalHindsight, InstructionHindsight
 from trl_components.data.goal_rules import GOAL_KEYS, info_keys_read
+from trl_components.envs.make import own_copy
+from trl_components.envs.played import checked_spaces
 from trl_components.errors import InputError, brief
 from trl_components.modules import Encoder
 from trl_components.modules.encoders import token_count
@@ -19,6 +24,7 @@ from trl_components.settings import (
     TD3Settings,
 )
 from trl_components.spaces import INSTRUCTION, observation_entries
+from trl_components.text import Vocabulary
 from trl_components.training import InstructionLearner
 
 
@@ -32,16 +38,22 @@ def build_her(
     if cfg.env.native_vector:
         raise InputError("HER asks a single environment for rewards, so it takes no native_vector.")
     env = env_maker(cfg)()
-    entries = getattr(env.observation_space, "spaces", ())
-    if not all(key in entries for key in GOAL_KEYS):
+    space = checked_spaces(env)[0]
+    if not (isinstance(space, spaces.Dict) and set(GOAL_KEYS) <= space.keys()):
         raise InputError(
             f"HER needs achieved_goal and desired_goal in the observation, and {cfg.env.id} has "
-            f"{env.observation_space}. Use the sac recipe, or language_sac for instructions."
+            f"{space}. Use the sac recipe, or language_sac for instructions."
         )
-    if any(entries[key].shape is None for key in GOAL_KEYS):  # type: ignore[call-overload]
+    achieved, desired = (space[key] for key in GOAL_KEYS)
+    if achieved.shape is None or desired.shape is None:
         raise InputError(
             f"HER needs each goal to be one array, and the goals of {cfg.env.id} have parts: "
-            f"{brief(entries['desired_goal'])}. Set her.strategy=none to train without it."  # type: ignore[call-overload]
+            f"{brief(desired)}. Set her.strategy=none to train without it."
+        )
+    if achieved.shape != desired.shape:
+        raise InputError(
+            f"HER makes an achieved goal the desired one, and their shapes differ: "
+            f"{achieved.shape} and {desired.shape}."
         )
     hindsight = GoalHindsight(
         env,
@@ -50,7 +62,22 @@ def build_her(
         ends_on_success=her.ends_on_success,
         keep_reward_difference=her.keep_reward_difference,
     )
-    return hindsight, [f"{key}?" for key in sorted({*her.info_keys, *info_keys_read(env)})]
+    read = info_keys_read(env, *_first_step(env))
+    return hindsight, [f"{key}?" for key in sorted({*her.info_keys, *read})]
+
+
+class _Recording(gym.Wrapper):
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.latest = own_copy(result)
+        return result
+
+
+def _first_step(env: gym.Env) -> tuple[Any, dict[str, Any]]:
+    """The raw observation and info. A collector plays it, so it is checked and its move legal."""
+    recording, words = _Recording(env), Vocabulary(max_length=1_000, max_words=1_000_000)
+    GymCollector(recording, frames_per_batch=1, seed=0, vocabulary=words).collect()
+    return recording.latest[0], recording.latest[-1]
 
 
 def build_instruction_hindsight(

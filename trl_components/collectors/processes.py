@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import cloudpickle
 import gymnasium as gym
 from gymnasium.vector.utils import CloudpickleWrapper
 
@@ -70,9 +71,10 @@ def _serve(
     pipe: Connection, factory: Callable[[], gym.Env], index: int, count: int, wanted: Wanted
 ) -> None:
     # Ctrl-C and schedulers signal every process of a job. The parent needs its workers until it
-    # has saved, and they end when its pipe closes.
+    # has saved, and they end when its pipe closes. SIG_IGN would be inherited by a simulator that
+    # the environment starts, which its `close` could then not terminate.
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        signal.signal(number, lambda *_: None)
     env, said = None, list[str]()
     warnings.showwarning = lambda message, *_, **__: said.append(str(message))
     with contextlib.suppress(EOFError, ConnectionError):
@@ -83,7 +85,8 @@ def _serve(
                 answer: tuple = getattr(env, method)(*arguments), None, said
             except Exception as error:
                 answer = None, _sendable(error), said
-            pipe.send(answer)
+            # A space may hold a function, as MiniGrid's missions do.
+            pipe.send_bytes((cloudpickle if method == "description" else pickle).dumps(answer))
             said.clear()
     if env is not None:
         env.close()

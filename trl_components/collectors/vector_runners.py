@@ -2,19 +2,21 @@
 
 import contextlib
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
+from torch import Tensor
 
 from trl_components.collectors.runners import Runner
 from trl_components.envs.edge import Arrays, Edge, Wanted
 from trl_components.envs.make import own_copy
 from trl_components.envs.normalizers import Normalizers, Statistics
 from trl_components.envs.played import Advance
-from trl_components.errors import InputError
+from trl_components.errors import InputError, brief
 from trl_components.seeding import derive_seed
 
 
@@ -46,8 +48,48 @@ class VectorRunner(Runner):
             self._may_lose_last = False
 
     def _started(self, result: tuple, chosen: np.ndarray) -> dict[int, Arrays]:
-        rows = list(iterate(self._env.observation_space, result[0]))
-        return {i: self._edge.start((rows[i], _info_of(result[1], i))) for i in chosen.tolist()}
+        rows = self._rows(result[0])
+        return {i: self._edge.start((rows[i], self._info(result[1], i))) for i in chosen.tolist()}
+
+    def _rows(self, batched: object) -> list[Any]:
+        """Each environment's observation."""
+        try:
+            rows = list(iterate(self._env.observation_space, batched))
+        except (KeyError, IndexError, TypeError, ValueError):
+            rows = []
+        if len(rows) != self.count:
+            raise InputError(
+                f"The observations should be {self.count} of {brief(self.observation_space)}, "
+                f"stacked along a first axis, and they are {brief(batched)}."
+            )
+        return rows
+
+    def _info(self, infos: Mapping[Any, Any], index: int) -> dict[Any, Any]:
+        """One environment's part. An entry that has no row for each is the same for all."""
+
+        def part(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return self._info(value, index)
+            return value[index] if _length(value) == self.count else value
+
+        return {
+            key: part(value)
+            for key, value in infos.items()
+            if not (isinstance(key, str) and key.startswith("_"))
+            and (f"_{key}" not in infos or infos[f"_{key}"][index])
+        }
+
+    def _last(self, infos: Mapping[str, Any], index: int) -> tuple[Any, dict[Any, Any]]:
+        """The observation and the info that SAME_STEP autoreset has put aside."""
+        if (final := infos.get("final_obs")) is None:
+            raise InputError(
+                "With SAME_STEP autoreset, info must hold an episode's last observation as "
+                f"'final_obs'. It has {list(infos)}."
+            )
+        is_batched = isinstance(final, Mapping | tuple)
+        # Without a "final_info", the step's own info is all that tells of the episode's end.
+        info = self._info(infos, index)
+        return (self._rows(final) if is_batched else final)[index], info.get("final_info", info)
 
     def reset(self, seed: int) -> None:
         result = self._env.reset(seed=derive_seed(seed))
@@ -57,21 +99,20 @@ class VectorRunner(Runner):
 
     def step(self, actions: np.ndarray) -> list[Advance | None]:
         batched, rewards, terminated, truncated, infos = self._env.step(actions.copy())
-        done, tap = np.logical_or(terminated, truncated).reshape(-1), self._normalizers.tap
+        for name, x in (("rewards", rewards), ("terminated", terminated), ("truncated", truncated)):
+            if _length(x) != self.count:
+                raise InputError(f"{name} should have {self.count} values, and is {brief(x)}.")
+        done, tap = np.logical_or(np.ravel(terminated), np.ravel(truncated)), self._normalizers.tap
         outcomes, before, self.observations = [], self.observations, []
-        for i, raw in enumerate(iterate(self._env.observation_space, batched)):
-            info = _info_of(infos, i)
-            last = raw, info
-            if done[i] and self._mode == AutoresetMode.SAME_STEP:
-                last = info["final_obs"], info.get("final_info", {})
-            outcome = None
+        for i, raw in enumerate(self._rows(batched)):
+            info, outcome = self._info(infos, i), None
+            was_reset = done[i] and self._mode == AutoresetMode.SAME_STEP
+            last = self._last(infos, i) if was_reset else (raw, info)
             if not self._resetting[i]:
                 outcome = self._edge.outcome(
                     (last[0], rewards[i], terminated[i], truncated[i], last[1])
                 )
-            goes_on = outcome is not None and not (
-                done[i] and self._mode == AutoresetMode.SAME_STEP
-            )
+            goes_on = outcome is not None and not was_reset
             self.observations.append(
                 outcome.following if outcome and goes_on else self._edge.start((raw, info))
             )
@@ -86,7 +127,7 @@ class VectorRunner(Runner):
             self._resetting = done
         return [
             x
-            and Advance(x, x.reward if tap is None else float(tap.reward[i]), self.observations[i])
+            and Advance(x, x.reward if tap is None else tap.reward[i].item(), self.observations[i])
             for i, x in enumerate(outcomes)
         ]
 
@@ -142,12 +183,8 @@ def _check_last(before: Arrays, last: Arrays, first: Arrays) -> None:
         )
 
 
-def _info_of(infos: dict[str, Any], index: int) -> dict[str, Any]:
-    """One environment's part of a vector environment's info."""
-    return {
-        key: _info_of(value, index) if isinstance(value, dict) else value[index]
-        for key, value in infos.items()
-        if not key.startswith("_")
-        and isinstance(value, dict | np.ndarray | list | tuple)
-        and (f"_{key}" not in infos or infos[f"_{key}"][index])
-    }
+def _length(value: object) -> int | None:
+    """Along the first axis, if it has one."""
+    if isinstance(value, np.ndarray | Tensor):
+        return len(value) if value.ndim else None
+    return len(value) if isinstance(value, list | tuple) else None

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 import gymnasium as gym
@@ -22,12 +23,22 @@ class RowFunction:
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self._vectorised, self._rows_to_check = function, True, 512
+        self._function, self._rows_to_check = function, 512
+        self.is_vectorised = True
 
     def __call__(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
-        together = self._together(achieved, desired, infos) if self._vectorised else None
+        together = self._together(achieved, desired, infos)
         if together is not None and self._rows_to_check <= 0:
             return together
+        return self._compared(together, achieved, desired, infos)
+
+    def checked(self, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray) -> np.ndarray:
+        """For rows that look wrong. A batch may be misread only on rare steps, such as a crash."""
+        return self._compared(self._together(achieved, desired, infos), achieved, desired, infos)
+
+    def _compared(
+        self, together: np.ndarray | None, achieved: np.ndarray, desired: np.ndarray, infos: Any
+    ) -> np.ndarray:
         try:
             rows = [
                 call_on_one(self._function, *row)
@@ -38,26 +49,28 @@ class RowFunction:
                 f"The environment reads info[{error}] to judge a goal. Add it to info_keys."
             ) from error
         apart = np.array(rows, np.float32).reshape(len(achieved))
-        self._vectorised = together is not None and np.allclose(together, apart, atol=1e-5)
+        self.is_vectorised = together is not None and np.allclose(together, apart, atol=1e-5)
         self._rows_to_check -= len(achieved) - 1  # A single row proves nothing.
         # Once checked, `together`: a resumed run checks again, and must round as before.
-        return together if together is not None and self._vectorised else apart
+        return together if together is not None and self.is_vectorised else apart
 
     def _together(self, achieved: np.ndarray, desired: np.ndarray, infos: Any) -> np.ndarray | None:
+        if not self.is_vectorised:
+            return None
         try:
-            return np.array(self._function(achieved, desired, infos), np.float32).reshape(
-                len(infos)
-            )
+            # Copies here and below, since a function may work in place: `achieved -= desired`.
+            values = self._function(achieved.copy(), desired.copy(), infos)
+            return np.array(values, np.float32).reshape(len(infos))
         except _WRONG_SHAPE:
             return None
 
 
 def call_on_one(function: Callable[..., Any], achieved: Any, desired: Any, info: dict) -> float:
     try:
-        return float(np.asarray(function(achieved, desired, info)).item())
+        return float(np.asarray(function(copy(achieved), copy(desired), info)).item())
     except _WRONG_SHAPE as error:
         try:
-            batch = np.asarray(achieved)[None], np.asarray(desired)[None], np.array([info])
+            batch = np.array([achieved]), np.array([desired]), np.array([info])
             return float(np.asarray(function(*batch)).item())
         except _WRONG_SHAPE:
             raise error from None
@@ -96,11 +109,8 @@ def success_method(env: Any) -> Callable[..., Any] | None:
     return found and (lambda achieved, desired, _: found(achieved, desired))
 
 
-def info_keys_read(env: gym.Env) -> list[str]:
-    """The entries of info that judging a goal asks for. It plays one step of `env`."""
-    env.reset(seed=0)
-    env.action_space.seed(0)
-    observation, *_, info = env.step(env.action_space.sample())
+def info_keys_read(env: gym.Env, observation: Any, info: dict[str, Any]) -> list[str]:
+    """The entries of info that judging the goal of a step asks for."""
     spy = _Spy(info)
     for name in ("compute_reward", "compute_terminated"):
         if (method := goal_method(env, name)) is not None:

@@ -11,6 +11,7 @@ from trl_components.data.columns import REWARD, TERMINATED, Columns
 from trl_components.data.goal_rules import RowFunction, goal_method, success_method
 from trl_components.data.hindsight import Hindsight, Relabeled
 from trl_components.errors import InputError, check_choice
+from trl_components.text import UTF8, bytes_as_text
 
 _ACHIEVED, _DESIRED = ("next", "achieved_goal"), ("desired_goal",)
 
@@ -67,7 +68,7 @@ class GoalHindsight(Hindsight):
         (achieved, desired), infos = self._goals(stored, slots), _infos(stored, slots)
         self._try_terminated(achieved, desired, infos)
         if not (self._keeps_difference or self._has_warned):
-            self._check_rewards(stored, slots, self._reward(achieved, desired, infos))
+            self._check_rewards(_host(stored, REWARD, slots).reshape(-1), achieved, desired, infos)
         if self._terminated or self._setting is False or self._seen["went_on"]:
             return
         ended = _host(stored, TERMINATED, slots).reshape(-1)
@@ -98,9 +99,13 @@ class GoalHindsight(Hindsight):
                 self._terminated = None
             self._has_tried_terminated = True
 
-    def _check_rewards(self, stored: Columns, slots: np.ndarray, computed: np.ndarray) -> None:
-        paid = _host(stored, REWARD, slots).reshape(-1)
-        if (odd := np.flatnonzero(np.abs(paid - computed) > 1e-3 * (1 + np.abs(paid)))).size:
+    def _check_rewards(self, paid: np.ndarray, *steps: np.ndarray) -> None:
+        def differing(computed: np.ndarray) -> np.ndarray:
+            return np.flatnonzero(np.abs(paid - computed) > 1e-3 * (1 + np.abs(paid)))
+
+        if not differing(self._reward(*steps)).size:
+            return
+        if (odd := differing(computed := self._reward.checked(*steps))).size:
             self._has_warned = True
             warnings.warn(
                 f"A step paid {paid[odd[0]]:.4g}, and compute_reward gives {computed[odd[0]]:.4g} "
@@ -157,10 +162,11 @@ class GoalHindsight(Hindsight):
         return self._reward(achieved, desired, infos) == self._reward(desired, desired, infos)
 
     def state_dict(self) -> dict[str, Any]:
-        return dict(self._seen)
+        return {**self._seen, "is_vectorised": self._reward.is_vectorised}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._seen = dict(state)
+        self._seen = {name: state[name] for name in self._seen}
+        self._reward.is_vectorised = state.get("is_vectorised", True)
 
 
 def _host(stored: Columns, path: tuple[str, ...], slots: np.ndarray) -> np.ndarray:
@@ -181,5 +187,6 @@ def _infos(stored: Columns, slots: np.ndarray) -> np.ndarray:
             place = infos[row]
             for group in groups:
                 place = place.setdefault(group, {})
-            place[name] = values[row]
+            is_text = name.endswith(UTF8)
+            place[name.removesuffix(UTF8)] = bytes_as_text(values[row]) if is_text else values[row]
     return np.array(infos)

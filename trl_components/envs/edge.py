@@ -16,7 +16,8 @@ import torch
 from gymnasium import spaces
 
 from trl_components.errors import InputError, brief
-from trl_components.spaces import ACTION_MASK, Entry, mask_entry, observation_entries
+from trl_components.spaces import ACTION_MASK, Entry, mask_entry, observation_entries, plain_key
+from trl_components.text import MAX_BYTES, UTF8, text_as_bytes
 
 Arrays = list[Any]
 """One observation: an array, or a string, for each entry."""
@@ -61,11 +62,8 @@ class Edge:
         self._containers = list(_containers(observation_space, ()))
         self._mask: Entry | None = None
         self._has_started = False
-        shape = (action_space.n,) if isinstance(action_space, spaces.Discrete) else None
-        places = [
-            i for i, x in enumerate(self._own) if (x.key, x.space.shape) == (ACTION_MASK, shape)
-        ]
-        self._mask_place = places[0] if places and shape else None
+        self._mask_place = _mask_place(self._own, action_space)
+        self._finer = [entry for entry in self._own if _is_finer_than_float32(entry)]
 
     @property
     def entries(self) -> list[Entry]:
@@ -82,7 +80,9 @@ class Edge:
             is_free = all(entry.key != ACTION_MASK for entry in self._own)
             if ACTION_MASK in info and is_free and isinstance(self._action_space, spaces.Discrete):
                 self._mask, self._mask_place = mask_entry(self._action_space), len(self._own)
-        return self._observed(observation, info, False)
+        arrays = self._observed(observation, info, False)
+        self._check_rounding(observation)
+        return arrays
 
     def outcome(self, result: Any) -> Outcome:
         """What `step` returned."""
@@ -101,9 +101,11 @@ class Edge:
         if type(info) is not dict and not isinstance(info, Mapping):
             raise InputError(f"step's info must be a dict, and it is {brief(info)}.")
         is_over, wanted = terminated or truncated, self._wanted
-        key = wanted.terminal_key
+        key, following = wanted.terminal_key, self._observed(observation, info, is_over)
+        if is_over:
+            self._check_rounding(observation)
         return Outcome(
-            self._observed(observation, info, is_over),
+            following,
             reward,
             terminated,
             truncated,
@@ -132,10 +134,16 @@ class Edge:
             raise InputError("action_mask allows no action, and the episode has not ended.")
         return arrays
 
+    def _check_rounding(self, observation: object) -> None:
+        """Only at an episode's ends, since it costs more than all the rest of a step's checks."""
+        for entry in self._finer:
+            values = np.asarray(_numbers(_at(observation, entry.path)))
+            if (np.abs(values[np.isfinite(values)]) > _EXACT_IN_FLOAT32).any():
+                _warn_of_rounding(entry)
+
     def _check_container(self, observation: Any, path: tuple, names: list) -> None:
         try:
-            for name in path:
-                observation = observation[name]
+            observation = _at(observation, path)
             size = len(observation)
         except (KeyError, IndexError, TypeError):
             raise InputError(
@@ -155,13 +163,40 @@ class Edge:
         chosen: Info = {}
         for key, need in self._wanted.info_keys.items():
             if info.get(key) is not None:
-                chosen.update(_copied((key,), info[key], need == OPTIONAL))
+                chosen.update((_optional if need == OPTIONAL else _copied)((key,), info[key]))
             elif need == REQUIRED:
                 raise InputError(f"The environment's info has no {key!r}. It has {list(info)}.")
         for key, default in self._wanted.info_defaults.items():
             value = info.get(key)
             chosen[key,] = _like(default, default if value is None else value, key)
         return chosen
+
+
+def _mask_place(entries: list[Entry], actions: spaces.Space | None) -> int | None:
+    """Which of an observation's entries is the mask of its actions, if any."""
+    if not isinstance(actions, spaces.Discrete):
+        return None
+    named = {i: entry for i, entry in enumerate(entries) if ACTION_MASK in entry.path}
+    for place, entry in named.items():
+        if entry.key == ACTION_MASK and entry.space.shape == (actions.n,):
+            return place
+    for entry in named.values():
+        warnings.warn(
+            f"The observation entry {entry.name!r}, of shape {entry.space.shape}, does not mask "
+            f"actions. A mask is at the top of the observation or of info, with shape "
+            f"({actions.n},).",
+            stacklevel=1,
+        )
+    return None
+
+
+def _at(observation: Any, path: tuple) -> Any:
+    for name in path:
+        try:
+            observation = observation[name]
+        except KeyError:  # A saved policy knows a key such as an Enum only by its text.
+            observation = {plain_key(key): x for key, x in observation.items()}[name]
+    return observation
 
 
 def _place(path: tuple) -> str:
@@ -177,28 +212,38 @@ def _containers(space: spaces.Space, path: tuple) -> Iterator[tuple[tuple, list]
 
 
 def _reader(entry: Entry) -> Callable[[Any], Any]:
-    path, shape, dtype, declared = entry.path, entry.space.shape, entry.dtype, entry.space.dtype
+    path, shape, dtype = entry.path, entry.space.shape, entry.dtype
     # Nothing can be wrong with an array of such a dtype, so it needs no further checks.
-    is_safe = entry.kind == "image" or (entry.kind == "vector" and _fits_float32(declared))
+    codes = {"image": "?B", "vector": "?bBhHefd"}.get(entry.kind, "")
+    is_category = entry.kind == "category"
+    classes = range(entry.space.start, entry.space.start + entry.space.n) if is_category else ()
 
     def read(observation: Any) -> Any:
         try:
-            for name in path:
-                observation = observation[name]
+            value = _at(observation, path) if path else observation
         except (KeyError, IndexError, TypeError):
             raise InputError(
                 f"The observation has no entry {entry.name!r}, which its space has."
             ) from None
-        is_usual = is_safe and type(observation) is np.ndarray and observation.dtype == declared
-        if is_usual and observation.shape == shape:
-            return observation.astype(dtype)
-        return convert(entry, observation)
+        if type(value) is np.ndarray and value.dtype.char in codes and value.shape == shape:
+            return value.astype(dtype)
+        if type(value) in (int, np.int64) and int(value) in classes:
+            return np.array(value, dtype)
+        return convert(entry, value)
 
     return read
 
 
-def _fits_float32(dtype: np.dtype) -> bool:
-    return dtype.kind == "f" or dtype.itemsize <= 2
+def _is_finer_than_float32(entry: Entry) -> bool:
+    return entry.kind == "vector" and entry.space.dtype == np.float64
+
+
+def _warn_of_rounding(entry: Entry) -> None:
+    warnings.warn(
+        f"The observation entry {entry.name!r} has numbers beyond {_EXACT_IN_FLOAT32:,}, where "
+        "float32 rounds by whole units. If small differences matter, subtract an offset.",
+        stacklevel=1,
+    )
 
 
 def convert(entry: Entry, value: object) -> Any:
@@ -222,12 +267,8 @@ def convert(entry: Entry, value: object) -> Any:
     with np.errstate(invalid="ignore", over="ignore"):
         stored: np.ndarray = array.astype(entry.dtype)
     if entry.kind in ("vector", "info_mask"):
-        if not _fits_float32(array.dtype) and (stored.astype(array.dtype) != array).any():
-            warnings.warn(
-                f"The observation entry {entry.name!r} has whole numbers beyond "
-                f"{_EXACT_IN_FLOAT32:,}, which float32 rounds.",
-                stacklevel=1,
-            )
+        if array.dtype.kind != "f" and (stored != array).any():
+            _warn_of_rounding(entry)
         return stored
     if entry.kind == "tokens" and entry.space.dtype.kind == "f":
         if (stored != array).any():
@@ -283,6 +324,8 @@ def flag(what: str, value: object) -> bool:
     array = _numbers(value)
     if array is None or array.size != 1 or np.isnan(array.item()):
         raise InputError(f"{what} must be true or false, and it is {brief(value)}.")
+    if array.item() not in (0, 1):
+        warnings.warn(f"{what} is a number other than 0 or 1. It counts as true.", stacklevel=1)
     return bool(array.item())
 
 
@@ -291,18 +334,40 @@ def _success(info: Mapping[str, Any]) -> bool | None:
     return None if info.get(key) is None else flag(f"info[{key!r}]", info[key])
 
 
-def _copied(path: tuple[str, ...], value: object, is_optional: bool) -> Iterator[tuple[tuple, Any]]:
-    """An optional entry comes with a flag, as Gymnasium's vector environments mark theirs."""
+def _copied(path: tuple[str, ...], value: object) -> Iterator[tuple[tuple, Any]]:
     if isinstance(value, Mapping):
         for name, inner in value.items():
-            yield from _copied((*path, str(name)), inner, is_optional)
+            yield from _copied((*path, str(name)), inner)
         return
     array = None if isinstance(value, str) else _numbers(value)
     if array is None and not isinstance(value, str):
         raise InputError(f"info[{'.'.join(path)!r}] must be numbers or text: {brief(value)}.")
     yield path, value if array is None else array.copy()
-    if is_optional:
-        yield (*path[:-1], f"_{path[-1]}"), np.True_
+
+
+def _optional(path: tuple[str, ...], value: object) -> Iterator[tuple[tuple, Any]]:
+    """Each part comes with a flag, as Gymnasium's vector environments mark theirs.
+
+    It is stored to be given back to the environment, so text is kept letter for letter.
+    """
+    if isinstance(value, Mapping):
+        for name, inner in value.items():
+            yield from () if inner is None else _optional((*path, str(name)), inner)
+        return
+    name, array = (
+        (path[-1] + UTF8, text_as_bytes(value))
+        if isinstance(value, str)
+        else (path[-1], _numbers(value))
+    )
+    if array is None:
+        warnings.warn(
+            f"info[{'.'.join(path)!r}] is left out of replay, which holds numbers, and text of up "
+            f"to {MAX_BYTES} bytes.",
+            stacklevel=1,
+        )
+        return
+    yield (*path[:-1], name), array.copy()
+    yield (*path[:-1], f"_{name}"), np.True_
 
 
 def _like(default: object, value: object, key: str) -> object:

@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from torch.utils._pytree import tree_map_only
 
 from trl_components.envs.games import ATARI_DEFAULTS, FreshMinAtar, prepare_atari
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
@@ -83,15 +84,14 @@ def wrapped(
 
 def own_copy(value: Any) -> Any:
     """New dicts, lists and arrays. Any other object, such as a connection, is passed as it is."""
-    if isinstance(value, np.ndarray):
-        return value.copy()
-    if type(value) in (list, tuple):
-        return type(value)(map(own_copy, value))
-    return {name: own_copy(x) for name, x in value.items()} if type(value) is dict else value
+    return tree_map_only(np.ndarray, np.copy, value)
 
 
 def _named(env_id: str) -> Any:
     module, _, name = env_id.rpartition(":")
+    if module.endswith(".py") or "/" in module:
+        dotted = module.removesuffix(".py").strip("./").replace("/", ".")
+        raise InputError(f"An environment is named by its module, not its file: {dotted}:{name}.")
     return getattr(importlib.import_module(module), name, None) if module else None
 
 

@@ -33,6 +33,15 @@ class Normalizers:
     """Those around one environment, which may be a vector environment."""
 
     def __init__(self, env: gym.Env | VectorEnv) -> None:
+        self._find(env)
+
+    def move_to(self, env: gym.Env) -> None:
+        """Go on with the same statistics in an environment that may have been made anew."""
+        state = self.state()
+        self._find(env)
+        self.restore(state)
+
+    def _find(self, env: gym.Env | VectorEnv) -> None:
         chain = list(_wrappers(env))
         self._of_rewards = [x for x in chain if isinstance(x, _OF_REWARDS)]
         self._of_observations = [x for x in chain if isinstance(x, _OF_OBSERVATIONS)]

@@ -49,6 +49,8 @@ class PlayedEnv:
 
     def reset(self) -> Arrays:
         """Start the next episode."""
+        if self._was_interrupted:
+            self.normalizers.move_to(self.env)
         episode = self._record["episode"] + 1
         self._before = self._record if episode else None
         self._record = {"episode": episode, "actions": [], "paid": 0.0}
@@ -87,9 +89,13 @@ class PlayedEnv:
         record["paid"] += outcome.reward
         return outcome
 
+    @property
+    def _was_interrupted(self) -> bool:
+        return isinstance(self.env, Turn) and self.env.was_interrupted
+
     def recover(self) -> tuple[Arrays, bool] | None:
         """Start again if someone else has used a single instance. Also says if steps were lost."""
-        if not (isinstance(self.env, Turn) and self.env.was_interrupted):
+        if not self._was_interrupted:
             return None
         if self._record["actions"] != []:
             return self.reset(), True

@@ -139,7 +139,8 @@ class ObservationEncoder(Encoder):
                 how = f"an image of {size} with {channels} channels, by the {part.trunk} trunk"
             elif isinstance(part, _Flatten) and len(entry.space.shape) > 1:
                 how = f"{part.out_features:,} flat numbers, not as an image"
-            lines.append(f"{entry.name} {list(entry.space.shape or ())} is read as {how}.")
+            shape = f" {list(entry.space.shape)}" if entry.space.shape else ""
+            lines.append(f"{entry.name}{shape} is read as {how}.")
         return lines
 
     @classmethod
@@ -166,7 +167,7 @@ def token_count(entry: Entry) -> int:
     if len(space.shape) != 1 or np.max(largest) >= 1_000_000:
         raise InputError(
             f"Token ids need a one-dimensional space whose upper bound is the largest id, below "
-            f"a million. {entry.name!r} is {space}."
+            f"a million. {entry.name!r} is {space}. If it holds no ids, give it another name."
         )
     return int(np.max(largest)) + 1
 

@@ -18,7 +18,7 @@ from trl_components.modules.backbones import (
 )
 from trl_components.modules.base import Encoder
 from trl_components.modules.heads import CategoricalHead
-from trl_components.spaces import ACTION_MASK, Observation, Space
+from trl_components.spaces import ACTION_MASK, OTHER_ACTIONS, Observation, Space
 
 
 class NoisyLinear(nn.Module):
@@ -65,7 +65,7 @@ class _Stream(nn.Module):
 class RainbowNetwork(Actor):
     """A distribution of returns for each action. It explores by its weight noise.
 
-    It never chooses an action for which the input's `action_mask` [..., actions] is 0.
+    It chooses among the actions that the input's `action_mask` [..., actions] allows, if any.
 
     Args:
         encoder: an `Encoder`, or an observation space or spec to build the default one from.
@@ -96,7 +96,7 @@ class RainbowNetwork(Actor):
             fits = {
                 spaces.Box: " Use the sac or td3 recipe.",
                 spaces.MultiBinary: " For a TorchRL environment, set categorical_action_encoding.",
-            }.get(type(space), "")
+            }.get(type(space), OTHER_ACTIONS)
             raise InputError(f"Rainbow needs discrete actions, and they are {space}.{fits}")
         check_choice("activation", activation, ACTIVATIONS)
         if not hidden or (backbone is not None and len(hidden) > 1):
@@ -135,6 +135,8 @@ class RainbowNetwork(Actor):
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
         values, mask = self.q_values(observation, explore), observation.get(ACTION_MASK, None)
-        if mask is not None and mask.shape[-1:] == values.shape[-1:]:
-            values = values.masked_fill(mask == 0, -math.inf)
+        if mask is not None and mask.shape == values.shape:
+            # An episode that was cut may end on a mask of zeros, which says nothing of its future.
+            is_illegal = mask == 0
+            values = values.masked_fill(is_illegal & ~is_illegal.all(-1, keepdim=True), -math.inf)
         return values.argmax(-1) + self.first_action
