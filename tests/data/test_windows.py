@@ -76,6 +76,13 @@ def test_the_ends_of_an_episode_are_learnt_from_at_least_half_as_often():
     assert counts.min() > 0.5 and counts[20:30].tolist() == pytest.approx([1] * 10, abs=0.06)
 
 
+def test_a_write_longer_than_the_ring_keeps_its_newest_steps():
+    buffer = ReplayBuffer(ReplayStorage(3, window=4))
+    for start in (0, 5):
+        buffer.extend(episode([0] * 5, start=start, end=None))
+    assert buffer.sample(1)["observation"].flatten().tolist() == [7, 8, 9, 9]
+
+
 def test_a_priority_draws_the_window_around_its_step():
     buffer = ReplayBuffer(ReplayStorage(99, window=3), sampler=PrioritySampler(99, alpha=1))
     buffer.extend(episode([0] * 20))

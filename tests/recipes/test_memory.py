@@ -6,7 +6,9 @@ import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
+from torchrl import envs
 
+from tests import tensor_envs
 from tests.helpers import arguments, assert_same_run, box, refusal, train
 from tests.toys import Counter
 from trl_components import cli, load_policy, modules, objectives
@@ -49,6 +51,25 @@ def test_a_window_gives_the_states_that_the_policy_had_while_acting(n_step):
     assert_close(encoder.encode(batch)[:, :4, 1:], states)
     assert_close(encoder.encode(batch["next"])[:, : 4 - n_step, 1:], states[:, n_step:])
     assert_close(encoder.encode(batch["next"])[..., :1], batch["next", "observation"])
+
+
+def test_torchrls_rollout_carries_our_state_with_the_encoders_primer():
+    encoder = modules.MemoryEncoder(box(2), box(1), size=3)
+    actor = modules.DeterministicActor(encoder, box(1), hidden=[4])
+    transforms = envs.Compose(envs.InitTracker(), encoder.make_tensordict_primer())
+    env = envs.TransformedEnv(tensor_envs.Native(2), transforms)
+    theirs = env.rollout(7, actor, break_when_any_done=False)
+    ours = GymCollector(tensor_envs.Vector(2), actor, frames_per_batch=14).collect()
+    assert_close(ours["action"], theirs["action"])
+
+
+def test_a_workspace_with_stored_states_is_not_taken_for_windows():
+    encoder = modules.MemoryEncoder(box(1), box(1), size=3)
+    actor, keys = modules.DeterministicActor(encoder, box(1), hidden=[4]), encoder.carried
+    steps = GymCollector(Counter, actor, frames_per_batch=4, policy_keys=keys).collect()
+    for batch in (steps, steps[0]):
+        with pytest.raises(InputError, match="Give the ReplayStorage a window"):
+            encoder.sibling().encode(batch)
 
 
 @pytest.mark.parametrize("kind", [objectives.TD3Loss, objectives.RainbowLoss])

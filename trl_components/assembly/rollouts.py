@@ -3,15 +3,18 @@
 import gymnasium as gym
 import torch
 from gymnasium.wrappers import TimeLimit
+from tensordict import TensorDictBase
 from torchrl.envs import EnvBase
 
 from trl_components.assembly.envs import SINGLE, env_maker
 from trl_components.assembly.hindsight import build_her
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
+from trl_components.data.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import from_transitions
 from trl_components.datasets.runs import Replay
 from trl_components.envs.normalizers import Normalizers
+from trl_components.errors import InputError
 from trl_components.runs import Policy
 from trl_components.seeding import derive_seed
 from trl_components.settings import (
@@ -45,20 +48,35 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
             text_key=policy.text_key,
             vocabulary=policy.vocabulary,
         )
-        workspaces, finished = [], 0
-        while finished < cfg.eval.episodes:
-            workspaces.append(collector.collect(_STEPS_AT_ONCE * collector.num_envs).reshape(-1))
-            finished += len(collector.pop_episodes())
+        workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
     collector.shutdown()
     SINGLE.close()
-    replay = ReplayBuffer(sum(map(len, workspaces)))  # It evens out rare entries of info.
+    replay = ReplayBuffer(sum(x.numel() for x in workspaces))  # It evens out rare entries of info.
     for workspace in workspaces:
         replay.extend(workspace)
     steps = replay[:]
-    ids = steps["collector", "traj_ids"]
-    steps = steps[torch.isin(ids, ids[steps["next", "done"][:, 0]][: cfg.eval.episodes])]
+    steps = steps[torch.isin(steps[TRAJ_IDS], torch.tensor(chosen))]
     spaces = collector.observation_space, collector.action_space
     return Replay(from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary), *spaces)
+
+
+def _play(
+    collector: GymCollector, episodes: int, max_steps: int
+) -> tuple[list[TensorDictBase], list[int]]:
+    """The steps, and the ids of each environment's first episodes.
+
+    Taking the episodes that finish first would favour short ones.
+    """
+    count, workspaces = collector.num_envs, []
+    shares = [len(range(env, episodes, count)) for env in range(count)]
+    finished: list[list[int]] = [[] for _ in shares]
+    while any(len(ids) < share for ids, share in zip(finished, shares, strict=True)):
+        if len(workspaces) * _STEPS_AT_ONCE > shares[0] * (max_steps + 1):
+            raise InputError(f"Episodes do not end within {max_steps:,} steps. Add a time limit.")
+        workspaces.append(steps := collector.collect(_STEPS_AT_ONCE * count).cpu())
+        for ids, played, done in zip(finished, steps[TRAJ_IDS], steps[DONE], strict=True):
+            ids += played[done[:, 0]].tolist()
+    return workspaces, [x for ids, share in zip(finished, shares, strict=True) for x in ids[:share]]
 
 
 def _batch_of(env: object) -> int:

@@ -121,7 +121,10 @@ class ActionSource(PolicyCaller):
         shape = (count, *self._space.shape)
         if actions.shape != shape:
             if actions.size != np.prod(shape):
-                raise InputError(f"The policy gave actions of shape {actions.shape}, not {shape}.")
+                hint = " A Discrete action is a number, not one-hot." * self._discrete
+                raise InputError(
+                    f"The policy gave actions of shape {actions.shape}, not {shape}.{hint}"
+                )
             actions = actions.reshape(shape)
         if self._noisy:
             actions = actions + self._noise * self.generator.standard_normal(shape)

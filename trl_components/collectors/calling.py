@@ -11,8 +11,9 @@ from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
 from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
+from torchrl.modules import set_recurrent_mode
 
-from trl_components.collectors.memory import Memory, carried_keys
+from trl_components.collectors.memory import Memory, carried_keys, noise_keys
 from trl_components.errors import InputError
 from trl_components.modules import statistics
 from trl_components.modules.actors import act
@@ -21,6 +22,14 @@ from trl_components.tensordicts import moved
 
 Call = Callable[[dict[Key, Tensor]], Tensor]
 """From the observations' entries to the actions."""
+
+
+def check_policy(policy: object) -> None:
+    if policy is not None and not (isinstance(policy, nn.Module) and hasattr(policy, "in_keys")):
+        raise InputError(
+            "The policy must be a TensorDictModule, or None for random actions. Wrap a plain "
+            "network or function: TensorDictModule(net, ['observation'], ['action'])."
+        )
 
 
 class PolicyCaller:
@@ -37,11 +46,7 @@ class PolicyCaller:
         action_key: Key = "action",
         wrap_call: Callable[[Call], Call] | None = None,
     ) -> None:
-        if policy is not None and not hasattr(policy, "in_keys"):
-            raise InputError(
-                "The policy must be a TensorDictModule. Wrap a plain network: "
-                "TensorDictModule(net, ['observation'], ['action'])."
-            )
+        check_policy(policy)
         self._explore, self._action_key = explore, action_key
         self._source = self._policy = policy
         if policy is not None:
@@ -51,9 +56,10 @@ class PolicyCaller:
             self._policy = copy.deepcopy(policy).to(device) if is_elsewhere else policy
             self._call = self._plain_call = _direct_call(self._policy, explore, action_key)
         self._wrap_call = None if policy is None or self._policy is not policy else wrap_call
-        carried = carried_keys(policy)
-        reads_first = policy is not None and IS_INIT in policy.in_keys
-        self.memory = Memory(carried, count) if carried or reads_first else None
+        remembers = policy is not None and (
+            IS_INIT in (*policy.in_keys, *policy_keys) or carried_keys(policy) or noise_keys(policy)
+        )
+        self.memory = Memory(policy, count) if remembers else None
         self._policy_keys = list(policy_keys)
         self._statistics: list[nn.Module] | None = None if explore else []
 
@@ -76,6 +82,8 @@ class PolicyCaller:
         with contextlib.ExitStack() as self._held, torch.no_grad(), set_exploration_type(mode):
             if held:
                 self._held.enter_context(statistics.in_eval_mode(held))
+            if self.memory is not None:  # Or a cell could take the environments for a sequence.
+                self._held.enter_context(set_recurrent_mode(False))
             yield
 
     def _hold_statistics(self, inputs: dict[Key, Tensor]) -> None:
@@ -97,8 +105,8 @@ class PolicyCaller:
         """The policy's action, and all that it wrote if more is needed."""
         if not (self._on_cpu and next(iter(inputs.values())).is_cpu):
             inputs = {key: moved(value, self._device) for key, value in inputs.items()}
-        if self.memory is not None:
-            inputs = {**inputs, **self.memory.inputs(self._device)}
+        if self.memory is not None:  # What a policy predicts never replaces what is observed.
+            inputs = {**self.memory.inputs(self._device), **inputs}
         try:
             if self._statistics is None:
                 self._hold_statistics(inputs)
@@ -107,10 +115,21 @@ class PolicyCaller:
             outputs = self._policy(TensorDict(inputs, next(iter(inputs.values())).shape[:1]))
             return outputs[self._action_key if self._action_key in outputs else "action"], outputs
         except KeyError as error:
-            raise InputError(
-                f"The policy reads {self._policy.in_keys} and writes {self._policy.out_keys}. "
-                f"It is given {list(inputs)}, and must write 'action'."
-            ) from error
+            raise InputError(self._mismatch(list(inputs))) from error
+
+    def _mismatch(self, given: list[Key]) -> str:
+        reads, writes = self._policy.in_keys, self._policy.out_keys
+        if state := [
+            key for key in carried_keys(self._policy) if key in reads and key not in given
+        ]:
+            return (
+                f"Nothing says what the policy's state {state} is at the first step. Give one of "
+                "its modules a method make_tensordict_primer(), as TorchRL's GRUModule has."
+            )
+        return (
+            f"The policy reads {reads} and writes {writes}. It is given {given}, and must write "
+            f"{self._action_key!r}."
+        )
 
     def further(self, outputs: TensorDictBase, action: Tensor) -> dict[Key, Tensor]:
         """Carry the state on, and return what is to be stored of this step."""

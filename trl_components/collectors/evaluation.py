@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from trl_components.collectors.acting import ActionSource, stack_observations
+from trl_components.collectors.calling import check_policy
 from trl_components.collectors.episodes import Episode, success_rate
 from trl_components.collectors.players import Acting
 from trl_components.collectors.runners import Runner
@@ -73,6 +74,9 @@ def evaluate(
     """
     if episodes < 1 or max_steps < 1:
         raise InputError("episodes and max_steps must be at least 1.")
+    if not 0 <= epsilon <= 1:
+        raise InputError(f"epsilon is a chance from 0 to 1, not {epsilon}.")
+    check_policy(policy)
     declared = text_use(policy)
     text_key, vocabulary = text_key or declared.key, vocabulary or declared.vocabulary
     with preserved_random_state():

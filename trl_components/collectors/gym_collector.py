@@ -9,7 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 
 from trl_components.collectors.array_player import ArrayPlayer
-from trl_components.collectors.calling import Call
+from trl_components.collectors.calling import Call, check_policy
 from trl_components.collectors.episodes import Episode
 from trl_components.collectors.players import Acting, Player
 from trl_components.collectors.runners import Runner
@@ -28,7 +28,8 @@ class GymCollector(BaseCollector):
     """Yields workspaces of shape [envs, time], in TorchRL's layout.
 
     The policy explores, and acts with its live weights. What it writes under `("next", key)` is
-    its `key` at the next step. That state is zero at a first step, where `is_init` is set.
+    its `key` at the next step. At a first step `is_init` is set, and that state is what a
+    `TensorDictPrimer` of the environment or of the policy's modules says, or else zero.
 
     Args:
         env: an id, a factory, a Gymnasium environment, a vector environment in any autoreset
@@ -48,7 +49,7 @@ class GymCollector(BaseCollector):
         terminal_info_key: a step whose info has this key set, such as Atari's "lost_life", is
             stored as the terminal one of its trajectory, while the environment plays on.
         text_key, vocabulary: as for `ObservationEncoder`, and by default the policy's.
-        policy_keys: further outputs of the policy to store, or keys of its state. Beside such
+        policy_keys: further outputs of the policy to store, keys of its state, or `is_init`. Beside
             outputs, the stored action is the policy's own, also where the bounds clipped it.
         wrap_call: before each workspace of a Gymnasium environment, it is given the function from
             observations to actions, and returns the one to use. See `training.CompiledActing`.
@@ -75,6 +76,7 @@ class GymCollector(BaseCollector):
         wrap_call: Callable[[Call], Call] | None = None,
     ) -> None:
         super().__init__()
+        check_policy(policy)
         declared = text_use(policy)
         self.text_key = text_key or declared.key
         self.vocabulary = vocabulary or declared.vocabulary or Vocabulary()
@@ -137,7 +139,8 @@ class GymCollector(BaseCollector):
     def collect(self, frames: int | None = None) -> TensorDict:
         """One workspace of `frames` steps, by default `frames_per_batch`.
 
-        If it fails, the collector's state is as it was before, and can be saved.
+        If it fails in an environment of arrays, the collector's state is as it was before, and can
+        be saved.
         """
         if frames == 0:  # A round of offline training.
             empty = torch.zeros(self.num_envs, 0, 1)

@@ -25,7 +25,7 @@ _MAX_UNREAD_STEPS = 2**24
 
 
 class TensorPlayer:
-    """On an accelerator, episodes and numbers that are not finite show when episodes are popped."""
+    """On an accelerator, finished episodes and bad numbers show only when episodes are popped."""
 
     def __init__(self, env: TensorEnv, acting: Acting, explore: bool = True) -> None:
         self._env, self._acting, self.count = env, acting, env.count
@@ -71,19 +71,21 @@ class TensorPlayer:
         self._ids = self._first_id + torch.arange(self.count, device=device)
         self._totals = torch.zeros(2, self.count, device=device)  # Returns and lengths.
         self._is_finite: dict[str, Tensor] = {}
-        if self.caller.memory is not None:
-            self.caller.memory.reset(list(range(self.count)))
+        self._has_chosen_well = torch.ones((), dtype=torch.bool, device=device)
+        self._forget(torch.ones(self.count, dtype=torch.bool, device=device))
+
+    def _forget(self, chosen: Tensor) -> None:
+        if (memory := self.caller.memory) is not None:
+            memory.initial |= self._env.initial_state
+            memory.reset(chosen)
 
     def play(self, length: int, frames: int, warm_up: int) -> TensorDict:
         with self.caller.acting():
             times = range(frames, frames + length * self.count, self.count)
             steps = [self.step(float(time < warm_up)) for time in times]
-        tensors = {path: torch.stack([step[path] for step in steps], 1) for path in steps[0]}
-        checked = [
-            ("action",),
-            ("next", "reward"),
-            *(("next", *path_of(x.key)) for x in self.entries),
-        ]
+        tensors = _stacked(steps)
+        observed = [(*side, *path_of(x.key)) for x in self.entries for side in ((), ("next",))]
+        checked = [*observed, ("action",), ("next", "reward")]
         for path in (path for path in checked if tensors[path].is_floating_point()):
             name, is_finite = ".".join(path).removeprefix("next."), tensors[path].isfinite().all()
             self._is_finite[name] = is_finite & self._is_finite.get(name, is_finite)
@@ -111,8 +113,7 @@ class TensorPlayer:
         self._unread.append(torch.cat([totals * done, success[None]]))
         self._totals, self._ids = totals.masked_fill(done, 0), self._ids + done * self.count
         self._steps += 1
-        if self.caller.memory is not None:
-            self.caller.memory.reset(done if is_real is None else done | ~is_real)
+        self._forget(done if is_real is None else done | ~is_real)
         return row
 
     def _choose(self, shown: Tensors, at_random: float) -> tuple[Tensor, Tensor, Tensors]:
@@ -120,11 +121,15 @@ class TensorPlayer:
         caller = self.caller
         if self._acting.policy is None or (at_random >= 1 and caller.memory is None):
             return (action := self._random(shown)), action, {}
-        given, outputs = caller.call(dict(shown))
+        given, outputs = caller.call({key: value.clone() for key, value in shown.items()})
         shape = (self.count, *(self.action_space.shape or ()))
         if given.numel() != np.prod(shape):
             raise InputError(f"The policy gave actions of shape {tuple(given.shape)}, not {shape}.")
         action = given = moved(given, self._device).reshape(shape).clone()
+        if isinstance(space := self.action_space, spaces.Discrete):
+            first, action = int(space.start), given.long()
+            action = action.clamp(first, first + int(space.n) - 1)
+            self._has_chosen_well, given = self._has_chosen_well & (action == given).all(), action
         if self._noise is not None:
             action = action + self._sent(self._noise * self._generator.standard_normal(shape))
         if self._bounds is not None:
@@ -135,7 +140,7 @@ class TensorPlayer:
                 rows.view(-1, *[1] * (action.ndim - 1)), self._random(shown), action
             )
         kept = {} if outputs is None else caller.further(outputs, action)
-        kept = {key: moved(value, self._device) for key, value in kept.items()}
+        kept = {key: moved(value, self._device).clone() for key, value in kept.items()}
         return action, given if caller.own_outputs else action, kept
 
     def _random(self, shown: Tensors) -> Tensor:
@@ -144,7 +149,7 @@ class TensorPlayer:
             chances = self._sent(self._generator.random(mask.shape))
             return int(space.start) + (chances + 2 * (mask != 0)).argmax(-1)
         if self._chance is None:
-            return self._env.random_action()
+            return self._env.random_action(int(self._generator.integers(2**31)))
         return self._sent(self._chance.random(self.count, None))
 
     def _sent(self, values: np.ndarray) -> Tensor:
@@ -153,6 +158,8 @@ class TensorPlayer:
 
     def ended(self) -> list[tuple[int, Episode]]:
         """The episodes that have ended since the last call, each after its environment's number."""
+        if not self._has_chosen_well:
+            raise InputError(f"The policy chose an action that is not in {self.action_space}.")
         steps, self._unread = self._unread, []
         rows = torch.stack(steps).mT.cpu().numpy() if steps else np.zeros((0, 0, 3))
         return [
@@ -205,6 +212,15 @@ class TensorPlayer:
 
     def close(self) -> None:
         self._env.close()
+
+
+def _stacked(steps: list[Leaves]) -> Leaves:
+    """[envs, time]. Zeros stand where a step lacks an optional entry of info."""
+    examples = {path: value for step in steps for path, value in step.items()}
+    return {
+        path: torch.stack([x[path] if path in x else torch.zeros_like(like) for x in steps], 1)
+        for path, like in examples.items()
+    }
 
 
 def _flag(value: float) -> bool | None:

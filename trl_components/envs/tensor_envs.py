@@ -18,8 +18,9 @@ from torchrl.data import Composite, NonTensor
 from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from trl_components.envs.edge import REQUIRED, Wanted
+from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
 from trl_components.errors import InputError, brief
+from trl_components.seeding import preserved_random_state
 from trl_components.spaces import (
     ACTION_MASK,
     IS_INIT,
@@ -30,7 +31,7 @@ from trl_components.spaces import (
     mask_entry,
     observation_entries,
 )
-from trl_components.tensordicts import leaves
+from trl_components.tensordicts import leaves, moved
 
 Tensors = dict[Key, Tensor]
 
@@ -58,6 +59,8 @@ class TensorEnv:
         self.count, (self.observation_space, self.action_space) = count, sides
         self.entries: list[Entry] = observation_entries(self.observation_space, wanted.text_key)
         self._wanted, self._batch = wanted, torch.Size([count])
+        self.initial_state: Tensors = {}
+        """What a policy's state is to be in the environments that have just been reset."""
 
     def reset(self, seed: int) -> None:
         raise NotImplementedError
@@ -65,7 +68,7 @@ class TensorEnv:
     def step(self, action: Tensor) -> TensorStep:
         raise NotImplementedError
 
-    def random_action(self) -> Tensor:
+    def random_action(self, seed: int) -> Tensor:
         raise InputError(f"Actions must be a Box or Discrete space, not {self.action_space}.")
 
     def close(self) -> None:
@@ -100,10 +103,7 @@ class TensorEnv:
     def _step(self, following: Tensors, outcome: list, info: Mapping[str, Any]) -> TensorStep:
         names = ("The reward", "terminated", "truncated")
         reward, *flags = (self._copy(name, x, ()) for name, x in zip(names, outcome, strict=True))
-        chosen: Tensors = {}
-        for key in (*self._wanted.info_keys, *self._wanted.info_defaults):
-            if key in info or self._wanted.info_keys.get(key) == REQUIRED:
-                chosen[key] = self._copy(f"info[{key!r}]", info.get(key), None)
+        chosen = self._chosen(info, reward.device)
         if self._wanted.terminal_key is not None and self._wanted.terminal_key in info:
             raise InputError("terminal_info_key does not work with an environment of tensors.")
         name = next((name for name in ("is_success", "success") if name in info), None)
@@ -111,6 +111,30 @@ class TensorEnv:
         return TensorStep(
             following, reward.float(), flags[0].bool(), flags[1].bool(), chosen, success, None
         )
+
+    def _chosen(self, info: Mapping[str, Any], device: torch.device) -> Tensors:
+        """As in Gymnasium, `_name` may say which environments have given `name`."""
+
+        def has_given(key: str) -> Tensor:
+            if f"_{key}" in info:
+                return self._copy(f"info['_{key}']", info[f"_{key}"], ()).bool()
+            return torch.ones(self.count, dtype=torch.bool, device=device)
+
+        chosen: Tensors = {}
+        for key, need in self._wanted.info_keys.items():
+            if key in info:
+                chosen[key] = self._copy(f"info[{key!r}]", info[key], None)
+                chosen |= {f"_{key}": has_given(key)} if need == OPTIONAL else {}
+            elif need == REQUIRED:
+                raise InputError(f"The environment's info has no {key!r}. It has {[*info.keys()]}.")
+        for key, default in self._wanted.info_defaults.items():
+            usual = torch.as_tensor(default)
+            usual = moved(usual.float() if usual.is_floating_point() else usual, device)
+            chosen[key] = usual.expand(self.count, *usual.shape)
+            if key in info:
+                given = self._copy(f"info[{key!r}]", info[key], tuple(usual.shape))
+                chosen |= _where(has_given(key), {key: given}, chosen)
+        return chosen
 
 
 def torchrl_spaces(env: EnvBase, carried: Collection[Key] = ()) -> tuple[Space, Space]:
@@ -128,17 +152,20 @@ class TorchRLEnv(TensorEnv):
     def __init__(self, env: EnvBase, wanted: Wanted, carried: Collection[Key]) -> None:
         super().__init__(env.batch_size.numel(), torchrl_spaces(env, carried), wanted)
         self._env, self._batch, self.action_key = env, env.batch_size, env.action_key
+        self._primed = [key for key in carried if key in env.observation_spec.keys(True)]
         # Asking whether any episode has ended would wait, so these get a reset mask at each step.
         base = env.base_env if isinstance(env, TransformedEnv) else env
         is_native = not isinstance(base, BatchedEnvBase | GymLikeEnv) and bool(env.batch_size)
         self._always_resets = is_native and env.device is not None and env.device.type != "cpu"
 
     def reset(self, seed: int) -> None:
-        state = torch.get_rng_state()
-        self._env.set_seed(seed)  # Many seed torch's own generator, which is not theirs to seed.
-        self._now = self._env.reset()
-        torch.set_rng_state(state)
-        self.observations = self._read(self._now, {})
+        with preserved_random_state():  # Many seed the global generators, which are not theirs.
+            self._env.set_seed(seed)
+            self._show(self._env.reset())
+
+    def _show(self, now: TensorDictBase) -> None:
+        self._now, self.observations = now, self._read(now, {})
+        self.initial_state = {key: self._copy(repr(key), now[key], None) for key in self._primed}
 
     def step(self, action: Tensor) -> TensorStep:
         env, spec = self._env, self._env.full_action_spec[self.action_key]
@@ -146,24 +173,28 @@ class TorchRLEnv(TensorEnv):
         stepped = env.step(self._now)
         after = stepped["next"]
         done, terminated = after["done"], after.get("terminated", after["done"])
-        outcome = [after[env.reward_key], terminated, after.get("truncated", done & ~terminated)]
-        step = self._step(self._read(after, {}), outcome, after)
-        self._now = env.step_mdp(stepped)
-        self._now = self._masked_reset(done) if self._always_resets else env.maybe_reset(self._now)
-        self.observations = self._read(self._now, {})
+        # The three flags may disagree. Any of them ends the episode, here and in the environment.
+        truncated = after.get("truncated", torch.zeros_like(done)) | (done & ~terminated)
+        step = self._step(
+            self._read(after, {}), [after[env.reward_key], terminated, truncated], after
+        )
+        now = env.step_mdp(stepped).set("done", terminated | truncated)
+        self._show(self._masked_reset(now) if self._always_resets else env.maybe_reset(now))
         return step
 
-    def _masked_reset(self, done: Tensor) -> TensorDictBase:
+    def _masked_reset(self, now: TensorDictBase) -> TensorDictBase:
         """What `EnvBase.reset` does, without its checks, which read from the device five times."""
-        now, done = self._now.clone(), done.reshape(self._batch)
+        now, done = now.clone(), now["done"].reshape(self._batch).clone()
         fresh = self._env._reset(now.copy().set("_reset", done[..., None].clone()))
         for path, value in leaves(fresh.exclude("_reset")).items():
             chosen = done.view(*self._batch, *[1] * (value.ndim - done.ndim))
             now.set(path, torch.where(chosen, value, now.get(path, value)))
         return now.update({key: torch.zeros_like(now[key]) for key in self._env.done_keys})
 
-    def random_action(self) -> Tensor:
-        action = self._env.full_action_spec[self.action_key].rand()
+    def random_action(self, seed: int) -> Tensor:
+        with preserved_random_state():
+            torch.manual_seed(seed)
+            action = self._env.full_action_spec[self.action_key].rand()
         return action.reshape(self.count, *action.shape[len(self._batch) :])
 
     def close(self) -> None:
@@ -208,11 +239,11 @@ class TensorVectorEnv(TensorEnv):
                     stacklevel=1,
                 )
             return step
-        last = self._step(self._read(info[key], info), outcome, info.get("final_info", info))
-        if last.success is not None:
-            step = step._replace(success=last.success)
-        chosen = _where(done, {**step.info, **last.info}, {**last.info, **step.info})
-        return step._replace(following=_where(done, last.following, step.following), info=chosen)
+        final = {**info, **info.get("final_info", {})}
+        last = self._step(self._read(info[key], final), outcome, final)
+        absent = {name: torch.zeros_like(value) for name, value in last.info.items()}
+        following = _where(done, last.following, step.following)
+        return last._replace(following=following, info=_where(done, last.info, absent | step.info))
 
     def close(self) -> None:
         self._env.close()

@@ -6,6 +6,8 @@ from typing import Any, cast
 import torch
 from gymnasium import spaces
 from torch import Tensor, nn
+from torchrl.data import Unbounded
+from torchrl.envs import TensorDictPrimer
 
 from trl_components.errors import InputError
 from trl_components.modules import gru
@@ -21,6 +23,12 @@ from trl_components.spaces import (
     Space,
     as_action_space,
 )
+
+_NEEDS_WINDOWS = "Memory learns from windows. Give the ReplayStorage a window."
+
+
+def _is_transition(observation: Observation) -> bool:
+    return observation.get(("next", "reward"), None) is not None
 
 
 class MemoryEncoder(Encoder):
@@ -68,14 +76,23 @@ class MemoryEncoder(Encoder):
     def sibling(self) -> "MemoryEncoder":
         return MemoryEncoder(self.inner.sibling(), self.action_space, size=self.size)
 
+    def make_tensordict_primer(self) -> TensorDictPrimer:
+        """The transform with which TorchRL's own rollouts and collectors carry the state."""
+        dtype = torch.long if self._is_discrete else torch.float32
+        action = Unbounded(torch.Size(self.action_space.shape or ()), dtype=dtype)
+        specs = {RECURRENT_STATE: Unbounded((self.size,)), PREVIOUS_ACTION: action}
+        return TensorDictPrimer(specs, expand_specs=True)
+
     def encode(self, observation: Observation) -> Tensor:
         if (history := observation.get(HISTORY, None)) is not None:
             return self._of_next(history)
         features = self.inner.encode(observation)
         if features.ndim < 3:
             return torch.cat([features, self._stepped(features, observation)], -1)
-        if features.ndim > 3 or PREVIOUS_ACTION not in observation:
-            raise InputError("Memory learns from windows. Give the ReplayStorage a window.")
+        # A collector's workspace has the shape of windows, but its rows cross episodes.
+        is_workspace = _is_transition(observation) and ("next", HISTORY) not in observation
+        if features.ndim > 3 or PREVIOUS_ACTION not in observation or is_workspace:
+            raise InputError(_NEEDS_WINDOWS)
         return self._unrolled(features, observation[PREVIOUS_ACTION])
 
     def _of_next(self, history: Any) -> Tensor:
@@ -101,8 +118,9 @@ class MemoryEncoder(Encoder):
     def _stepped(self, features: Tensor, observation: Observation) -> Tensor:
         batch, shape = features.shape[:-1], self.action_space.shape or ()
         state, action = (observation.get(key, None) for key in self.carried)
-        if state is None and observation.get(("next", "reward"), None) is not None:
-            raise InputError("Memory learns from windows. Give the ReplayStorage a window.")
+        # A stored state is the actor's, so a critic must not learn from it.
+        if _is_transition(observation) and (state is None or torch.is_grad_enabled()):
+            raise InputError(_NEEDS_WINDOWS)
         state = features.new_zeros(*batch, self.size) if state is None else state
         action = features.new_zeros((*batch, *shape)) if action is None else action
         if (is_init := observation.get(IS_INIT, None)) is not None:
