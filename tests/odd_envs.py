@@ -64,13 +64,17 @@ class FixedAction(Scripted):
         super().__init__(actions=spaces.Box(np.float32([-1, 0.5]), np.float32([1, 0.5])))
 
 
+def _luck():
+    return {"luck": np.random.random()}
+
+
 class Handle(Scripted):
     """Neither its info nor its space can be pickled, and its cost starts as an integer."""
 
     def __init__(self):
         super().__init__(
             pay=lambda t: np.array([0.5]) if t % 2 else 1,
-            tell=lambda t: {"lock": threading.Lock(), "cost": max(0, t - 1.01)},
+            tell=lambda t: {"lock": threading.Lock(), "cost": max(0, t - 1.01), **_luck()},
         )
         self.observation_space.describe = lambda: "a function, as MiniGrid's missions hold"
         # A simulator that it started would inherit this, and could not be terminated.
@@ -273,6 +277,23 @@ class WordyWalk(Walk):
         return -float(achieved[0] != desired[0]) - 10 * (info["sim"]["event"] == "Bump_3!")
 
 
+class CarefulWalk(Walk):
+    """A goal counts unless it is reached with a bump. Only then does it look at info."""
+
+    def compute_reward(self, achieved, desired, info):
+        return float(achieved[0] == desired[0] and not info.get("bump")) - 1
+
+
+class ToldWalk(Walk):
+    """Its reward is a distance that info holds, to the goal of that time."""
+
+    def tell(self):
+        return {"distance": self.t + 5}
+
+    def compute_reward(self, achieved, desired, info):
+        return -info["distance"]
+
+
 class InPlaceWalk(Walk):
     def pay(self, shown, info):
         return self.compute_reward(shown["achieved_goal"].copy(), shown["desired_goal"], info)
@@ -320,6 +341,13 @@ class Counters(gym.vector.VectorEnv):
         self.t[ended] = 0
         info = {self.final: (last[:, None], last), "success": ended, "wind": 0.5, 7: np.zeros(1)}
         return (self.t[:, None], self.t), last[:, None], ended, np.zeros_like(ended), info
+
+
+def counters(num_envs):
+    """Without the metadata that says when it resets."""
+    env = Counters(num_envs)
+    env.metadata = {}
+    return env
 
 
 class Reusing(gym.Env):

@@ -18,6 +18,7 @@ from tests.odd_envs import Reusing, Scripted, sample_at
 from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.data import ReplayBuffer, ReplayStorage
+from trl_components.envs.make import make_env, make_native_vector
 from trl_components.errors import InputError
 from trl_components.runs.saving import save_policy
 
@@ -70,13 +71,14 @@ def test_the_old_interface_is_named(name, message):
 
 
 def test_subprocesses_store_what_one_process_does_whatever_else_info_holds():
-    one, several = (
-        GymCollector(
-            odd_envs.Handle, frames_per_batch=8, num_envs=2, seed=0, info_keys=["cost"], **options
-        ).collect()
-        for options in ({}, {"subprocesses": True})
-    )
-    assert (one == several).all()
+    options = {"frames_per_batch": 8, "num_envs": 2, "seed": 0, "info_keys": ["cost", "luck"]}
+    collectors = [GymCollector(odd_envs.Handle, subprocesses=x, **options) for x in (False, True)]
+    one, several = (collector.collect() for collector in collectors)
+    collectors[1].set_seed(0)
+    luck = "next", "info", "luck"  # It comes from NumPy's global generator.
+    assert torch.equal(collectors[1].collect()[luck], several[luck])
+    assert len(several[luck].unique()) == 8
+    assert (one.exclude(luck) == several.exclude(luck)).all()
     assert several["next", "info", "cost"][1].tolist() == pytest.approx([0, 0.99, 1.99, 2.99])
     assert several["next", "reward"][0].flatten().tolist() == [0.5, 1, 0.5, 1]
 
@@ -125,6 +127,27 @@ def test_a_native_vector_environment_is_read_row_by_row():
     assert [x.success for x in collector.pop_episodes()] == [True] * 4
     with pytest.raises(InputError, match="'final_obs'. It has .'final_observation'"):
         GymCollector(odd_envs.Counters(3, "final_observation"), frames_per_batch=12).collect()
+
+
+def test_a_vector_environment_that_resets_sooner_than_it_says_gets_a_warning():
+    env = make_native_vector("tests.odd_envs:counters", 2)
+    with pytest.warns(match="set its metadata.'autoreset_mode'. to SAME_STEP"):
+        GymCollector(env, frames_per_batch=8).collect()
+
+
+def test_a_class_of_the_other_kind_names_the_setting():
+    with pytest.raises(InputError, match="is a VectorEnv, so set env.native_vector=true"):
+        make_env("tests.odd_envs:Counters")
+    with pytest.raises(InputError, match="not a VectorEnv, so set env.native_vector=false"):
+        make_native_vector("tests.odd_envs:Scripted", 2)
+
+
+def test_evaluating_without_the_normaliser_of_training_gets_a_warning():
+    env = gym.wrappers.NormalizeObservation(Scripted())
+    actor = modules.DeterministicActor(env.observation_space, env.action_space, hidden=[8])
+    GymCollector(env, actor, frames_per_batch=5).collect()
+    with pytest.warns(match="trained under 1 NormalizeObservation wrappers, and this .* has 0"):
+        evaluate(Scripted(), actor, episodes=1)
 
 
 def test_the_last_observation_outlives_a_reset_in_the_same_step_in_any_kind_of_dict():

@@ -22,7 +22,7 @@ def relabelled(env_id, steps=10, **settings):
     return replay, replay.sample(2_000)
 
 
-@pytest.mark.filterwarnings("error:A step paid")
+@pytest.mark.filterwarnings("error:A step paid", "error:No new goal")
 @pytest.mark.parametrize(
     "name", [f"{x}Walk" for x in ("", "Nested", "Batch", "Fined", "Wordy", "InPlace", "Masked")]
 )
@@ -32,6 +32,18 @@ def test_a_relabelled_bump_keeps_its_cost(name):
     place, goal = batch["next", "achieved_goal"], batch["desired_goal"]
     assert torch.equal(batch["next", "reward"], -(place != goal).float() - 10 * (place == 3))
     assert set(batch["next", "reward"].flatten().tolist()) == {0, -1, -10, -11}
+
+
+def test_a_bump_that_is_read_only_on_success_is_not_relabelled_as_one():
+    batch = relabelled("tests.odd_envs:CarefulWalk")[1]
+    place, goal = batch["next", "achieved_goal"], batch["desired_goal"]
+    assert torch.equal(batch["next", "reward"] == 0, (place == goal) & (place != 3))
+    assert ((place == goal) & (place == 3)).any()
+
+
+def test_a_reward_that_ignores_the_new_goal_gets_a_warning():
+    with pytest.warns(match="No new goal has changed a reward"):
+        relabelled("tests.odd_envs:ToldWalk")
 
 
 def test_a_cost_that_compute_reward_does_not_know_gets_a_warning():

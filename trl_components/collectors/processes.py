@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import pickle
+import random
 import signal
 import time
 import traceback
@@ -15,13 +16,16 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
+import numpy as np
+import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from trl_components.collectors.runners import SeededRunner
-from trl_components.envs.edge import Wanted
+from trl_components.envs.edge import Arrays, Wanted
 from trl_components.envs.normalizers import Statistics
 from trl_components.envs.played import PlayedEnv
 from trl_components.errors import InputError, RunError
+from trl_components.seeding import derive_seed
 from trl_components.signals import STOP_SIGNALS
 
 
@@ -67,6 +71,15 @@ class ProcessRunner(SeededRunner):
         self._stop()
 
 
+class _InWorker(PlayedEnv):
+    def begin(self, seed: int) -> Arrays:
+        """An environment may draw from the global generators, which each process has anew."""
+        own = derive_seed(seed, "worker", self._index)
+        for start in (random.seed, np.random.seed, torch.manual_seed):
+            start(own)
+        return super().begin(seed)
+
+
 def _serve(
     pipe: Connection, factory: Callable[[], gym.Env], index: int, count: int, wanted: Wanted
 ) -> None:
@@ -81,7 +94,7 @@ def _serve(
         while True:
             method, arguments = pipe.recv()
             try:
-                env = env or PlayedEnv(factory(), index, count, wanted)
+                env = env or _InWorker(factory(), index, count, wanted)
                 answer: tuple = getattr(env, method)(*arguments), None, said
             except Exception as error:
                 answer = None, _sendable(error), said

@@ -112,6 +112,13 @@ class VectorRunner(Runner):
                 outcome = self._edge.outcome(
                     (last[0], rewards[i], terminated[i], truncated[i], last[1])
                 )
+            elif rewards[i] or done[i]:
+                warnings.warn(
+                    "The step after an episode's end paid a reward or ended another. It is left "
+                    "out, since NEXT_STEP autoreset spends it on the reset. If the environment "
+                    "resets sooner, set its metadata['autoreset_mode'] to SAME_STEP.",
+                    stacklevel=1,
+                )
             goes_on = outcome is not None and not was_reset
             self.observations.append(
                 outcome.following if outcome and goes_on else self._edge.start((raw, info))

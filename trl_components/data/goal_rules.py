@@ -1,6 +1,7 @@
 """Asking a goal environment what another goal would have earned."""
 
 import contextlib
+import itertools
 from collections.abc import Callable
 from copy import copy
 from typing import Any
@@ -110,11 +111,14 @@ def success_method(env: Any) -> Callable[..., Any] | None:
 
 
 def info_keys_read(env: gym.Env, observation: Any, info: dict[str, Any]) -> list[str]:
-    """The entries of info that judging the goal of a step asks for."""
+    """The entries of info that judging a step asks for, under its own goal or one that it meets.
+
+    A function may look at info only on success, as in `is_near and not info["crashed"]`.
+    """
     spy = _Spy(info)
-    for name in ("compute_reward", "compute_terminated"):
+    for name, goal in itertools.product(("compute_reward", "compute_terminated"), GOAL_KEYS):
         if (method := goal_method(env, name)) is not None:
             # An entry that it insists on and that info lacks is named when steps are judged.
             with contextlib.suppress(NotImplementedError, KeyError):
-                call_on_one(method, observation["achieved_goal"], observation["desired_goal"], spy)
+                call_on_one(method, observation["achieved_goal"], observation[goal], spy)
     return sorted(spy.read)

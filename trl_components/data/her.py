@@ -56,7 +56,7 @@ class GoalHindsight(Hindsight):
         self._success = success and RowFunction(success)
         self._seen = {"ended": False, "went_on": False}  # What has followed a real success.
         self._keeps_difference, self._has_warned = keep_reward_difference, False
-        self._has_tried_terminated = False
+        self._has_tried_terminated, self._rows_on_trial = False, 1_000
         goal = getattr(getattr(env, "observation_space", None), "spaces", {}).get("achieved_goal")
         # Replay holds whole-numbered goals as floats, and the environment gets its own type back.
         is_whole = goal is not None and goal.dtype is not None and goal.dtype.kind in "biu"
@@ -110,7 +110,20 @@ class GoalHindsight(Hindsight):
             warnings.warn(
                 f"A step paid {paid[odd[0]]:.4g}, and compute_reward gives {computed[odd[0]]:.4g} "
                 "for it. Relabelled steps would lose the difference. Set her.keep_reward_difference"
-                "=true to keep it, or name what compute_reward reads in her.info_keys.",
+                "=true to keep it, or name what compute_reward reads in her.info_keys. A wrapper "
+                "that rescales rewards needs a compute_reward of its own instead.",
+                stacklevel=1,
+            )
+
+    def _check_effect(self, paid: np.ndarray, relabelled: np.ndarray) -> None:
+        """One reward that differs shows that compute_reward goes by the goal that it is given."""
+        self._rows_on_trial -= len(paid)
+        if not np.allclose(paid, relabelled, rtol=1e-6, atol=1e-6):
+            self._rows_on_trial = 0
+        elif self._rows_on_trial <= 0:
+            warnings.warn(
+                "No new goal has changed a reward. compute_reward must judge by its desired_goal "
+                "argument, and not by a distance or a success that info holds for the old goal.",
                 stacklevel=1,
             )
 
@@ -143,6 +156,8 @@ class GoalHindsight(Hindsight):
             rewards += _host(stored, REWARD, slots).reshape(-1) - self._reward(
                 achieved, old_goals, infos
             )
+        if self._rows_on_trial > 0:
+            self._check_effect(_host(stored, REWARD, slots).reshape(-1), rewards)
         outcome = (rewards, terminated)
         reward, flags = (torch.from_numpy(values).view(windows.shape) for values in outcome)
         return Relabeled(rows, _DESIRED[0], goals, reward, flags)

@@ -55,7 +55,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
 def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
     """The environment's own vector implementation."""
     with _explaining(env_id, kwargs):
-        found = _found(env_id)
+        found = _found(env_id, is_vector=True)
         return gym.make_vec(found, num_envs, "vector_entry_point", **own_copy(kwargs))
 
 
@@ -95,14 +95,16 @@ def _named(env_id: str) -> Any:
     return getattr(importlib.import_module(module), name, None) if module else None
 
 
-def _found(env_id: str) -> Any:
-    """The id, once its module has registered it, or a specification of the class that it names."""
+def _found(env_id: str, is_vector: bool = False) -> Any:
+    """The id, once its module has registered it, or a specification of what it names."""
     name = env_id.rpartition(":")[2]
     _register(env_id, name)
     made = _named(env_id)
     if name in gym.registry or not callable(made):
         return env_id
-    is_vector = isinstance(made, type) and issubclass(made, gym.vector.VectorEnv)
+    if isinstance(made, type) and issubclass(made, gym.vector.VectorEnv) != is_vector:
+        kind, setting = ("not a", "false") if is_vector else ("a", "true")
+        raise InputError(f"{env_id} is {kind} VectorEnv, so set env.native_vector={setting}.")
     return EnvSpec(name, **{"vector_entry_point" if is_vector else "entry_point": made})
 
 

@@ -1,6 +1,7 @@
 """Gymnasium's normalising wrappers, whose statistics are part of a run's state."""
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -59,6 +60,13 @@ class Normalizers:
     @contextlib.contextmanager
     def held(self, of_observations: Statistics) -> Iterator[None]:
         """Inside, observations are normalised by these statistics, and nothing learnt stays."""
+        if of_observations and len(of_observations) != len(self._of_observations):
+            warnings.warn(
+                f"The policy was trained under {len(of_observations)} NormalizeObservation "
+                f"wrappers, and this environment has {len(self._of_observations)}, so it sees "
+                "other numbers. Keep those wrappers, in eval.env.wrappers too.",
+                stacklevel=1,
+            )
         state, updating = self.state(), [x.update_running_mean for x in self._of_observations]
         try:
             for wrapper, stored in zip(self._of_observations, of_observations, strict=False):
