@@ -123,7 +123,7 @@ def test_random_signals_at_random_moments_change_nothing(tmp_path):
     train("sac", folder, settings)
     train("sac", tmp_path / "whole", settings)
     assert_same_run(tmp_path / "whole", folder)
-    assert during == {None, 0}  # Between rounds, and in an evaluation.
+    assert during == {None, 1}  # Between rounds, and in an evaluation.
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,9 @@ from typing import Any
 
 from trl_components import distributed
 from trl_components.errors import InputError
+from trl_components.runs.counter import Moment
 from trl_components.runs.files import DamagedFileError, load_tree, save_tree
 from trl_components.runs.migrations import load_checkpoint
-
-Moment = tuple[int, int]
-"""Steps and updates. Fine-tuning after a prune moves only the second."""
 
 
 class Checkpoints:

@@ -35,8 +35,10 @@ class Clock:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         start = time.perf_counter()
-        yield
-        self._mark += time.perf_counter() - start
+        try:
+            yield
+        finally:
+            self._mark += time.perf_counter() - start
 
     def count(self, steps: int, compile_seconds: float) -> None:
         """The time since the last call trained on `steps`, apart from `compile_seconds`."""

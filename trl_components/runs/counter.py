@@ -4,8 +4,12 @@ import dataclasses
 from collections.abc import Callable
 
 from trl_components import distributed
+from trl_components.errors import InputError
 from trl_components.runs.metrics import Row
 from trl_components.training import Schedule
+
+Moment = tuple[int, int]
+"""Steps and updates. Fine-tuning after a prune moves only the second."""
 
 
 @dataclasses.dataclass
@@ -28,86 +32,92 @@ class Position:
     best_reward_factor: float = 1.0
     """How rewards were scaled at the best control rollout."""
     hooks_called: int | None = None
-    """If the run stopped among a round's hooks, how many of those had been called."""
-    waiting: list[str] = dataclasses.field(default_factory=list)
-    """Hooks that are due, and wait for a single instance's episode to end."""
+    """If the run stopped among a round's hooks, how many of all its hooks it had passed."""
+    waiting: list[int] = dataclasses.field(default_factory=list)
+    """The numbers of hooks that are due, and wait for a single instance's episode to end."""
 
 
 class Counter:
-    """Steps and updates against a `Schedule`."""
+    """Steps and updates against a `Schedule`. `Run` explains those that it shows."""
 
     def __init__(self, schedule: Schedule) -> None:
-        self._schedule, self._processes = schedule, distributed.world_size()
-        self._position = Position()
-        self._follow(lambda: 0, lambda: 0, lambda: 0)
+        self.schedule, self.processes = schedule, distributed.world_size()
+        self.position = Position()
+        self.follow(lambda: 0, lambda: 0, lambda: 0)
 
-    def _follow(
+    def follow(
         self, frames: Callable[[], int], updates: Callable[[], int], charged: Callable[[], int]
     ) -> None:
         """Say what counts this stage's steps and updates, and steps spent on other things."""
         self._collected, self._stage_updates, self._charged = frames, updates, charged
 
+    def start_stage(self, stage: int, wall_s: float) -> None:
+        steps, updates = self.moment
+        self.position = Position(stage, steps, updates, wall_s, steps, updates)
+
+    def close_round(self) -> None:
+        self.position.reported_steps, self.position.reported_updates = self.moment
+
     @property
     def _frames(self) -> int:
-        return self._collected() + self._position.own_frames
-
-    def add_steps(self, count: int) -> None:
-        """Count environment steps that no tracked collector counts."""
-        self._position.own_frames += count
-
-    @property
-    def stage(self) -> int:
-        """The stage that was last tracked. When a run resumes, the one to start with."""
-        return self._position.stage
+        return self._collected() + self.position.own_frames
 
     @property
     def steps(self) -> int:
-        """Environment steps so far, over all processes and stages."""
-        return self._position.earlier_steps + self._frames * self._processes
+        return self.position.earlier_steps + self._frames * self.processes
 
     @property
     def updates(self) -> int:
-        """Updates so far, over all stages."""
-        return self._position.earlier_updates + self._stage_updates()
+        return self.position.earlier_updates + self._stage_updates()
 
     @property
-    def frames_due(self) -> int:
-        """How many steps to collect in this round."""
-        charged = self._charged() // self._processes
-        return self._schedule.frames_due(self._frames, self._stage_updates(), charged)
-
-    @property
-    def updates_due(self) -> int:
-        """How many updates to make, for the steps collected so far."""
-        return self._schedule.updates_due(self._frames, self._stage_updates())
-
-    @property
-    def round_is_whole(self) -> bool:
-        """False only where the budget cut a round short. Such a round has no updates."""
-        return self._frames % self._schedule.round_frames == 0
-
-    def passed(self, every: int) -> bool:
-        """Whether this round is whole, and reached a multiple of `every` steps. 0 is never.
-
-        Before the first environment step, `every` counts updates.
-        """
-        now, before = self.steps, self._position.reported_steps
-        if not now:
-            now, before = self.updates, self._position.reported_updates
-        return self.round_is_whole and every > 0 and now // every > before // every
-
-    def _close_round(self) -> None:
-        self._position.reported_steps, self._position.reported_updates = self._moment
-
-    @property
-    def _has_budget(self) -> bool:
-        return self.frames_due > 0 or self._stage_updates() < self._schedule.offline_updates
-
-    @property
-    def _moment(self) -> tuple[int, int]:
+    def moment(self) -> Moment:
         return self.steps, self.updates
 
     @property
-    def _progress(self) -> int:
+    def now(self) -> int:
+        """What periods count."""
+        return self.steps or self.updates
+
+    @property
+    def progress(self) -> int:
         """Steps, and the updates before the first."""
-        return self.steps + min(self.updates, self._schedule.offline_updates)
+        return self.steps + min(self.updates, self.schedule.offline_updates)
+
+    @property
+    def frames_due(self) -> int:
+        charged = self._charged() // self.processes
+        return self.schedule.frames_due(self._frames, self._stage_updates(), charged)
+
+    @property
+    def updates_due(self) -> int:
+        return self.schedule.updates_due(self._frames, self._stage_updates())
+
+    @property
+    def round_is_whole(self) -> bool:
+        return self._frames % self.schedule.round_frames == 0
+
+    @property
+    def next_round_is_short(self) -> bool:
+        return 0 < self.frames_due < self.schedule.round_frames
+
+    @property
+    def has_budget(self) -> bool:
+        return self.frames_due > 0 or self._stage_updates() < self.schedule.offline_updates
+
+    def check_budget(self) -> None:
+        if self._frames >= self.schedule.total_frames + self.schedule.num_envs:
+            done = self._frames * self.processes
+            raise InputError(f"The run has made {done:,} steps already. Set total_steps to more.")
+
+    def passed(self, every: int) -> bool:
+        before = self.position.reported_steps if self.steps else self.position.reported_updates
+        return self.round_is_whole and every > 0 and self.now // every > before // every
+
+    def is_past_warmup(self, step: int) -> bool:
+        frames = (step - self.position.earlier_steps) // self.processes
+        return frames >= self.schedule.warmup_frames
+
+    def step_of(self, update: int) -> int:
+        """The end of the round in which this stage makes that update."""
+        return self.position.earlier_steps + self.schedule.frames_at(update) * self.processes
