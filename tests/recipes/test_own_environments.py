@@ -1,5 +1,8 @@
 """Recipes on environments as people write them."""
 
+import re
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import yaml
 
 from tests import odd_envs
 from tests.helpers import (
+    TINY,
     arguments,
     assert_same,
     assert_same_run,
@@ -24,6 +28,25 @@ ODD = "env.id=tests.odd_envs:"
 
 def config(folder):
     return yaml.safe_load((folder / "config.yaml").read_text())
+
+
+def test_the_manual_goes_from_a_class_in_a_file_to_a_policy(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
+    code, commands, use, config = (
+        re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1]
+        for kind in ("python", "sh", "py", "yaml")
+    )
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("corridor.py").write_text(code)
+    Path("corridor.yaml").write_text(config)
+    training, scoring = (line.split()[1:] for line in commands.splitlines())
+    cli.main([*training, *TINY.split()])
+    cli.main(scoring)
+    exec(use, {})
+    assert capsys.readouterr().out.split()[-1] in ("True", "False")
+    assert train("sac", tmp_path / "wrapped", "--config corridor.yaml")["eval_return"] < 0
+    assert load_policy("wrapped").observation_space.shape == (2,)
 
 
 def test_a_reward_that_the_environment_reuses_is_learnt(tmp_path):
