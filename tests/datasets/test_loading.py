@@ -1,5 +1,6 @@
 """Logged data in each format, and as people save it."""
 
+import json
 import tracemalloc
 
 import minari
@@ -14,6 +15,7 @@ from trl_components.collectors import GymCollector
 from trl_components.data import MixedBuffer
 from trl_components.datasets import load_dataset, write_minari
 from trl_components.errors import InputError
+from trl_components.text import bytes_as_text
 
 SPACES = box(1, 99), box(1)
 
@@ -132,11 +134,87 @@ def with_value(name, row, value):
         ({"observations": np.array([{"a": 1}] * 7)}, "observations from .*Python objects"),
         ({"rewards": np.array(["1"] * 7)}, "rewards must hold numbers"),
         ({"actions": np.zeros((0, 1))}, "actions has no rows"),
+        ({"next_observations": None, "next_obs": np.zeros(7)}, "Name it 'next_observations'"),
     ],
 )
 def test_anything_else_is_refused_with_its_array_row_and_cause(changes, message, tmp_path):
     with pytest.raises(InputError, match=message):
         loaded(tmp_path, **changes)
+
+
+def long_log():
+    """3,000 rows, which are checked in several pieces. Every 7th ends, and every 11th times out."""
+    count = np.arange(3_000)
+    flags = {"terminals": count % 7 == 6, "timeouts": count % 11 == 10}
+    return {"observations": count, "actions": count / 3_000, "rewards": -count, **flags}
+
+
+def test_next_observations_are_found_across_the_pieces_of_a_long_log(tmp_path):
+    rows = loaded(tmp_path, next_observations=None, **long_log())
+    kept = [t for t in range(2_999) if t % 11 != 10 or t % 7 == 6]
+    now, following, ended, cut, _ = ends(rows)
+    assert now == kept and following == [t + (t % 7 != 6) for t in kept]
+    assert ended == [t % 7 == 6 for t in kept]
+    assert cut == [t % 7 != 6 and t + 1 not in kept for t in kept]
+    assert rows["next", "reward"].flatten().tolist() == [-t for t in kept]
+    assert np.allclose(rows["action"].flatten() * 3_000, kept)
+
+
+def test_a_bad_row_in_a_later_piece_is_named_by_its_place_in_the_file(tmp_path):
+    log = long_log()
+    log["actions"][2_500] = -3
+    with pytest.raises(InputError, match="Row 2500 of actions holds -3"):
+        loaded(tmp_path, next_observations=None, **log)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"terminals": np.isin(range(7), [1, 4])}, "Every timeout in the data is also in"),
+        ({"next_observations": np.roll(clean()["observations"], -1)}, "first observation of the"),
+    ],
+)
+def test_ends_that_look_wrongly_saved_get_a_warning(changes, message, tmp_path):
+    flags = {"terminals": np.zeros(7), "timeouts": np.isin(range(7), [1, 4])}
+    with pytest.warns(match=message):
+        loaded(tmp_path, **flags | changes)
+
+
+def test_text_in_info_is_kept_letter_for_letter(tmp_path):
+    events = ["Tür!", "", *["ok"] * 5]
+    np.savez(path := tmp_path / "data.npz", **clean(), **{"infos/event": events})
+    stored = load_dataset(path, *SPACES, info_keys=["event"])["next", "info", "event.utf8"]
+    assert [bytes_as_text(row) for row in stored.numpy()] == events
+    np.savez(path, **clean(), **{"infos/event": [*events[:6], "x" * 65]})
+    with pytest.raises(InputError, match=r"Row 6 of infos/event .* longer than 64 bytes"):
+        load_dataset(path, *SPACES, info_keys=["event"])
+
+
+def test_actions_that_were_logged_in_other_units_get_a_warning(tmp_path):
+    write_minari("unit-v0", loaded(tmp_path), *SPACES)
+    with pytest.warns(match=r"logged with actions in Box\(-1.0, 1.0.*here they are in Box\(-2.0"):
+        load_dataset("unit-v0", SPACES[0], box(1, 2))
+
+
+def test_a_gap_in_what_is_written_starts_another_episode(tmp_path):
+    write_minari("gap-v0", loaded(tmp_path)[[0, 1, 2, 4]], *SPACES)
+    seen = [x.observations.flatten().tolist() for x in minari.load_dataset("gap-v0")]
+    assert seen == [[0, 1, 2], [10, 11], [12, 13]]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"total_steps": 9}, "episodes have 7 steps, and its metadata counts 9"),
+        ({"action_space": None}, "lacks the spaces"),
+    ],
+)
+def test_a_minari_dataset_with_wrong_metadata_is_refused(changes, message, tmp_path):
+    path = write_minari("bad-v0", loaded(tmp_path), *SPACES) / "data/metadata.json"
+    described = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: x for name, x in described.items() if x is not None}))
+    with pytest.raises(InputError, match=message):
+        load_dataset("bad-v0", *SPACES)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +236,7 @@ def test_a_source_that_is_not_there_or_is_no_data(name, message, tmp_path, monke
 def test_rows_reach_replay_within_twice_their_own_memory(tmp_path):
     rows = 50_000
     seen = np.random.default_rng(0).random((rows + 1, 17), np.float32)
-    flags = {name: np.arange(rows) % 1000 == n for n, name in enumerate(("terminals", "timeouts"))}
+    flags = {"terminals": np.arange(rows) % 1000 == 0, "timeouts": np.zeros(rows, bool)}
     arrays = {"observations": seen[:-1], "next_observations": seen[1:], "actions": seen[1:, :6]}
     np.savez(tmp_path / "data.npz", **arrays, rewards=seen[1:, 0], **flags)
     tracemalloc.start()

@@ -18,11 +18,15 @@ from tests.helpers import (
     transitions,
 )
 from tests.objectives.test_against_torchrl import critic
+from tests.recipes.test_own_goals import relabelled
+from tests.toys import Corridor
 from trl_components import cli, load_policy, modules, objectives
 from trl_components.data import MixedBuffer, PrioritySampler, ReplayStorage
+from trl_components.training import Learner
 
 
-def test_the_imitation_loss_by_hand():
+@pytest.mark.parametrize("wrap", [lambda loss: loss, objectives.FinetuneLoss])
+def test_the_imitation_loss_by_hand(wrap):
     actor = modules.DeterministicActor(box(3), box(2, 2), hidden=[])
     critics = modules.CriticEnsemble(box(3), box(2, 2), hidden=[])
     with torch.no_grad():  # pi is 0.5 of each bound, and Q is the observation's first number.
@@ -32,14 +36,14 @@ def test_the_imitation_loss_by_hand():
     batch = transitions(3)
     batch["observation"][:, 0] = torch.tensor([4.0, -1, 3])
     batch["action"] = torch.tensor([[1.0, -1], [2, 2], [0, 0]])
-    loss = objectives.ImitationLoss(objectives.TD3Loss(actor, critics), 0.4)
+    loss = objectives.ImitationLoss(wrap(objectives.TD3Loss(actor, critics)), 0.4)
     assert loss(batch)["loss_actor"].item() == pytest.approx(-6 / 8 + 0.4 * (0.5 + 0.25 + 0.25) / 3)
     batch["collector", "is_logged"] = torch.tensor([True, True, False])
     outputs = loss(batch)
-    assert outputs["imitation"] == pytest.approx(0.375) and outputs[
-        "loss_actor"
-    ].item() == pytest.approx(-0.6)
-    assert helpers.reached(outputs["loss_actor"], loss) == helpers.names_under(loss, "main.actor")
+    assert outputs["imitation"] == pytest.approx(0.375)
+    assert outputs["loss_actor"].item() == pytest.approx(-0.6)
+    actors = helpers.names_under(loss, "main.actor", "main.main.actor")
+    assert helpers.reached(outputs["loss_actor"], loss) == actors
     batch["collector", "is_logged"].zero_()
     assert loss(batch)["loss_actor"].item() == pytest.approx(-0.75)
 
@@ -64,7 +68,7 @@ def test_every_batch_has_its_share_of_logged_rows(share, rows):
     replay = MixedBuffer(own, episode([8, 8, 8]), batch_size=8, share=share, **options)
     assert next(replay.batches(1))["collector", "is_logged"].all()
     replay.extend(episode([-2, -2, -2], start=50))
-    for batch in replay.batches(5):
+    for batch in (*replay.batches(5), replay.sample()):
         is_logged = batch["collector", "is_logged"]
         assert is_logged.sum() == rows and torch.equal(is_logged, batch["index"] < 0)
         expected = torch.where(is_logged, 8, -2) * (0.5 + batch["steps_to_next_obs"] / 2)
@@ -72,10 +76,15 @@ def test_every_batch_has_its_share_of_logged_rows(share, rows):
         replay.update_priority(batch["index"], torch.rand(8))
 
 
+def test_shuffled_rows_get_a_warning_where_the_order_matters():
+    rows = torch.cat([episode([1], traj=number) for number in range(4)])
+    own, logged = (ReplayStorage(4, n_step=2, gamma=0.5) for _ in range(2))
+    with pytest.warns(match="do not go on from the row before"):
+        MixedBuffer(own, rows, batch_size=2, logged_storage=logged)
+
+
 def demonstrations(path, episodes=30):
     """Of `Corridor`, by someone who goes right, unsteadily."""
-    from tests.toys import Corridor
-
     env, chance, rows = Corridor(), np.random.default_rng(0), []
     for _ in range(episodes):
         observation, is_over = env.reset()[0], False
@@ -129,6 +138,45 @@ def test_resuming_is_exact_in_and_after_pre_training_and_refused_if_the_data_cha
     assert "logged data has changed" in refusal(capsys, ["resume", tmp_path / "parts"])
 
 
+@pytest.mark.parametrize(
+    ("recipe", "settings", "logged", "each", "targets"),
+    [
+        ("td3", "preset=bc total_steps=0 data.updates=4", 16, 2, 2),
+        ("sac", "preset=rlpd total_steps=2 warmup_steps=0 round_steps=1", 8, 20, 1),
+    ],
+)
+def test_the_presets_update_as_published(
+    recipe, settings, logged, each, targets, tmp_path, monkeypatch
+):
+    update, seen = Learner.update, []
+
+    def watched(learner, batch):
+        main = getattr(learner.loss, "main", learner.loss)
+        parts = main.actor_network_params, main.target_qvalue_network_params
+        before = [part.data.clone() for part in parts]
+        outputs = update(learner, batch)
+        moved = [bool((part.data != old).any()) for part, old in zip(parts, before, strict=True)]
+        seen.append((batch["collector", "is_logged"].sum().item(), *moved))
+        return outputs
+
+    monkeypatch.setattr(Learner, "update", watched)
+    data = f"env.id=tests.toys:Corridor data.source={demonstrations(tmp_path / 'data.npz', 3)}"
+    train(recipe, tmp_path / "run", f"{data} {settings}")
+    rows, actor_moved, targets_moved = zip(*seen, strict=True)
+    assert rows == (logged,) * 2 * each
+    assert (sum(actor_moved), sum(targets_moved)) == (2, 2 * each // targets)
+
+
+def test_data_does_not_move_the_statistics_of_a_trained_policy(tmp_path):
+    task = "env.id=tests.toys:Corridor normalize=true"
+    train("td3", tmp_path / "first", f"{task} total_steps=60")
+    data = f"data.source={demonstrations(tmp_path / 'data.npz')} data.updates=1 total_steps=0"
+    train("td3", tmp_path / "second", f"{task} {data} lr=1e-12 init_from={tmp_path / 'first'}")
+    places = np.float32([[0.1], [0.9]])
+    first, second = (load_policy(tmp_path / name).act(places) for name in ("first", "second"))
+    np.testing.assert_allclose(second, first, atol=1e-6)
+
+
 def test_after_pre_training_the_policy_collects_and_not_chance(tmp_path):
     data = (
         f"data.source={demonstrations(tmp_path / 'data.npz')} data.updates=100 bc_weight=9 lr=0.01"
@@ -156,15 +204,22 @@ def test_a_runs_replay_feeds_every_kind_of_training(recipe, settings, tmp_path):
     assert train(recipe, tmp_path / "run", f"{settings} {data} {imitation}")["updates"] > 3
 
 
-def test_logged_goals_are_relabelled_and_keep_their_costs(tmp_path):
-    from tests.recipes.test_own_goals import relabelled
-
-    train("goal_sac", tmp_path, "env.id=tests.odd_envs:Walk total_steps=60")
-    replay = relabelled("tests.odd_envs:Walk", **{"data.source": str(tmp_path), "data.share": 1})[0]
-    batch = next(replay.batches(1))
+@pytest.mark.parametrize("env", ["tests.odd_envs:Walk", "tests.odd_envs:WordyWalk"])
+def test_logged_goals_are_relabelled_and_keep_their_costs(env, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    train("goal_sac", tmp_path / "run", f"env.id={env} total_steps=60")
+    cli.main(["dataset", str(tmp_path / "run"), "walk-v0"])
+    sources = str(tmp_path / "run"), "walk-v0"
+    batch = torch.cat([relabelled(env, **{"data.source": x, "data.share": 1})[1] for x in sources])
     place, goal = batch["next", "achieved_goal"], batch["desired_goal"]
     assert (goal > 0).all() and batch["collector", "is_logged"].all()
     assert torch.equal(batch["next", "reward"], -(place != goal).float() - 10 * (place == 3))
+
+
+def test_data_without_the_info_that_judges_goals_gets_a_warning(tmp_path):
+    train("sac", tmp_path, "env.id=tests.odd_envs:Walk total_steps=60")
+    with pytest.warns(match="has no infos/bump"):
+        relabelled("tests.odd_envs:Walk", **{"data.source": str(tmp_path)})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tensordict import TensorDict
 
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import env_maker
+from trl_components.assembly.warm_start import init_from
 from trl_components.collectors import GymCollector
 from trl_components.data import (
     GoalHindsight,
@@ -28,10 +30,13 @@ from trl_components.modules import ImageEncoder, MemoryEncoder, ObservationNorma
 from trl_components.modules.base import text_use
 from trl_components.runs.checkpoints import Checkpoints
 from trl_components.runs.folder import RunFolder
+from trl_components.runs.warm_start import take_words
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.settings.usage import unnoted
 from trl_components.spaces import ACTION_MASK, INSTRUCTION
+from trl_components.tensordicts import leaves
+from trl_components.text import UTF8
 
 
 def build_replay(
@@ -44,7 +49,8 @@ def build_replay(
     """A buffer for what `collector` yields. One that will not fit is refused now.
 
     With `one_step`, n-step samples also hold their first step, as auxiliary losses may ask too.
-    With `data.source` it is a `MixedBuffer`, and the policy's normaliser is shown the data.
+    With `data.source` it is a `MixedBuffer`, and the policy's normaliser is shown the data,
+    unless `init_from` gave it its statistics.
     """
     cfg = as_library_sees(cfg)
     # It is the loss that applies gamma. Ours would use their own, whatever replay is given.
@@ -125,16 +131,24 @@ def build_replay(
 def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: bool) -> TensorDict:
     """The data, treated as the collector's own steps are."""
     has_mask = any(entry.kind == "info_mask" for entry in collector.entries)
-    if any(entry.kind == "text" for entry in collector.entries) and cfg.has_checkpoint:
+    if any(entry.kind == "text" for entry in collector.entries):
         _restore_words(cfg, collector)
+    info_keys = collector.info_keys if needs_info else []
     logged = load_dataset(
         source,
         collector.observation_space,
         collector.action_space,
-        info_keys=[*collector.info_keys * needs_info, *[ACTION_MASK] * has_mask],
+        info_keys=[*info_keys, *[ACTION_MASK] * has_mask],
         text_key=collector.text_key,
         vocabulary=collector.vocabulary,
     )
+    found = {path[2].removesuffix(UTF8) for path in leaves(logged) if path[:2] == ("next", "info")}
+    if missing := [f"infos/{key}" for key in info_keys if key not in found]:
+        warnings.warn(
+            f"{source} has no {', '.join(missing)}, which this run keeps for its own steps. "
+            "The logged steps go without, also when hindsight judges them.",
+            stacklevel=1,
+        )
     if has_mask:
         if ("next", ACTION_MASK) not in logged:
             raise InputError(
@@ -143,7 +157,9 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         logged[ACTION_MASK] = torch.ones_like(logged["next", ACTION_MASK])  # No loss reads it.
     if isinstance(cfg, RainbowSettings) and cfg.clips_rewards:
         logged["next", "reward"].clamp_(-1, 1)
-    for layer in collector.policy.modules() if collector.policy is not None else ():
+    # Trained networks would act differently at once if their statistics jumped to the data's.
+    is_new = collector.policy is not None and init_from(unnoted(cfg)) is None
+    for layer in collector.policy.modules() if is_new else ():
         if isinstance(layer, ObservationNormalizer):
             for rows in logged.split(ROWS_AT_ONCE):
                 layer.update(rows)
@@ -151,7 +167,11 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
 
 
 def _restore_words(cfg: Settings, collector: GymCollector) -> None:
-    """The data's words must get the ids that they had, which `init_from` may have given."""
+    """Words that the networks already know keep their ids, and the data's others follow them."""
+    if (folder := init_from(unnoted(cfg))) is not None:
+        take_words(folder, collector.vocabulary)
+    if not cfg.has_checkpoint:
+        return
     checkpoints = Checkpoints(
         RunFolder(cfg.run_dir or "").checkpoints, unnoted(cfg).checkpoint.keep
     )

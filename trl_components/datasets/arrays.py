@@ -14,7 +14,7 @@ from trl_components import machine
 from trl_components.errors import InputError
 from trl_components.spaces import ACTION_MASK, MASK, Entry, observation_entries
 from trl_components.tensordicts import leaves, path_of
-from trl_components.text import Vocabulary
+from trl_components.text import UTF8, Vocabulary
 
 Arrays = dict[str, np.ndarray]
 """One row for each step. The entries of a dict are named as in `observations/position`."""
@@ -66,7 +66,7 @@ def read_npz(path: Path, info_keys: list[str]) -> Arrays:
 
 
 def is_wanted_info(name: str, info_keys: list[str]) -> bool:
-    group, *path = name.split("/")
+    group, *path = name.removesuffix(UTF8).split("/")
     return group == "infos" and bool(path) and path[0].removeprefix("_") in info_keys
 
 

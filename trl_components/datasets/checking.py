@@ -13,7 +13,7 @@ from trl_components.datasets.arrays import SIDES, Arrays, breaks, name_of, piece
 from trl_components.errors import InputError, brief, suggest
 from trl_components.spaces import ACTION_MASK, Entry
 from trl_components.tensordicts import Path, nested, path_of
-from trl_components.text import Vocabulary
+from trl_components.text import MAX_BYTES, UTF8, Vocabulary, text_as_bytes
 
 _ROUNDING = 1e-3
 """How far out of bounds an action may be, as a share of half their range."""
@@ -41,7 +41,8 @@ def as_transitions(
         for side, prefix in list(SIDES.items())[: 1 + has_next]:
             columns[*prefix, *path_of(entry.key)] = reader.entry(side, entry, vocabulary)
     for name in [name for name in arrays if name.startswith("infos/")]:
-        columns["next", "info", *name.split("/")[1:]] = reader.info(name)
+        stored_as, values = reader.info(name)
+        columns["next", "info", *stored_as.split("/")[1:]] = values
     observed = [path_of(entry.key) for entry in entries]
     cut[-1] = True
     if has_next:
@@ -148,10 +149,19 @@ class _Reader:
     def flags(self, name: str) -> np.ndarray:
         return self.numbers(name, (), np.bool_)
 
-    def info(self, name: str) -> np.ndarray:
+    def info(self, name: str) -> tuple[str, np.ndarray]:
+        """Its name and values as a collector stores them, which for text is as bytes."""
         array = self._arrays[name]
-        dtype = {"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64)
-        return self.numbers(name, array.shape[1:], dtype)
+        if array.dtype.kind in "US":
+            texts, which = self._texts(name)
+            encoded = [text_as_bytes(text) for text in texts]
+            is_long = np.array([x is None for x in encoded])
+            cause = f"is longer than {MAX_BYTES} bytes"
+            _refuse_rows(name, array, lambda rows: is_long[which[rows]], cause)
+            return name + UTF8, np.array(encoded)[which]
+        whole = np.uint8 if name.endswith(UTF8) and array.ndim > 1 else np.int64
+        dtype = {"f": np.float32, "b": np.bool_}.get(array.dtype.kind, whole)
+        return name, self.numbers(name, array.shape[1:], dtype)
 
     def actions(self, space: Space) -> np.ndarray:
         if not isinstance(space, spaces.Box):
@@ -181,17 +191,22 @@ class _Reader:
                 top = np.max(getattr(entry.space, "high", getattr(entry.space, "nvec", 2) - 1))
                 _refuse_outside(name, values, 0, top, "its space")
             return values
+        words, which = self._texts(name)
+        if vocabulary is None:
+            raise InputError(f"{name} is text, so pass the collector's vocabulary.")
+        vocabulary.add(words)
+        return np.array([vocabulary.encode(text) for text in words])[which]
+
+    def _texts(self, name: str) -> tuple[list[str], np.ndarray]:
+        """The distinct strings, and which of them each row holds."""
         texts = self._take(name)
         if texts.dtype.kind not in "US" or texts.size != len(texts):
             raise InputError(f"{name} must hold one string in each row, not {texts.dtype}.")
-        if vocabulary is None:
-            raise InputError(f"{name} is text, so pass the collector's vocabulary.")
         distinct, which = np.unique(texts.reshape(-1), return_inverse=True)
         words = [
             x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct.tolist()
         ]
-        vocabulary.add(words)
-        return np.array([vocabulary.encode(text) for text in words])[which]
+        return words, which
 
 
 def _refuse_outside(name: str, array: np.ndarray, low: ArrayLike, high: ArrayLike, of: str) -> None:

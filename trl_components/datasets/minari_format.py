@@ -29,8 +29,8 @@ def _minari() -> Any:
     return import_extra("minari", "A Minari dataset", "minari")
 
 
-def read_minari(source: str | Path, info_keys: list[str]) -> Arrays:
-    """`source` is a local dataset's id, or the folder of its metadata. Nothing is downloaded."""
+def read_minari(source: str | Path, info_keys: list[str]) -> tuple[Arrays, Space]:
+    """The arrays and action space, given an id or the metadata's folder. It downloads nothing."""
     minari = _minari()
     folder = (
         source if isinstance(source, Path) else minari.storage.get_dataset_path(source) / "data"
@@ -47,7 +47,8 @@ def read_minari(source: str | Path, info_keys: list[str]) -> Arrays:
                 "its metadata.json lacks the spaces, and Minari would run whatever code the file "
                 "names to find them"
             )
-        return _read_episodes(minari.MinariDataset(folder), info_keys)
+        dataset = minari.MinariDataset(folder)
+        return _read_episodes(dataset, info_keys), dataset.action_space
     # Minari checks its files with assertions, and imports each storage format when it is needed.
     except (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError) as error:
         reason = str(error) or "its files are damaged"
@@ -139,7 +140,10 @@ def new_dataset_folder(dataset_id: str) -> Path:
     try:
         minari.dataset.minari_dataset.parse_dataset_id(dataset_id)
     except (ValueError, TypeError):
-        raise InputError(f"A dataset's id looks like hopper/mine-v0, not {dataset_id!r}.") from None
+        raise InputError(
+            f"A dataset's id looks like hopper/mine-v0, not {dataset_id!r}. The part before the "
+            "last slash needs two characters or more."
+        ) from None
     if (folder := Path(minari.storage.get_dataset_path(dataset_id))).exists():
         raise InputError(f"The dataset {dataset_id} exists, in {folder}. Choose another id.")
     return folder

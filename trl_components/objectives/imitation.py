@@ -34,7 +34,8 @@ class ImitationLoss(LossModule):
     It reads and writes the keys of `main`. Give target updaters `main`.
 
     Args:
-        main: a loss with an `actor_network`, ours or TorchRL's.
+        main: a loss with an `actor_network`, ours or TorchRL's, or a wrapper of one, such as
+            `FinetuneLoss`.
         normalize: without it, L is not divided.
         action_spec: the bounds of one action, if the actor does not state them.
 
@@ -60,7 +61,7 @@ class ImitationLoss(LossModule):
         action_spec: Space | None = None,
     ) -> None:
         super().__init__()
-        actor = getattr(main, "actor_network", None)
+        actor = getattr(_acting(main), "actor_network", None)
         if not isinstance(actor, nn.Module) or weight < 0:
             raise InputError(
                 "ImitationLoss needs a loss with an actor_network, and a weight of 0 or more."
@@ -85,7 +86,7 @@ class ImitationLoss(LossModule):
             raise InputError("ImitationLoss adds to a loss_actor that is one number.")
         key, critics = (
             getattr(self.tensor_keys, "action", "action"),
-            getattr(self.main, "qvalue_network", None),
+            getattr(_acting(self.main), "qvalue_network", None),
         )
         with self._actor() as actor:
             action = act(actor, tensordict, explore=False, key=key)
@@ -105,7 +106,7 @@ class ImitationLoss(LossModule):
     @contextlib.contextmanager
     def _actor(self) -> Iterator[protocols.Actor]:
         """With the weights that train, and without moving its statistics a second time."""
-        main = self.main
+        main = _acting(self.main)
         actor: Any = main.actor_network
         if "actor_network" not in main._modules:  # TorchRL's losses keep the weights apart.
             with main.actor_network_params.to_module(actor):  # type: ignore[union-attr,operator]
@@ -115,3 +116,9 @@ class ImitationLoss(LossModule):
         shared = {id(parameter) for parameter in (critics.parameters() if critics else ())}
         with weights.partly_frozen(actor, shared), weights.holding_statistics(actor):
             yield actor
+
+
+def _acting(loss: nn.Module) -> nn.Module:
+    """The loss that has the actor, inside any wrappers that hold it as `main`."""
+    inner = loss._modules.get("main")
+    return loss if inner is None or hasattr(loss, "actor_network") else _acting(inner)
