@@ -67,7 +67,8 @@ def _play(
 
     Taking the episodes that finish first would favour short ones.
     """
-    count, workspaces = collector.num_envs, []
+    count = collector.num_envs
+    workspaces: list[TensorDictBase] = []
     shares = [len(range(env, episodes, count)) for env in range(count)]
     finished: list[list[int]] = [[] for _ in shares]
     while any(len(ids) < share for ids, share in zip(finished, shares, strict=True)):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torchrl.envs import ExplorationType, set_exploration_type
 from torchrl.modules import set_recurrent_mode
 
-from trl_components.collectors.memory import Memory, carried_keys, noise_keys
+from trl_components.collectors.memory import Memory, carried_keys, root_state_keys
 from trl_components.errors import InputError
 from trl_components.modules import statistics
 from trl_components.modules.actors import act
@@ -25,7 +25,8 @@ Call = Callable[[dict[Key, Tensor]], Tensor]
 
 
 def check_policy(policy: object) -> None:
-    if policy is not None and not (isinstance(policy, nn.Module) and hasattr(policy, "in_keys")):
+    has_keys = hasattr(policy, "in_keys") and hasattr(policy, "out_keys")
+    if policy is not None and not (isinstance(policy, nn.Module) and has_keys):
         raise InputError(
             "The policy must be a TensorDictModule, or None for random actions. Wrap a plain "
             "network or function: TensorDictModule(net, ['observation'], ['action'])."
@@ -57,7 +58,9 @@ class PolicyCaller:
             self._call = self._plain_call = _direct_call(self._policy, explore, action_key)
         self._wrap_call = None if policy is None or self._policy is not policy else wrap_call
         remembers = policy is not None and (
-            IS_INIT in (*policy.in_keys, *policy_keys) or carried_keys(policy) or noise_keys(policy)
+            IS_INIT in (*policy.in_keys, *policy_keys)
+            or carried_keys(policy)
+            or root_state_keys(policy)
         )
         self.memory = Memory(policy, count) if remembers else None
         self._policy_keys = list(policy_keys)

@@ -49,8 +49,8 @@ class GymCollector(BaseCollector):
         terminal_info_key: a step whose info has this key set, such as Atari's "lost_life", is
             stored as the terminal one of its trajectory, while the environment plays on.
         text_key, vocabulary: as for `ObservationEncoder`, and by default the policy's.
-        policy_keys: further outputs of the policy to store, keys of its state, or `is_init`. Beside
-            outputs, the stored action is the policy's own, also where the bounds clipped it.
+        policy_keys: further outputs of the policy to store, keys of its state, or `is_init`. With
+            further outputs, the stored action is the policy's own, before any clipping.
         wrap_call: before each workspace of a Gymnasium environment, it is given the function from
             observations to actions, and returns the one to use. See `training.CompiledActing`.
     """
@@ -77,6 +77,8 @@ class GymCollector(BaseCollector):
     ) -> None:
         super().__init__()
         check_policy(policy)
+        if policy is None and policy_keys:
+            raise InputError("policy_keys needs a policy. For a warm-up, use init_random_frames.")
         declared = text_use(policy)
         self.text_key = text_key or declared.key
         self.vocabulary = vocabulary or declared.vocabulary or Vocabulary()
@@ -98,8 +100,7 @@ class GymCollector(BaseCollector):
         self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
         self.total_frames, self.init_random_frames = total_frames, init_random_frames
         self._steps_in(frames_per_batch)
-        is_overruled = policy is None or init_random_frames or exploration_noise
-        if self._player.caller.own_outputs and is_overruled:
+        if self._player.caller.own_outputs and (init_random_frames or exploration_noise):
             raise InputError(
                 "policy_keys would describe the policy's action, and with warm-up or noise another "
                 "is taken. Leave out init_random_frames and exploration_noise."

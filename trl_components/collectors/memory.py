@@ -7,7 +7,11 @@ from typing import Any, cast
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.modules import OrnsteinUhlenbeckProcessModule, get_primers_from_module
+from torchrl.modules import (
+    MultiStepActorWrapper,
+    OrnsteinUhlenbeckProcessModule,
+    get_primers_from_module,
+)
 
 from trl_components import protocols
 from trl_components.errors import InputError
@@ -27,10 +31,11 @@ def _following(key: Key) -> tuple[str, ...]:
     return ("next", key) if isinstance(key, str) else ("next", *key)
 
 
-def noise_keys(policy: nn.Module) -> list[Key]:
-    """TorchRL's Ornstein-Uhlenbeck noise reads its state where it wrote it, not under `next`."""
-    noises = (x for x in policy.modules() if isinstance(x, OrnsteinUhlenbeckProcessModule))
-    return [key for noise in noises for key in noise.out_keys if key not in noise.in_keys]
+def root_state_keys(policy: nn.Module) -> list[Key]:
+    """These modules of TorchRL read their state where they wrote it, not under `next`."""
+    kinds = OrnsteinUhlenbeckProcessModule | MultiStepActorWrapper
+    modules = (x for x in policy.modules() if isinstance(x, kinds))
+    return [key for x in modules for key in x.out_keys if key not in x.in_keys]
 
 
 class Memory:
@@ -39,7 +44,7 @@ class Memory:
     def __init__(self, policy: nn.Module, count: int) -> None:
         self._policy, self.count = policy, count
         self.keys = carried_keys(cast("protocols.Actor", policy))
-        self._noise_keys = noise_keys(policy)
+        self._root_state_keys = root_state_keys(policy)
         self._state: dict[Key, Tensor] = {}
         self._is_init = torch.ones(count, 1, dtype=torch.bool)
 
@@ -65,7 +70,7 @@ class Memory:
         `previous_action` becomes the `action` that is taken, which may not be the policy's.
         """
         after = {key: outputs[_following(key)].detach().clone() for key in self.keys}
-        after |= {key: outputs[key].clone() for key in self._noise_keys if key in outputs}
+        after |= {key: outputs[key].clone() for key in self._root_state_keys if key in outputs}
         if (like := after.get(PREVIOUS_ACTION)) is not None:
             after[PREVIOUS_ACTION] = moved(action, like.device).to(like.dtype, copy=True)
         before = self._state or {key: self._fresh(key, x) for key, x in after.items()}

@@ -3,10 +3,11 @@
 Their edge copies what they give and checks its shapes. It reads no value, so nothing waits.
 """
 
+import contextlib
 import functools
 import operator
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,14 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, NonTensor
-from torchrl.envs import EnvBase, GymLikeEnv, TransformedEnv
+from torchrl.envs import (
+    AutoResetTransform,
+    EnvBase,
+    GymLikeEnv,
+    TransformedEnv,
+    VecNorm,
+    VecNormV2,
+)
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
@@ -34,6 +42,11 @@ from trl_components.spaces import (
 from trl_components.tensordicts import leaves, moved
 
 Tensors = dict[Key, Tensor]
+
+_LOST_LAST = (
+    "The environment resets itself and gives no final_obs. The observation before stands in for a "
+    "truncated episode's last one, so that step's target is approximate."
+)
 
 
 class TensorStep(NamedTuple):
@@ -137,29 +150,44 @@ class TensorEnv:
         return chosen
 
 
-def torchrl_spaces(env: EnvBase, carried: Collection[Key] = ()) -> tuple[Space, Space]:
-    """Without what a collector provides itself: `is_init`, and the policy's `carried` state."""
+def torchrl_spaces(env: EnvBase, primed: Collection[Key] = ()) -> tuple[Space, Space]:
+    """Without what a collector provides itself: `is_init`, and the policy's `primed` state."""
     if len(env.action_keys) != 1 or len(env.reward_keys) != 1 or "done" not in env.done_keys:
         raise InputError("A TorchRL environment needs one action, one reward and a done flag.")
     spec: Composite = env.observation_spec.clone()
     for key, leaf in list(spec.items(True, True)):
-        if key in (IS_INIT, *carried) or isinstance(leaf, NonTensor):
+        if key in (IS_INIT, *primed) or isinstance(leaf, NonTensor):
             del spec[key]
     return as_space(spec), as_action_space(env.full_action_spec)
 
 
 class TorchRLEnv(TensorEnv):
     def __init__(self, env: EnvBase, wanted: Wanted, carried: Collection[Key]) -> None:
-        super().__init__(env.batch_size.numel(), torchrl_spaces(env, carried), wanted)
+        # A primer adds its keys to both specs. An observation that a policy predicts is in one.
+        both = {*env.observation_spec.keys(True)} & {*env.state_spec.keys(True)}
+        self._primed = [key for key in carried if key in both]
+        super().__init__(env.batch_size.numel(), torchrl_spaces(env, self._primed), wanted)
         self._env, self._batch, self.action_key = env, env.batch_size, env.action_key
-        self._primed = [key for key in carried if key in env.observation_spec.keys(True)]
-        # Asking whether any episode has ended would wait, so these get a reset mask at each step.
-        base = env.base_env if isinstance(env, TransformedEnv) else env
-        is_native = not isinstance(base, BatchedEnvBase | GymLikeEnv) and bool(env.batch_size)
-        self._always_resets = is_native and env.device is not None and env.device.type != "cpu"
+        base, transforms = _unwrapped(env)
+        if getattr(vars(base).get("_env"), "autoreset_mode", None) == AutoresetMode.NEXT_STEP:
+            raise InputError(
+                "TorchRL takes this vector environment's resets for steps. In place of "
+                "GymEnv(num_envs=...), pass a SerialEnv, a ParallelEnv or Gymnasium's own."
+            )
+        # Isaac Lab's and mjlab's wrappers have this mode, in which `reset` must not be called.
+        self._resets_natively = vars(env).get("_torchrl_native_autoreset", False)
+        # Asking whether any episode has ended would wait, so a simulator on a device gets a reset
+        # mask at each step, unless a reset of nothing would have an effect.
+        self._always_resets = (
+            env.device is not None
+            and env.device.type != "cpu"
+            and bool(env.batch_size)
+            and not (self._resets_natively or isinstance(base, BatchedEnvBase | GymLikeEnv))
+            and not any(isinstance(x, AutoResetTransform | VecNorm | VecNormV2) for x in transforms)
+        )
 
     def reset(self, seed: int) -> None:
-        with preserved_random_state():  # Many seed the global generators, which are not theirs.
+        with _seeded(seed):
             self._env.set_seed(seed)
             self._show(self._env.reset())
 
@@ -170,7 +198,11 @@ class TorchRLEnv(TensorEnv):
     def step(self, action: Tensor) -> TensorStep:
         env, spec = self._env, self._env.full_action_spec[self.action_key]
         self._now.set(self.action_key, action.reshape(spec.shape).to(spec.dtype, copy=True))
-        stepped = env.step(self._now)
+        stepped, now = (
+            env.step_and_maybe_reset(self._now)
+            if self._resets_natively
+            else (env.step(self._now), None)
+        )
         after = stepped["next"]
         done, terminated = after["done"], after.get("terminated", after["done"])
         # The three flags may disagree. Any of them ends the episode, here and in the environment.
@@ -178,27 +210,60 @@ class TorchRLEnv(TensorEnv):
         step = self._step(
             self._read(after, {}), [after[env.reward_key], terminated, truncated], after
         )
-        now = env.step_mdp(stepped).set("done", terminated | truncated)
-        self._show(self._masked_reset(now) if self._always_resets else env.maybe_reset(now))
+        if not self._always_resets and (step.terminated | step.truncated).any():
+            step = self._with_last_observations(step)
+        if now is None:  # Only now that the step is copied, since a reset may overwrite it.
+            now = env.step_mdp(stepped).set("done", terminated | truncated)
+            now = self._masked_reset(now) if self._always_resets else env.maybe_reset(now)
+        self._show(now)
         return step
+
+    def _with_last_observations(self, step: TensorStep) -> TensorStep:
+        """TorchRL gives NaN for the last observation of an environment that resets itself."""
+        following = {}
+        for key, value in step.following.items():
+            is_lost = value.isnan()
+            if is_lost[step.truncated & ~step.terminated].any():
+                warnings.warn(_LOST_LAST, stacklevel=1)
+            following[key] = torch.where(is_lost, self.observations[key], value)
+        ended = step.terminated | step.truncated
+        return step._replace(following=_where(ended, following, step.following))
 
     def _masked_reset(self, now: TensorDictBase) -> TensorDictBase:
         """What `EnvBase.reset` does, without its checks, which read from the device five times."""
         now, done = now.clone(), now["done"].reshape(self._batch).clone()
-        fresh = self._env._reset(now.copy().set("_reset", done[..., None].clone()))
+        fresh = self._env._reset(now.empty().set("_reset", done[..., None].clone()))
         for path, value in leaves(fresh.exclude("_reset")).items():
             chosen = done.view(*self._batch, *[1] * (value.ndim - done.ndim))
-            now.set(path, torch.where(chosen, value, now.get(path, value)))
+            # Some transforms, such as `InitTracker`, may write on the host.
+            sides = (moved(x, done.device) for x in (value, now.get(path, value)))
+            now.set(path, torch.where(chosen, *sides))
         return now.update({key: torch.zeros_like(now[key]) for key in self._env.done_keys})
 
     def random_action(self, seed: int) -> Tensor:
-        with preserved_random_state():
-            torch.manual_seed(seed)
+        with _seeded(seed):
             action = self._env.full_action_spec[self.action_key].rand()
         return action.reshape(self.count, *action.shape[len(self._batch) :])
 
     def close(self) -> None:
         self._env.close(raise_if_closed=False)
+
+
+@contextlib.contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """Many environments draw from torch's global generator, or seed it, and it is not theirs."""
+    with preserved_random_state():
+        torch.manual_seed(seed)
+        yield
+
+
+def _unwrapped(env: EnvBase) -> tuple[EnvBase, list[torch.nn.Module]]:
+    """The innermost environment, and all transforms around it."""
+    transforms: list[torch.nn.Module] = []
+    while isinstance(env, TransformedEnv):
+        transforms += env.transform.modules()
+        env = env.base_env
+    return env, transforms
 
 
 class TensorVectorEnv(TensorEnv):
@@ -220,7 +285,7 @@ class TensorVectorEnv(TensorEnv):
 
     def step(self, action: Tensor) -> TensorStep:
         observation, *outcome, info = self._env.step(action.clone())
-        self.observations = self._read(observation, info)
+        before, self.observations = self.observations, self._read(observation, info)
         step = self._step(self.observations, outcome, info)
         done = step.terminated | step.truncated
         if self._mode == AutoresetMode.NEXT_STEP:
@@ -233,12 +298,8 @@ class TensorVectorEnv(TensorEnv):
         key = next((key for key in ("final_obs", "final_observation") if key in info), None)
         if key is None:
             if step.truncated.any():  # Only such an environment makes us wait.
-                warnings.warn(
-                    "info has no final_obs, so a truncated episode's last step leads to the next "
-                    "episode's first observation, and its value is wrong.",
-                    stacklevel=1,
-                )
-            return step
+                warnings.warn(_LOST_LAST, stacklevel=1)
+            return step._replace(following=_where(done, before, step.following))
         final = {**info, **info.get("final_info", {})}
         last = self._step(self._read(info[key], final), outcome, final)
         absent = {name: torch.zeros_like(value) for name, value in last.info.items()}
