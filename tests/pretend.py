@@ -12,7 +12,6 @@ import ctypes
 import traceback
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 _setup_privateuseone_for_python_backend("pretend")
@@ -82,6 +81,12 @@ def _adopt(tensor, other):
     return tensor
 
 
+def _mapped(function, value):
+    """`tree_map` would take as long as all the rest of an operation."""
+    is_nested = isinstance(value, list | tuple) and type(value) is not torch.Size
+    return type(value)([_mapped(function, x) for x in value]) if is_nested else function(value)
+
+
 def _wait(reason):
     if _is_capturing:
         raise RuntimeError(f"A graph cannot hold {reason}.")
@@ -89,7 +94,7 @@ def _wait(reason):
     waits.append(f"{reason} in {ours[-1].name if ours else 'a test'}")
 
 
-def _judge(name, arguments, options):
+def _judge(name, arguments, options, tensors):
     if name in ("copy_", "_to_copy"):
         is_inplace = name == "copy_"
         source = arguments[is_inplace]
@@ -98,7 +103,6 @@ def _judge(name, arguments, options):
         if source.device.type != target.type and not (is_queued and source.is_cpu):
             _wait(f"a copy to {target.type}")
         return
-    tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
     if name in ("index", "_index_put_impl_") and not arguments[0].is_cpu:
         indices = [x for x in arguments[1] if x is not None]
         tensors = [x for x in tensors if not any(x is index for index in indices)]
@@ -122,7 +126,6 @@ def _through_cpu(name, operation):
         if not takes_numbers:  # A Python kernel is handed the tensors of numbers as numbers.
             pairs = zip(arguments, takes_tensor, strict=False)
             arguments = [torch.as_tensor(x) if wanted else x for x, wanted in pairs]
-        _judge(name, arguments, options)
         given = {}
 
         def to_host(value):
@@ -133,18 +136,18 @@ def _through_cpu(name, operation):
             return HOST if isinstance(value, torch.device) else value
 
         def to_device(result):
+            if not isinstance(result, torch.Tensor):
+                return result
             if id(result) not in given:
                 return _labelled(result)
             own = given[id(result)][0]
             return own if own.shape == result.shape else _adopt(own, _labelled(result))
 
-        plain, named = tree_map(to_host, (tuple(arguments), options))
+        plain = _mapped(to_host, arguments)
+        named = {key: _mapped(to_host, value) for key, value in options.items()}
+        _judge(name, arguments, options, [own for own, _ in given.values()])
         results = operation(*plain, **named)
-        return (
-            results
-            if options.get("device") == HOST
-            else tree_map_only(torch.Tensor, to_device, results)
-        )
+        return results if options.get("device") == HOST else _mapped(to_device, results)
 
     return kernel
 
