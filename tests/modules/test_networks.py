@@ -113,6 +113,16 @@ def test_the_normaliser_shares_goals_floors_and_clips():
     assert normalizer("desired_goal", torch.tensor([99.0])) == 5
 
 
+def test_goals_of_different_shapes_have_their_own_statistics():
+    normalizer = modules.ObservationNormalizer(
+        spaces.Dict(achieved_goal=box(2), desired_goal=box(1))
+    )
+    achieved, desired = torch.tensor([[0.0, 0.0], [2.0, 4.0]]), torch.tensor([[5.0], [7.0]])
+    normalizer.update(TensorDict(achieved_goal=achieved, desired_goal=desired, batch_size=[2]))
+    assert normalizer("achieved_goal", achieved).tolist() == [[-1, -1], [1, 1]]
+    assert normalizer("desired_goal", desired).tolist() == [[-1], [1]]
+
+
 def test_the_instruction_is_read_at_its_last_real_token():
     encoder, gru = InstructionEncoder(9), nn.GRU(32, 32)
     gru.load_state_dict({f"{name}_l0": value for name, value in encoder.cell.state_dict().items()})

@@ -119,7 +119,8 @@ class CategoricalHead(ValueHead):
                 self._advised.add(name)
                 warnings.warn(
                     f"A return of {value:.4g} was cut to {name}={limit:g}, and the critic cannot "
-                    f"tell such returns apart. Widen {name}, or set normalize_rewards=bounded.",
+                    f"tell such returns apart. Widen {name}, or set normalize_rewards=bounded. "
+                    "In SAC the entropy bonus counts too, and alpha.init=0.01 keeps it small.",
                     stacklevel=1,
                 )
 

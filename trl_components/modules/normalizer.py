@@ -29,14 +29,15 @@ class ObservationNormalizer(nn.Module):
         self.clip = clip
         self.moments: Any = nn.ModuleList()
         self._position: dict[Key, int] = {}
+        goals: dict[tuple[int, ...], int] = {}  # Only goals of one shape can share.
         for entry in observation_entries(observation_space, text_key):
             if entry.kind != "vector":
                 continue
-            other = next((goal for goal in _GOALS if goal in self._position), None)
-            if entry.key in _GOALS and other is not None:
-                self._position[entry.key] = self._position[other]
-            else:
-                self._position[entry.key] = len(self.moments)
+            position = len(self.moments)
+            if entry.key in _GOALS:
+                position = goals.setdefault(entry.space.shape, position)
+            self._position[entry.key] = position
+            if position == len(self.moments):
                 self.moments.append(_Moments(entry.space.shape))
 
     def forward(self, key: Key, value: Tensor) -> Tensor:
