@@ -19,6 +19,7 @@ from torchrl.objectives import LossModule
 from trl_components import distributed, protocols
 from trl_components.errors import InputError, RunError, check_choice
 from trl_components.modules import ValueHead
+from trl_components.modules.base import is_tracing
 from trl_components.tensordicts import flat, leaves, moved
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import (
@@ -35,13 +36,15 @@ from trl_components.training.optimizer_state import (
     load_optimizer_state,
     optimizer_state,
 )
+from trl_components.training.python_values import PythonValues, host_draws
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step, Traceable
 from trl_components.training.targets import TargetStep
 from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
 _IS_CPU, _REQUIRES_GRAD = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")
-_LAYOUT = operator.attrgetter("shape", "dtype")
+_LAYOUT, _TRAINING = operator.attrgetter("shape", "dtype"), operator.attrgetter("training")
+_HOW_TO_CHANGE = "keep it in a buffer, and change that in place"
 
 BREAK_EVEN_UPDATES = 8_000
 """About where the time that compiling saves a 2 x 256 SAC on a CPU has repaid a cold compile."""
@@ -66,6 +69,7 @@ class Learner:
         compile: "auto" compiles if that will repay its cost, and stays eager, with a warning,
             if compiling is impossible. Compiling freezes the loss's Python values, so anything
             scheduled must be a tensor that is changed in place. Learning rates are not frozen.
+            If a plain attribute changes all the same, "auto" turns eager, and True warns.
         total_updates: the planned number, for "auto". Without it, "auto" compiles once the run
             has proved long.
         cuda_graphs: replay each update as a CUDA graph. Optimisers must be `capturable`, and a
@@ -114,7 +118,8 @@ class Learner:
     def _forget_steps(self) -> None:
         self._steps: dict[tuple, Step] = {}
         self._adams: dict[str, TraceableAdam] = {}
-        self._parameters = list(self.loss.parameters())
+        self._parameters, self._layers = list(self.loss.parameters()), list(self.loss.modules())
+        self._frozen: PythonValues | None = None
         self._census = self._take_census()
         for target in self._targets:
             target.find_tensors()
@@ -149,12 +154,14 @@ class Learner:
         tensors = [(x if is_there else moved(x, device)).contiguous() for x in found.values()]
         if self._census.has_changed or self.updates == self._compile_from:
             self._forget_steps()
+        if self._frozen is not None and (name := self._frozen.changed()):
+            self._notice_change(name)
         due, soft, others = self._plan()
         signature = (
             due,
             soft,
-            self.loss.training,
             batch.batch_size,
+            *map(_TRAINING, self._layers),
             *map(_REQUIRES_GRAD, self._parameters),
             *found,
             *map(_LAYOUT, tensors),
@@ -218,21 +225,55 @@ class Learner:
         except _CannotCompile as reason:
             if self._compile is True:
                 raise RunError(f"Cannot compile the update ({reason}).") from reason.__cause__
-            warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=3)
-            self._cannot_compile = True
-            self._forget_steps()
+            self._turn_eager(str(reason))
             return self._build(work, moving, example)
+
+    def _turn_eager(self, reason: str) -> None:
+        warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=1)
+        self._cannot_compile = True
+        self._forget_steps()
+
+    def _notice_change(self, name: str) -> None:
+        reason, self._frozen = f"{name} has changed; {_HOW_TO_CHANGE}", None
+        if self._compile is True:
+            _warn_of_frozen(reason)
+        else:
+            self._turn_eager(reason)
+
+    def _watched(self, function: Traceable[T]) -> Traceable[T]:
+        """`function`, which when traced objects to Python that a graph would not repeat."""
+
+        def watched(tensors: list[Tensor]) -> T:
+            if not is_tracing():  # The call before the trace may set things up.
+                return function(tensors)
+            values, draws = PythonValues(self.loss), host_draws(self.loss)
+            result = function(tensors)
+            if name := values.changed():
+                reason = f"the loss changes {name} at each call; {_HOW_TO_CHANGE}"
+            elif host_draws(self.loss) != draws:
+                reason = "the loss draws random numbers from Python or NumPy; draw them from torch"
+            else:
+                return result
+            if self._compile is not True:
+                raise _CannotCompile(reason)
+            _warn_of_frozen(reason)
+            return result
+
+        return watched
 
     def _compiled(
         self, example: list[Tensor], function: Traceable[T], state: Sequence[Tensor] = ()
     ) -> Traceable[T]:
         if not self.compiled:
             return function
-        start = time.perf_counter()
+        start, before = time.perf_counter(), PythonValues(self.loss)
         try:
             changed = [*state, *self.loss.buffers(), *self._watch.state()]
             with buffers_kept_in_place(self.loss):
-                compiled = compile_step(function, example, changed)
+                compiled = compile_step(self._watched(function), example, changed)
+        except _CannotCompile:
+            before.restore()
+            raise
         except InputError:
             raise
         except Exception as error:
@@ -241,6 +282,7 @@ class Learner:
         finally:
             self.compile_seconds += time.perf_counter() - start
         self._census = self._take_census()  # A loss may build parts of itself on first use.
+        self._frozen = PythonValues(self.loss)
         return compiled
 
     def _graphed(self, function: Traceable[T], state: Sequence[Tensor] = ()) -> Traceable[T]:
@@ -323,6 +365,11 @@ class Learner:
                         stacklevel=1,
                     )
         self._forget_steps()
+
+
+def _warn_of_frozen(reason: str) -> None:
+    message = f"The compiled update goes on with the value that it was traced with: {reason}."
+    warnings.warn(message, stacklevel=1)
 
 
 def _first_compiled_update(compile: bool | str, total_updates: int | None) -> float:
