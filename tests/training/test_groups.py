@@ -1,7 +1,10 @@
 """`build_learner` over losses that are not ours."""
 
+import copy
 import functools
+import warnings
 
+import numpy as np
 import pytest
 import torch
 import torchrl.objectives as stock
@@ -139,3 +142,50 @@ def test_an_actor_that_is_two_policies_is_told(changed):
     told = pytest.warns if changed == "sample" else functools.partial(pytest.raises, InputError)
     with told(match="Shifted is not one policy"):
         objectives.SACLoss(Shifted(box(3), box(2, 2), hidden=[4]), critics)(transitions(8))
+
+
+def test_a_parameter_that_only_another_optimisers_loss_reaches_is_named():
+    class Gated(DDPG):
+        def __init__(self):
+            super().__init__()
+            self.gate, self.unused = (nn.Parameter(torch.ones(())) for _ in range(2))
+
+        def forward(self, batch):
+            outputs = super().forward(batch)
+            return outputs.set("loss_actor", outputs["loss_actor"] * self.gate)
+
+    learner = learner_of(Gated())
+    with pytest.warns(match="Nothing trains gate: loss_actor depends on it") as caught:
+        for rows in (8, 4):
+            learner.update(transitions(rows))
+    assert len(caught) == 1
+
+
+def test_a_target_network_that_nothing_would_move_is_refused():
+    loss = DDPG()
+    loss.pi_target = copy.deepcopy(loss.pi).requires_grad_(False)
+    with pytest.raises(InputError, match="Nothing would move the loss's pi_target"):
+        learner_of(loss)
+
+
+def test_a_loss_that_takes_n_step_samples_for_single_steps_is_told():
+    class OneStep(DDPG):
+        def reward_and_discount(self, batch):
+            following = batch.copy()["next"]
+            return following["reward"][:, 0], self.gamma * ~following["terminated"][:, 0]
+
+    batch = transitions(8).set("steps_to_next_obs", torch.full((8,), 3))
+    with pytest.warns(match="never reads steps_to_next_obs"):
+        learner_of(OneStep()).update(batch)
+    with warnings.catch_warnings(action="error"):
+        learner_of(OneStep()).update(transitions(8))
+        learner_of(DDPG()).update(batch)
+
+
+def test_a_coefficient_takes_numpys_numbers_and_a_lazy_network_gets_no_target():
+    loss = DDPG()
+    held, loss.gamma = loss.gamma, np.float32(0.5)
+    assert loss.gamma is held and held == 0.5
+    loss.v = nn.LazyLinear(1)
+    with pytest.raises(InputError, match="lazy layers"):
+        loss.add_target("v")

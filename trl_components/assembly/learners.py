@@ -98,8 +98,14 @@ def _optimizer_settings(cfg: Settings, name: str) -> OptimizerSettings:
 
 
 def _target_updaters(cfg: Settings, loss: nn.Module) -> Updaters:
-    children = [name for name, _ in loss.named_children()]
-    if not any(name.startswith("target_") and name.endswith("_params") for name in children):
+    targets = {name: x for name, x in loss.named_children() if "target" in name}
+    known = [name for name in targets if name.startswith("target_") and name.endswith("_params")]
+    if copies := [name for name, x in targets.items() if name not in known and [*x.parameters()]]:
+        raise InputError(
+            f"Nothing would move the loss's {copies[0]}. Make it with BootstrapLoss.add_target, or "
+            "pass target_updaters, which may be empty if your own code moves it."
+        )
+    if not known:
         return []
     if isinstance(cfg, RainbowSettings):
         return [HardUpdate(loss, value_network_update_interval=cfg.target_period)]

@@ -89,6 +89,11 @@ def _holds_ids(entry: Entry, float_ids: bool) -> bool:
 def build_backbone(
     cfg: ActorCriticSettings, network: Literal["actor", "critic"]
 ) -> LayeredBackbone:
+    """The backbone that the `actor` or the `critic` settings name.
+
+    Its widths are that network's `hidden`, or else the common one. `activation` and `unit_norm`
+    apply to both networks.
+    """
     cfg = as_library_sees(cfg)
     own, hidden = {"actor": cfg.actor, "critic": cfg.critic}[network], cfg.hidden
     hidden = hidden if own.hidden is None else own.hidden
@@ -101,7 +106,7 @@ def build_backbone(
 
 
 def build_head(cfg: ActorCriticSettings) -> modules.ValueHead | None:
-    """None stands for one number, whose error the loss picks."""
+    """The head that `critic.head` names, or None for a scalar, whose error the loss picks."""
     head, atoms, support = cfg.critic.head, cfg.critic.atoms, (cfg.critic.v_min, cfg.critic.v_max)
     if head == "categorical":
         return modules.CategoricalHead(atoms, *support)

@@ -1,6 +1,7 @@
 """What every loss here shares: key names, importance weights and reduction."""
 
 import contextlib
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -46,7 +47,8 @@ class TransitionLoss(LossModule):
 
     def add_target(self, name: str) -> None:
         """Keep target parameters for the child module `name`."""
-        setattr(self, f"target_{name}_params", weights.target_copy(self.get_submodule(name)))
+        weights.check_initialized(network := self.get_submodule(name))
+        setattr(self, f"target_{name}_params", weights.target_copy(network))
         self._has_update_associated[name] = False
 
     @torch.no_grad()
@@ -122,8 +124,8 @@ class BootstrapLoss(TransitionLoss):
 
     def __setattr__(self, name: str, value: object) -> None:
         held = vars(self).get("_buffers", {}).get(name)
-        if held is not None and not held.ndim and isinstance(value, int | float):
-            held.fill_(value)
+        if held is not None and not held.ndim and isinstance(value, numbers.Real):
+            held.fill_(float(value))
         else:
             super().__setattr__(name, value)
 

@@ -1,7 +1,8 @@
 """From a batch to clipped gradients, in functions of tensors that can be traced."""
 
+import contextlib
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,8 +12,10 @@ from trl_components import distributed
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.tensordicts import Path, nested
 from trl_components.training.groups import OTHER_LOSSES, Group
+from trl_components.training.reads import Reads
 
 Metrics = dict[str, Tensor]
+_SPAN = ("steps_to_next_obs",)
 
 
 class Gradients(NamedTuple):
@@ -77,11 +80,14 @@ class GradientPass:
         self.groups = {name: groups[name] for name in due}
         self._named = {key for group in groups.values() for key in group.keys}
         self._keys, self._batch_size, self._untrained = keys, batch_size, untrained
+        self._is_first = True
 
     @torch.enable_grad()
     def compute(self, tensors: list[Tensor]) -> Gradients:
-        batch = nested(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
-        outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
+        entries = dict(zip(self._keys, tensors, strict=True))
+        batch = nested(entries, self._batch_size)
+        with self._minding_spans(entries):
+            outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
         others = [key for key in outputs if key.startswith("loss") and key not in self._named]
         others = _without_total(others, outputs)
         if OTHER_LOSSES not in self._named:
@@ -95,6 +101,9 @@ class GradientPass:
                 total.detach(),
             )
             trained.update(keys)
+            if self._is_first:
+                self._warn_of_misplaced(name, result.by_group[name], outputs)
+        self._is_first = False
         # Leaving out the losses that are not due lets the compiler drop their work.
         shown = (key for key in outputs if key in trained or not key.startswith("loss"))
         result.metrics.update({key: outputs[key].detach() for key in shown})
@@ -102,6 +111,22 @@ class GradientPass:
         if (priority := batch.get(priority_key, None)) is not None:
             result.metrics["td_error"] = priority.detach()
         return result
+
+    @contextlib.contextmanager
+    def _minding_spans(self, entries: Mapping[Path, Tensor]) -> Iterator[None]:
+        """Warn of a loss that takes n-step samples for single steps."""
+        if not self._is_first or _SPAN not in entries:
+            yield
+            return
+        with Reads(entries) as reads:
+            yield
+        if ("next", "reward") in reads.paths and _SPAN not in reads.paths:
+            warnings.warn(
+                "These are n-step samples, and the loss never reads steps_to_next_obs, so it "
+                "cannot discount by gamma^n. Use BootstrapLoss.reward_and_discount, or set "
+                "replay.n_step=1.",
+                stacklevel=1,
+            )
 
     def _warn_of(self, keys: list[str]) -> None:
         if new := [key for key in keys if key not in self._untrained]:
@@ -111,6 +136,23 @@ class GradientPass:
                 "nor logged. Add it to a Group, or in a recipe to the loss's out_keys.",
                 stacklevel=1,
             )
+
+    def _warn_of_misplaced(self, name: str, found: Container[int], outputs: Metrics) -> None:
+        """Of parameters that only another group's loss reaches, so that they never move."""
+        group = self.groups[name]
+        left = [p for place, p in enumerate(group.parameters) if place not in found]
+        for key in sorted(self._named.intersection(outputs).difference(group.keys)) if left else ():
+            reached = _gradients_of(outputs[key].sum(), left)
+            missed = {p for p, gradient in zip(left, reached, strict=True) if gradient is not None}
+            names = [n for n, p in nn.Module.named_parameters(self.loss) if p in missed]
+            if new := [n for n in names if n not in self._untrained]:
+                self._untrained.update(new)
+                warnings.warn(
+                    f"Nothing trains {', '.join(new)}: {key} depends on it, but it belongs to the "
+                    f"optimiser of {name!r}, which does not follow {key}. Move it into the network "
+                    f"that {key} trains, or freeze it.",
+                    stacklevel=1,
+                )
 
     def clip(self, gradients: Gradients) -> Gradients:
         """Measure and clip the gradients, and note any that are not finite."""
@@ -153,11 +195,15 @@ def _total(keys: list[str], outputs: Metrics) -> Tensor:
     return torch.stack([outputs[key].reshape(()) for key in keys]).sum()
 
 
+def _gradients_of(total: Tensor, parameters: list[Tensor]) -> Sequence[Tensor | None]:
+    if not total.requires_grad:
+        return [None] * len(parameters)
+    return torch.autograd.grad(total, parameters, retain_graph=True, allow_unused=True)
+
+
 def _gradients(name: str, group: Group, total: Tensor) -> dict[int, Tensor]:
     parameters = group.parameters
-    found: Sequence[Tensor | None] = [None] * len(parameters)
-    if total.requires_grad:
-        found = torch.autograd.grad(total, parameters, retain_graph=True, allow_unused=True)
+    found = _gradients_of(total, parameters)
     # Fused optimisers pair a parameter with its gradient by position in memory.
     gradients = {
         place: g if g.stride() == p.stride() else torch.empty_like(p).copy_(g)
