@@ -271,5 +271,5 @@ def observed_paths(paths: Collection[Path]) -> list[Path]:
 
 def _telling(entries: Mapping[Path, Tensor]) -> Path | None:
     """The entry that best tells one observation from another."""
-    paths = [path for path in observed_paths(entries) if path[-1] != INSTRUCTION]
+    paths = [path for path in observed_paths(entries) if path[-1] not in (INSTRUCTION, ACTION_MASK)]
     return max(paths, key=lambda path: entries[path].shape[1:].numel(), default=None)
