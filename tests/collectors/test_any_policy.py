@@ -155,3 +155,14 @@ def test_a_policy_without_keys_is_refused(policy):
     for use in (evaluate, lambda *given: GymCollector(*given, frames_per_batch=1)):
         with pytest.raises(InputError, match="must be a TensorDictModule"):
             use(Counter, policy)
+
+
+def test_a_module_that_names_only_its_inputs_is_a_policy():
+    class Plain(torch.nn.Module):
+        in_keys = ("observation",)
+
+        def forward(self, batch):
+            return batch.set("action", batch["observation"][..., :1] / 2)
+
+    steps = GymCollector("Pendulum-v1", Plain(), frames_per_batch=3).collect()
+    assert torch.equal(steps["action"], steps["observation"][..., :1] / 2)

@@ -16,7 +16,7 @@ from torchrl.modules import set_recurrent_mode
 from trl_components.collectors.memory import Memory, carried_keys, root_state_keys
 from trl_components.errors import InputError
 from trl_components.modules import statistics
-from trl_components.modules.actors import act
+from trl_components.modules.actors import act, written_keys
 from trl_components.spaces import IS_INIT, Key
 from trl_components.tensordicts import moved
 
@@ -25,8 +25,7 @@ Call = Callable[[dict[Key, Tensor]], Tensor]
 
 
 def check_policy(policy: object) -> None:
-    has_keys = hasattr(policy, "in_keys") and hasattr(policy, "out_keys")
-    if policy is not None and not (isinstance(policy, nn.Module) and has_keys):
+    if policy is not None and not (isinstance(policy, nn.Module) and hasattr(policy, "in_keys")):
         raise InputError(
             "The policy must be a TensorDictModule, or None for random actions. Wrap a plain "
             "network or function: TensorDictModule(net, ['observation'], ['action'])."
@@ -121,7 +120,7 @@ class PolicyCaller:
             raise InputError(self._mismatch(list(inputs))) from error
 
     def _mismatch(self, given: list[Key]) -> str:
-        reads, writes = self._policy.in_keys, self._policy.out_keys
+        reads, writes = self._policy.in_keys, written_keys(self._policy)
         if state := [
             key for key in carried_keys(self._policy) if key in reads and key not in given
         ]:

@@ -15,15 +15,14 @@ from torchrl.modules import (
 
 from trl_components import protocols
 from trl_components.errors import InputError
+from trl_components.modules.actors import written_keys
 from trl_components.spaces import IS_INIT, PREVIOUS_ACTION, Key
 from trl_components.tensordicts import moved
 
 
 def carried_keys(policy: protocols.Actor | None) -> list[Key]:
     """What a policy writes under `("next", key)` is its `key` at the next step."""
-    written = [
-        key for key in (policy.out_keys if policy is not None else ()) if isinstance(key, tuple)
-    ]
+    written = [key for key in written_keys(policy) if isinstance(key, tuple)]
     return [key[1] if len(key) == 2 else key[1:] for key in written if key[0] == "next"]
 
 

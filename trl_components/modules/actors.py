@@ -159,6 +159,11 @@ def _has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def written_keys(policy: protocols.Actor | None) -> list[Key]:
+    """A policy that does not name its outputs is taken to write only the action."""
+    return getattr(policy, "out_keys", ["action"])
+
+
 def act(policy: protocols.Actor, batch: Observation, explore: bool, key: Key = "action") -> Tensor:
     """The action that `policy` writes for a TensorDict, or a dict with one batch dimension."""
     if isinstance(policy, Actor) and only_chooses(policy):
@@ -167,7 +172,7 @@ def act(policy: protocols.Actor, batch: Observation, explore: bool, key: Key = "
     if not isinstance(inputs, TensorDictBase):
         inputs = TensorDict(batch, next(iter(batch.values())).shape[:1])
     with set_interaction_type(InteractionType.RANDOM if explore else InteractionType.DETERMINISTIC):
-        return policy(inputs.copy())["action" if "action" in policy.out_keys else key]
+        return policy(inputs.copy())["action" if "action" in written_keys(policy) else key]
 
 
 def act_with_log_prob(
