@@ -272,3 +272,13 @@ def test_the_command_writes_replay_and_rollouts_that_minari_loads(tmp_path, caps
         assert len(episodes) == 5 and np.allclose(episodes[4].actions, own, atol=1e-5) != bool(
             options
         )
+
+
+def test_a_continual_td3_policy_is_sampled_with_its_noise(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    scenario = "env.kwargs.max_episode_steps=30 tasks=[{name:only}] algorithm=td3"
+    train("continual", tmp_path / "run", f"{scenario} total_steps=60")
+    cli.main(["dataset", str(tmp_path / "run"), "noisy-v0", "--episodes", "3", "--sample"])
+    policy = load_policy(tmp_path / "run")
+    noise = [x.actions - policy.act(x.observations[:-1]) for x in minari.load_dataset("noisy-v0")]
+    assert np.std(noise) == pytest.approx(0.2, abs=0.05)  # A tenth of the bound of 2.

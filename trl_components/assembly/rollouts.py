@@ -41,9 +41,7 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
             policy.actor if explore else policy,
             frames_per_batch=_batch_of(env),
             seed=seed,
-            exploration_noise=cfg.exploration_noise * explore
-            if isinstance(cfg, TD3Settings)
-            else 0,
+            exploration_noise=_noise_of(cfg) if explore else 0,
             info_keys=info_keys,
             text_key=policy.text_key,
             vocabulary=policy.vocabulary,
@@ -58,6 +56,12 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     steps = steps[torch.isin(steps[TRAJ_IDS], torch.tensor(chosen))]
     spaces = collector.observation_space, collector.action_space
     return Replay(from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary), *spaces)
+
+
+def _noise_of(cfg: Settings) -> float:
+    if isinstance(cfg, ContinualSettings):
+        return cfg.exploration_noise if cfg.algorithm == "td3" else 0
+    return cfg.exploration_noise if isinstance(cfg, TD3Settings) else 0
 
 
 def _play(
