@@ -386,3 +386,7 @@ class Reusing(gym.Env):
 def sample_at(space, step):
     space.seed(step)
     return space.sample()
+
+
+def pendulum(g):
+    return gym.make("Pendulum-v1", g=g)

@@ -10,7 +10,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 from tensordict import TensorDict
 from torchrl import data as specs
-from torchrl.envs import EnvBase
+from torchrl.envs import EnvBase, GymEnv, RewardScaling, TransformedEnv
 
 
 class Simulator:
@@ -84,3 +84,9 @@ class Native(EnvBase):
         return TensorDict(
             {"observation": state, **{k: x[:, None] for k, x in named}}, self.batch_size
         )
+
+
+def doubled_rewards():
+    return TransformedEnv(
+        GymEnv("CartPole-v1", categorical_action_encoding=True), RewardScaling(0, 2)
+    )

@@ -259,3 +259,8 @@ def test_a_recipe_learns_in_an_environment_of_tensors(env, tmp_path):
         cli.main(["resume", str(tmp_path), "total_steps=400"])
     raw = [{"observation": x} if env == "Native" else x for x in ([1, -0.5], [1, 0.5])]
     assert load_policy(tmp_path).act(raw).flatten() == pytest.approx([-0.5, 0.5], abs=0.2)
+
+
+def test_a_function_may_return_a_transformed_environment(tmp_path):
+    settings = "env.id=tests.tensor_envs:doubled_rewards env.kwargs.max_episode_steps=4"
+    assert train("rainbow", tmp_path, settings)["eval_return"] == 8

@@ -22,6 +22,7 @@ from tests.helpers import (
 )
 from trl_components import cli, load_policy, modules, objectives
 from trl_components.collectors import GymCollector, evaluate
+from trl_components.envs import make_env
 
 ODD = "env.id=tests.odd_envs:"
 
@@ -242,3 +243,9 @@ def test_deepmind_control_trains(tmp_path):
     settings = "env.id=dm_control/cartpole-swingup-v0 env.kwargs.max_episode_steps=20"
     assert 0 <= train("sac", tmp_path, settings)["eval_return"] <= 20
     assert {x.key for x in load_policy(tmp_path).entries} == {"position", "velocity"}
+
+
+def test_a_function_gets_its_arguments_and_a_time_limit():
+    env = make_env("tests.odd_envs:pendulum", g=3, max_episode_steps=2)
+    env.reset(seed=0)
+    assert env.unwrapped.g == 3 and [env.step([0])[3] for _ in range(2)] == [False, True]

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib
+import inspect
 import pkgutil
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from torch.utils._pytree import tree_map_only
+from torchrl.envs import EnvBase, StepCounter
 
 from trl_components.envs.games import ATARI_DEFAULTS, FreshMinAtar, prepare_atari
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
@@ -35,7 +37,7 @@ _FAMILIES = [
 
 
 def make_env(env_id: str, **kwargs: Any) -> gym.Env:
-    """`gymnasium.make`, which also takes `module:Name-v0`, and `module:Class` for any class.
+    """`gymnasium.make`, which also takes `module:Name-v0`, `module:Class` and `module:function`.
 
     It imports the package behind a well-known id. An Atari game comes prepared as for Rainbow,
     without sticky actions unless `repeat_action_probability` is given. Gymnasium's checker is off
@@ -43,13 +45,28 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     """
     name = env_id.rpartition(":")[2]
     with _explaining(env_id, kwargs):
-        if hasattr(made := _named(env_id), "observation_spec"):  # A class of TorchRL's kind.
-            return made(**own_copy(kwargs))
+        made = _named(env_id)
+        # Gymnasium would refuse one of TorchRL's environments, which a function may return too.
+        if hasattr(made, "observation_spec") or (
+            inspect.isfunction(made) and name not in gym.registry
+        ):
+            return _called(made, **own_copy(kwargs))
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
         env = gym.make(_found(env_id), **{**usual, **own_copy(kwargs)})
         return prepare_atari(env) if atari else FreshMinAtar(env) if "MinAtar/" in name else env
+
+
+def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kwargs: Any) -> Any:
+    env = make(**kwargs)
+    if isinstance(env, EnvBase):
+        return env.append_transform(StepCounter(max_episode_steps)) if max_episode_steps else env
+    if isinstance(env, gym.vector.VectorEnv):
+        raise TypeError("it gives a VectorEnv, so set env.native_vector=true.")
+    if not isinstance(env, gym.Env):
+        raise TypeError(f"it gives a {type(env).__name__}, which is no environment.")
+    return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
 
 
 def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
