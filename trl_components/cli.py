@@ -144,7 +144,7 @@ def _recipe_of(run_dir: Path, config: dict[str, Any]) -> "Recipe | None":
 
 
 def _resume(options: argparse.Namespace) -> None:
-    config = RunFolder(options.run_dir).read_config()
+    config = RunFolder(options.run_dir).read_settings()
     recipe = _recipe_of(options.run_dir, config)
     if recipe is None:
         raise InputError(
@@ -174,7 +174,7 @@ def _policy(
                 "and run the script once more with resume=true."
             )
         # As in training, for a network with random parts that its state does not hold.
-        seed_process(stored_settings(type(cfg), RunFolder(options.run_dir).read_config(), {}))
+        seed_process(stored_settings(type(cfg), RunFolder(options.run_dir).read_settings(), {}))
         actor = recipe.make_policy(cfg, *env_spaces(cfg.for_evaluation()))
     return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 
@@ -186,7 +186,7 @@ def _reopened(options: argparse.Namespace) -> tuple["Settings", "Policy"]:
     from trl_components.settings.loading import stored_settings
 
     folder = RunFolder(options.run_dir)
-    config = folder.read_config()
+    config = folder.read_settings()
     try:
         recipe = _recipe_of(options.run_dir, config)
     except InputError as error:
@@ -284,10 +284,8 @@ def _export(options: argparse.Namespace) -> None:
 
     folder, recipe, cfg = RunFolder(options.run_dir), None, None
     path = options.out or options.run_dir / "policy.pt2"
-    if folder.holds(path):
-        raise InputError(f"{path} is one of the run's own files. Choose another name for --out.")
     if read_policy(options.run_dir, options.step)["actor"] is None:
-        recipe = _recipe_of(options.run_dir, config := folder.read_config())
+        recipe = _recipe_of(options.run_dir, config := folder.read_settings())
         cfg = stored_settings(recipe.settings, config, {}) if recipe else None
     inputs = export_policy(_policy(options, recipe, cfg), path)
     is_onnx = path.suffix.lower() == ".onnx"

@@ -11,7 +11,9 @@ import yaml
 from trl_components.errors import InputError
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 20_000, 24
-_TUPLE, _TAG = "!tuple", "tag:yaml.org,2002:"
+NOT_A_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
+"""What `ast.literal_eval` raises."""
+_TUPLE, _NONE, _TAG = "!tuple", "!none", "tag:yaml.org,2002:"
 
 
 class Typed:
@@ -24,16 +26,35 @@ class Typed:
         return str(self.value)
 
 
-def plain(value: Any, tuples: bool = True) -> Any:
-    """`value` with each `Typed` as its value. Without `tuples`, those stay text."""
+def plain(value: Any, python: bool = True) -> Any:
+    """`value` with each `Typed` as its value. Without `python`, tuples and None stay text."""
     if isinstance(value, Typed):
-        return value.value if tuples or not isinstance(value.value, tuple) else value.text
+        return value.value if python or not isinstance(value.value, tuple | None) else value.text
     if isinstance(value, dict):
-        return {plain(name): plain(inner, tuples) for name, inner in value.items()}
-    return [plain(inner, tuples) for inner in value] if isinstance(value, list) else value
+        return {plain(name): plain(inner, python) for name, inner in value.items()}
+    return [plain(inner, python) for inner in value] if isinstance(value, list) else value
+
+
+class _TooManyValues(Exception):
+    pass
 
 
 class _Loader(yaml.SafeLoader):
+    _nodes = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+        """It stops at the limit, since reading a megabyte of values would take half a minute."""
+        self._nodes += 1
+        if self._nodes > MAX_VALUES:
+            raise _TooManyValues
+        node = super().compose_node(parent, index)
+        in_brackets = isinstance(parent, yaml.CollectionNode) and parent.flow_style
+        is_bare = in_brackets and isinstance(node, yaml.ScalarNode) and not node.style
+        if node and is_bare and re.fullmatch(r"\([^)]*", node.value):
+            problem = "a comma inside [] or {} splits this tuple. Write it as a list"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -47,13 +68,15 @@ class _Loader(yaml.SafeLoader):
 def _name(key: object) -> object:
     """A key such as `on` or `no` is a name."""
     if isinstance(key, Typed):
-        return key.text if isinstance(key.value, bool) else key.value
+        return key.text if isinstance(key.value, bool | None) else key.value
     return key
 
 
 def _scalar(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> object:
     text, value = node.value, node.value
-    with contextlib.suppress(ValueError, SyntaxError):
+    if node.tag == _NONE:
+        return Typed(None, text)
+    with contextlib.suppress(*NOT_A_LITERAL, KeyError):
         if node.tag == _TUPLE:
             value = found if isinstance(found := ast.literal_eval(text), tuple) else text
         elif re.fullmatch(r"[-+]?0[\d_]+", text):
@@ -77,13 +100,14 @@ def _dump_tuple(dumper: yaml.SafeDumper, value: tuple) -> yaml.Node:
 
 
 _Dumper.add_representer(tuple, _dump_tuple)
-for _tag in (_TUPLE, *(_TAG + kind for kind in ("int", "float", "bool", "timestamp"))):
+for _tag in (_TUPLE, _NONE, *(_TAG + kind for kind in ("int", "float", "bool", "timestamp"))):
     _Loader.add_constructor(_tag, _scalar)
 for _side in (_Loader, _Dumper):  # So the dumper quotes text that the loader would not keep.
     _number = r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"
     _side.add_implicit_resolver(f"{_TAG}float", re.compile(_number), list("-+0123456789."))
     _side.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?0\d+$"), list("-+0"))
     _side.add_implicit_resolver(_TUPLE, re.compile(r"^\(.*\)$"), ["("])
+    _side.add_implicit_resolver(_NONE, re.compile("^None$"), ["N"])
 
 
 def dump_yaml(value: object) -> str:
@@ -100,6 +124,8 @@ def parse_yaml(content: bytes | str, what: str) -> object:
         raise InputError(f"{what} is not UTF-8 text. Save it as UTF-8.") from error
     except yaml.YAMLError as error:
         raise InputError(f"{what} is not valid YAML: {error}") from error
+    except _TooManyValues:
+        raise InputError(f"{what} holds more than {MAX_VALUES:,} values, with aliases.") from None
     except RecursionError:
         raise InputError(f"{what} is nested more than {MAX_DEPTH} deep.") from None
 
@@ -112,7 +138,7 @@ def _check_size(root: yaml.Node | None, what: str) -> None:
         if depth > MAX_DEPTH:
             raise InputError(f"{what} is nested more than {MAX_DEPTH} deep, or holds itself.")
         if count > MAX_VALUES:
-            raise InputError(f"{what} holds more than {MAX_VALUES:,} values, aliases included.")
+            raise _TooManyValues
         if isinstance(node, yaml.CollectionNode):
             is_mapping = isinstance(node, yaml.MappingNode)
             inner = [x for pair in node.value for x in pair] if is_mapping else node.value

@@ -26,7 +26,7 @@ from tests.helpers import (
 from tests.recipes.test_own_method import ROOT, script, tiny
 from trl_components import cli
 from trl_components.assembly import replay as replay_builder
-from trl_components.collectors import evaluation
+from trl_components.collectors import GymCollector, evaluation
 from trl_components.runs import loggers
 from trl_components.signals import STOP_SIGNALS
 from trl_components.training import learner
@@ -169,6 +169,27 @@ def test_an_error_in_a_hook_saves_and_each_hook_still_runs_once(tmp_path):
     assert_same_run(tmp_path / "whole", tmp_path / "run")
 
 
+def test_a_hook_that_exits_saves_and_is_called_again_under_other_periods(tmp_path):
+    hook = "        run.every(80, lambda run: CALLS.append(run.steps) or AFTER())\n"
+    main, calls = (
+        script(tmp_path, SAC, ("        while run.a", f"{hook}        while run.a"))["main"],
+        [],
+    )
+    main.function.__globals__.update(CALLS=calls, AFTER=sys.exit)
+    with pytest.raises(SystemExit):
+        main.run(tiny(tmp_path / "run", "eval.every=80"))
+    assert saved_steps(tmp_path / "run") == 80
+    main.function.__globals__.update(AFTER=dict)
+    main.run(tiny(tmp_path / "run", "resume=true eval.every=0"))
+    assert calls == [80, 80]
+
+
+def test_a_signal_in_a_short_round_names_the_step_that_is_saved(tmp_path, monkeypatch, capsys):
+    signal_during(monkeypatch, GymCollector, "collect", 7, signal.SIGTERM)
+    said = refusal(capsys, arguments("sac", tmp_path, "total_steps=65"), code=143)
+    assert "saved at step 60." in said and saved_steps(tmp_path) == 60
+
+
 def test_a_closed_pipe_does_not_end_a_run(tmp_path):
     command = [sys.executable, "-m", "trl_components", *arguments("sac", tmp_path)]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
@@ -176,8 +197,9 @@ def test_a_closed_pipe_does_not_end_a_run(tmp_path):
     assert process.wait(200) == 0 and helpers.summary(tmp_path)["updates"] == 50
 
 
-def test_a_failing_logger_does_not_end_a_run(tmp_path, monkeypatch):
-    monkeypatch.setattr(loggers.ExternalLogger, "log", lambda self, row, step: 1 / (step - 60))
+@pytest.mark.parametrize("method", ["__init__", "log"])
+def test_a_failing_logger_does_not_end_a_run(method, tmp_path, monkeypatch):
+    monkeypatch.setattr(loggers.ExternalLogger, method, lambda *_: 1 / 0)
     with pytest.warns(match="tensorboard failed with ZeroDivisionError"):
         train("sac", tmp_path, f"{COUNTER} log.logger=tensorboard")
     assert len(metrics(tmp_path)) == 10

@@ -82,6 +82,13 @@ def test_a_run_is_never_overwritten(run, extra, message, capsys):
     assert contents(run) == before
 
 
+@pytest.mark.parametrize("command", ["eval", "resume"])
+def test_a_config_that_is_cut_between_two_lines_is_named(run, command, capsys):
+    config = run / "config.yaml"
+    config.write_text(config.read_text().partition("\nseed:")[0])
+    assert f"{config} lacks settings" in refusal(capsys, [command, run])
+
+
 def test_two_writers_cannot_share_a_folder(run, capsys):
     holder = RunFolder(run)
     holder.claim(resume=True)

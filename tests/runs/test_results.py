@@ -1,5 +1,6 @@
 """eval, export, report and the loggers."""
 
+import shutil
 import subprocess
 import sys
 
@@ -80,9 +81,11 @@ def test_onnxruntime_acts_as_the_policy_does(recipe, settings, tmp_path):
 
 
 def test_export_does_not_overwrite_the_run(tmp_path, capsys):
-    train("sac", tmp_path)
-    for name in ("policy.safetensors", "checkpoints/../metrics.csv", "checkpoints/p.pt2"):
-        assert "run's own files" in refusal(capsys, ["export", tmp_path, "--out", tmp_path / name])
+    train("sac", run := tmp_path / "a")
+    shutil.copytree(run, tmp_path / "b")
+    names = ("policy.safetensors", "checkpoints/../metrics.csv", "checkpoints/p.pt2")
+    for name in (*names, "../b/policy.safetensors"):
+        assert "run's own files" in refusal(capsys, ["export", run, "--out", run / name])
 
 
 def logged_returns(logger, folder):

@@ -13,6 +13,7 @@ from trl_components import cli, load_policy
 from trl_components.errors import InputError
 from trl_components.modules import DeterministicActor
 from trl_components.runs import Run
+from trl_components.runs.folder import RunFolder
 from trl_components.training import Group, Learner, Schedule
 
 
@@ -86,6 +87,21 @@ def test_a_config_that_changes_is_refused_unless_it_is_free(tmp_path):
     loop(tmp_path, schedule, config={"width": 8, "note": "b"}, free_settings=["note"])
     with pytest.raises(InputError, match="width cannot change"):
         loop(tmp_path, schedule, config={"width": 9, "note": "b"})
+
+
+def test_what_no_checkpoint_could_hold_is_refused_before_training(tmp_path, monkeypatch):
+    schedule = Schedule(offline_updates=10**9)
+    with pytest.raises(InputError, match="could not hold the settings.*a set"):
+        loop(tmp_path, schedule, config={"levels": {1, 2}})
+    monkeypatch.setattr(Calls, "state_dict", lambda self: {"counts": np.zeros(2)})
+    with pytest.raises(InputError, match="could not hold calls.*ndarray"):
+        loop(tmp_path, schedule)
+    assert not (tmp_path / "config.yaml").exists()
+
+
+def test_a_summary_takes_tensors_and_numpys_numbers(tmp_path):
+    RunFolder(tmp_path).write_summary({"a": np.float32(0.5), "b": torch.ones(2)})
+    assert (summary(tmp_path)["a"], summary(tmp_path)["b"]) == (0.5, [1, 1])
 
 
 MIMIC = "env.id=tests.toys:Mimic-v0 hidden=[32] lr=0.005 eval.episodes=10"

@@ -79,6 +79,7 @@ class _RecipeRun(Run):
             project=cfg.log.project,
             stages=stages,
         )
+        self._folder.is_new = not cfg.run_dir
 
     def _settings(self) -> dict[str, Any]:
         script = {"script": self._script.path.name} if self._script else {}

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from trl_components.collectors.memory import carried_keys
-from trl_components.errors import RunError, import_extra
+from trl_components.errors import InputError, RunError, import_extra
 from trl_components.modules.actors import act
+from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
 from trl_components.runs.trials import trial_rows
@@ -45,6 +46,8 @@ def export_policy(policy: Policy, path: str | Path) -> list[str]:
     episode's first step, and returns the next one after the action.
     """
     path = Path(path).expanduser()
+    if any(x.policy.exists() and x.holds(path) for x in map(RunFolder, path.resolve().parents)):
+        raise InputError(f"{path} is one of a run's own files. Choose another name.")
     entries = [entry for entry in policy.entries if entry.key in (*policy.in_keys, ACTION_MASK)]
     carried = carried_keys(policy)
     names = [".".join(path_of(key)) for key in (*(entry.key for entry in entries), *carried)]

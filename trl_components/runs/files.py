@@ -44,6 +44,13 @@ def save_tree(path: Path, tree: Any) -> None:
         partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private.
 
 
+def check_storable(name: str, tree: Any) -> None:
+    try:
+        _encode(tree, {}, set())
+    except InputError as error:
+        raise InputError(f"A checkpoint could not hold {name}. {error}") from None
+
+
 def _on_host(tree: Any, directory: Path) -> Any:
     """Large tensors of a device go piece by piece to mapped files, and so take no host memory."""
 

@@ -26,7 +26,8 @@ class RunFolder:
         self.snapshots = self.path / "snapshots"
         self.source = self.path / "source"
         self._lock: BaseFileLock | None = None
-        self._made = False
+        self.is_new = False
+        """Whether the folder was made for this run."""
 
     def snapshot(self, step: int) -> Path:
         return self.snapshots / f"step-{step:010d}.safetensors"
@@ -45,7 +46,7 @@ class RunFolder:
         """Become the folder's only writer. The claim ends with the process, however that ends."""
         import filelock  # It imports asyncio, which is slow, and --help claims nothing.
 
-        self._made = not self.path.exists()
+        self.is_new = self.is_new or not self.path.exists()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock = filelock.FileLock(self.path / ".lock", timeout=0)
@@ -89,7 +90,7 @@ class RunFolder:
         if self._lock is not None:
             is_ours = not self.is_lost
             self._lock.release()
-            if is_ours and self._made and {x.name for x in self.path.glob("*")} <= {".lock"}:
+            if is_ours and self.is_new and {x.name for x in self.path.glob("*")} <= {".lock"}:
                 shutil.rmtree(self.path, ignore_errors=True)
 
     def set_metrics_aside(self) -> Path | None:
@@ -110,13 +111,23 @@ class RunFolder:
         version = config.pop("format_version", None)
         check_version(version, self.config)
         if version == 1:  # It wrote text such as (1, 2) without quotes.
-            config = from_first_config(plain(read_yaml(self.config), tuples=False))
+            config = from_first_config(plain(read_yaml(self.config), python=False))
             del config["format_version"]
+        return config
+
+    def read_settings(self) -> dict[str, Any]:
+        """The config of a recipe's run. Defaults must not stand in for a part that was cut off."""
+        config = self.read_config()
+        log = config.get("log")  # The last of the settings that every recipe has.
+        if "recipe" in config and not (isinstance(log, dict) and "project" in log):
+            raise InputError(f"{self.config} lacks settings that every run has. Is it cut short?")
         return config
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         stored = {"format_version": FORMAT_VERSION, **summary}
-        write_text(self.summary, json.dumps(stored, indent=2, ensure_ascii=False) + "\n")
+        write_text(
+            self.summary, json.dumps(stored, indent=2, ensure_ascii=False, default=_listed) + "\n"
+        )
 
     def read_summary(self) -> dict[str, Any] | None:
         """None while the run is unfinished."""
@@ -130,6 +141,11 @@ class RunFolder:
             raise InputError(f"{self.summary} is no summary: it should hold names and values.")
         check_version(summary.get("format_version"), self.summary)
         return summary
+
+
+def _listed(value: Any) -> object:
+    """A recipe's results may be tensors or NumPy's numbers."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def from_first_config(config: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The parts of a loop that a `Run` has been told of."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from trl_components.collectors import Evaluation
 from trl_components.data import ReplayBuffer, RewardScaler
 from trl_components.errors import InputError
 from trl_components.modules.packnet import TaskWeights
+from trl_components.runs.files import check_storable
 from trl_components.runs.metrics import Row
 from trl_components.runs.saving import save_policy, stored_critics
 from trl_components.training import ControlRollouts, Learner
@@ -41,6 +43,15 @@ class Parts:
                 "This collector does not follow protocols.Collector. Track it under another "
                 "name, and count its steps with run.add_steps."
             )
+
+    def check_storable(self) -> None:
+        """Try the user's own parts now, as the first checkpoint may be hours away."""
+        for name, part in self.others.items():
+            state = None
+            if part is not None and not type(part).__module__.startswith("trl_components."):
+                with contextlib.suppress(Exception):  # It may have no state before its first use.
+                    state = part.state_dict()
+            check_storable(name, state)
 
     def frames(self) -> int:
         return 0 if self.collector is None else self.collector.frames

@@ -12,7 +12,7 @@ import torch
 from tqdm import tqdm
 
 from trl_components.runs.folder import RunFolder, flatten
-from trl_components.runs.loggers import ExternalLogger
+from trl_components.runs.loggers import ExternalLogger, check_logger
 from trl_components.runs.metrics import MetricsTable, Row
 from trl_components.runs.plots import draw_curve
 
@@ -25,6 +25,8 @@ class Recorder:
 
     def __init__(self, folder: RunFolder, length: int, *, logger: str | None, project: str) -> None:
         self._folder, self._length, self._service, self._project = folder, length, logger, project
+        if logger is not None:
+            check_logger(logger)
         self._logger: ExternalLogger | None = None
         self.is_open, self._drawn = False, time.monotonic()
 
@@ -40,8 +42,9 @@ class Recorder:
         self._table = MetricsTable(self._folder.metrics, text)
         if (service := self._service) is not None:
             known = self._run_ids.get(service)
-            self._logger = ExternalLogger(service, self._project, self._folder.path, config, known)
-            self._run_ids[service] = self._logger.run_id
+            with self._logger_may_fail():
+                logger = ExternalLogger(service, self._project, self._folder.path, config, known)
+                self._logger, self._run_ids[service] = logger, logger.run_id
         # In a log file, a bar that is redrawn ten times a second would drown everything else.
         interval = 0.2 if sys.stderr.isatty() else 30.0
         self._bar = tqdm(

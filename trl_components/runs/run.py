@@ -16,6 +16,7 @@ from trl_components.modules.packnet import TaskWeights
 from trl_components.runs import resuming, rows
 from trl_components.runs.clock import Clock
 from trl_components.runs.counter import Counter, Moment
+from trl_components.runs.files import check_storable
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.hooks import Hooks
 from trl_components.runs.metrics import Row
@@ -252,6 +253,9 @@ class Run:
             parts.load_state_dict(stored["parts"])
             counter.check_budget()
         self._prepare(is_new=is_first and stored is None)
+        if stored is None:
+            check_storable("the settings", self._config)
+            parts.check_storable()
         if is_first and distributed.rank() == 0:
             self._write_description()
             self._folder.summary.unlink(missing_ok=True)
