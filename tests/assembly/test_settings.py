@@ -54,6 +54,7 @@ def test_files_as_people_save_them(encoding, tmp_path):
         ("seed: 1\nseed: 2", "duplicate key"),
         ("seed=1", "name: value"),
         ("a: [", "not valid YAML"),
+        ("env.kwargs.goals: [(1, 2), (3, 4)]", "splits this tuple"),
         ("recipe: td3", "of the recipe 'td3'"),
     ],
 )
@@ -215,8 +216,12 @@ ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
         ("defaults: 3", "defaults list"),
         ("#" * 1_000_001, "larger than 1,000,000 bytes"),
         ("seed: ${seed}", "Cannot resolve seed"),
+        # The open bracket would be an error of its own, if reading went on to the end.
+        ("hidden: [" + "1," * 400_000, "more than 20,000 values"),
+        ("lr: (" + "-" * 100_000 + "1)", "Cannot use lr="),
+        ("lr: ???", "lr is ???, so it needs a value"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_file_past_a_limit_is_refused(text, message, tmp_path, capsys):
     (tmp_path / "big.yaml").write_text(text)
@@ -233,8 +238,13 @@ def test_a_file_past_a_limit_is_refused(text, message, tmp_path, capsys):
         ("hidden=[16384,16384,16384]", "hidden=.*268,435,456 weights"),
         ("batch_size=1e9", "batch_size=.*1048576"),
         ("hidden=" + "[" * 150 + "]" * 150, "'hidden' is too large"),
+        ("-m seed=shuffle(range(1000000000000))", "seed=.*more than 10,000 values"),
+        ("-m seed=range(0)", "seed=.*no values"),
+        ("-m seed=range(0,5,0)", "Cannot sweep seed=.*zero"),
+        ("-m seed=0,1 resume=true", "resume=true needs the folder"),
+        ("seed=" + "9" * 5_000, "Cannot use seed="),
     ],
-    ids=range(7),
+    ids=range(12),
 )
 def test_a_setting_past_its_limit_is_refused(settings, message, capsys):
     assert re.search(message, refusal(capsys, ["sac", *settings.split()]))
@@ -251,6 +261,52 @@ def test_words_and_numbers_mean_what_they_say(tmp_path):
     cfg = load_settings(SACSettings, parsed, tmp_path / "a.yaml")
     assert (cfg.run_dir, cfg.hidden, cfg.seed) == (None, [64, 64], 10)
     assert cfg.env.kwargs == {"day": "2026-01-02", "time": "1:30"}
+
+
+def test_none_in_a_file_is_null_unless_it_is_quoted(tmp_path):
+    text = "run_dir: None\nthreads: None\npreset: None\nlr: ???\nlog: {project: None}\n"
+    (tmp_path / "a.yaml").write_text(text + "env: {kwargs: {a: None, b: 'None'}}")
+    cfg = settings("--config", tmp_path / "a.yaml", "lr=0.5", "env.kwargs.c=-007")
+    assert (cfg.run_dir, cfg.threads, cfg.preset, cfg.log.project) == (None, None, None, "None")
+    RunFolder(tmp_path).write_config(cfg.env.kwargs)
+    assert RunFolder(tmp_path).read_config() == {"a": None, "b": "None", "c": -7}
+
+
+def test_a_sweep_takes_choices_of_text_and_its_last_argument_wins():
+    argv = "-m env.id=choice(A-v0,b:B-v0) seed=0,1 seed=2 hidden=[8,8],[4] env.kwargs.a='1',1"
+    parsed = parse_arguments(SACSettings, argv.split())
+    assert parsed.overrides == {"seed": 2}
+    assert parsed.swept == {
+        "env.id": ["A-v0", "b:B-v0"],
+        "hidden": [[8, 8], [4]],
+        "env.kwargs.a": ["1", 1],
+    }
+
+
+def test_a_parallel_job_does_not_take_joblibs_threads_for_the_users(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text(
+        "import os, pathlib\n"
+        "from trl_components.settings import SACSettings\n"
+        "from trl_components.settings.arguments import parse_arguments\n"
+        "from trl_components.settings.loading import load_settings\n"
+        "from trl_components.settings.sweeps import run_sweep\n"
+        "argv = '-m seed=0,1 hydra/launcher=joblib hydra.launcher.n_jobs=2'.split()\n"
+        "def launch(cfg):\n"
+        "    found = [x in os.environ for x in ('OMP_NUM_THREADS', 'MKL_NUM_THREADS')]\n"
+        "    pathlib.Path(f'seed{cfg.seed}').write_text(str(found))\n"
+        "load = lambda layer: load_settings(SACSettings, layer)\n"
+        "run_sweep(parse_arguments(SACSettings, argv), load, launch)\n"
+    )
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    subprocess.run([sys.executable, "mine.py"], cwd=tmp_path, check=True)
+    assert (tmp_path / "seed1").read_text() == "[False, True]"
+
+
+def test_a_refused_run_leaves_no_folder_under_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    argv = ["sac", *TINY.split(), "eval.env.id=CartPole-v1"]
+    assert "eval.env has the spaces" in refusal(capsys, argv)
+    assert not list(tmp_path.glob("runs/*"))
 
 
 def test_a_scenario_keeps_its_preset_and_its_tasks_names(tmp_path):

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import QuotedString
+from hydra.core.override_parser.types import Override, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
 from trl_components.errors import InputError, brief
 from trl_components.settings.checking import setting_types
-from trl_components.yaml_files import MAX_DEPTH, Typed, parse_yaml
+from trl_components.yaml_files import MAX_DEPTH, NOT_A_LITERAL, Typed, parse_yaml
 
 MAX_SWEEP_RUNS, MAX_CHARACTERS = 10_000, 50_000
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
@@ -69,11 +69,12 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
         if searches and _is_search(text):
             arguments.searched.append(f"{name}={text}")
             continue
-        if name in text_settings:
-            is_sweep = arguments.multirun and name != "run_dir" and "," in text
-            values = [_text(part) for part in (text.split(",") if is_sweep else [text])]
+        may_sweep = arguments.multirun and name != "run_dir"
+        if name in text_settings and not (may_sweep and text.startswith("choice(")):
+            values = [_text(part) for part in (text.split(",") if may_sweep else [text])]
         else:
             values = _values(name, text)
+        arguments.swept.pop(name, None)  # The last argument of a name wins.
         if len(values) == 1:
             arguments.overrides[name] = values[0]
         elif arguments.multirun:
@@ -95,7 +96,7 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
 def _is_search(text: str) -> bool:
     try:
         return OverridesParser.create().parse_override(f"value={text}").is_sweep_override()
-    except HydraException:
+    except (HydraException, ValueError):
         return False
 
 
@@ -109,20 +110,27 @@ def _values(name: str, text: str) -> list[Any]:
     """One value, or those of a sweep."""
     try:
         parsed = OverridesParser.create().parse_override(f"value={text}")
-    except HydraException:
+    except (HydraException, ValueError):
         return _beyond_hydra(name, text)
     if not parsed.is_sweep_override():
         return [_as_meant(parsed._value)]
+    try:
+        return [_as_meant(value) for value in _swept(parsed)]
+    except (HydraException, ValueError) as error:
+        raise InputError(f"Cannot sweep {name}={brief(text)}: {error}.") from error
+
+
+def _swept(parsed: Override) -> list[Any]:
     if not parsed.is_discrete_sweep():
-        raise InputError(
-            f"Cannot sweep {text}. List the values, use range(), or add hydra/sweeper=optuna."
-        )
-    parts = list(itertools.islice(parsed.sweep_string_iterator(), MAX_SWEEP_RUNS + 1))
-    if len(parts) > MAX_SWEEP_RUNS:
-        raise InputError(
-            f"{name}={brief(text)} has more than {MAX_SWEEP_RUNS:,} values, the limit."
-        )
-    return [value for part in parts for value in _values(name, part)]
+        raise ValueError("list the values, use range(), or add hydra/sweeper=optuna")
+    sweep = parsed._value  # To shuffle a range, Hydra would first write all of it out.
+    values = sweep.range() if isinstance(sweep, RangeSweep) else parsed.sweep_iterator()
+    count = sum(1 for _ in itertools.islice(values, MAX_SWEEP_RUNS + 1))
+    if count > MAX_SWEEP_RUNS:
+        raise ValueError(f"it has more than {MAX_SWEEP_RUNS:,} values, the limit")
+    if not count:
+        raise ValueError("it has no values")
+    return list(parsed.sweep_iterator())
 
 
 def _as_meant(value: Any) -> Any:
@@ -137,12 +145,12 @@ def _as_meant(value: Any) -> Any:
         return value
     if value.lower() in _WORDS:
         return Typed(_WORDS[value.lower()], value)
-    return None if value == "None" else int(value) if re.fullmatch(r"0\d+", value) else value
+    return None if value == "None" else int(value) if re.fullmatch(r"[-+]?0\d+", value) else value
 
 
 def _beyond_hydra(name: str, text: str) -> list[Any]:
     """Python's literals, YAML's flow style, or else text that the grammar has no letters for."""
-    with contextlib.suppress(ValueError, SyntaxError, TypeError):
+    with contextlib.suppress(*NOT_A_LITERAL):
         node = ast.parse(text.strip(), mode="eval").body
         # Without brackets around them, values are a sweep.
         is_sweep = isinstance(node, ast.Tuple) and not _is_bracketed(node, text.strip())

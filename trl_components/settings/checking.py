@@ -50,8 +50,11 @@ def _as_declared(value: Any, hint: Any) -> Any:
         return {name: _as_declared(inner, hints.get(name)) for name, inner in value.items()}
     if typing.get_origin(hint) is list and isinstance(value, list):
         return [_as_declared(item, typing.get_args(hint)[0]) for item in value]
-    is_text = hint in (str, str | None)
-    return value.text if is_text and isinstance(value, Typed) else plain(value)
+    if isinstance(value, Typed) and (
+        hint is str or (hint == str | None and plain(value) is not None)
+    ):
+        return value.text
+    return plain(value)
 
 
 def check_references(values: Any) -> None:

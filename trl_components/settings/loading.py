@@ -10,11 +10,11 @@ import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
-from omegaconf import OmegaConf
+from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trl_components.errors import InputError, suggest
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.folder import RunFolder, flatten
 from trl_components.runs.formats import check_version
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, check_references, setting_types, validated
@@ -47,7 +47,7 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
     settings = _settings(kind, layers)
     if settings.resume and settings.run_dir and RunFolder(settings.run_dir).config.exists():
         folder = RunFolder(settings.run_dir)
-        stored = _escaped(_without_header(kind, folder.read_config(), folder.config))
+        stored = _escaped(_without_header(kind, folder.read_settings(), folder.config))
         settings = _settings(kind, [stored, *layers])
     as_library_sees(settings).check()
     return settings
@@ -162,7 +162,7 @@ def _warn_of_typos(kind: type[Settings]) -> None:
 
 
 def _with_preset(kind: type[Settings], layer: Layer) -> list[Layer]:
-    name = layer.get("preset")
+    name = plain(layer.get("preset"))
     return [layer] if name is None else [preset(base_recipe(kind), str(name)), layer]
 
 
@@ -214,6 +214,9 @@ def _merged(kind: type[Settings], layers: list[Layer], resolve: bool = False) ->
                 value = {inner: value}
             parts.append(_without_empty_groups(value, types))
             check_names(parts[-1], list(types))
+    given = {name: value for part in parts for name, value in flatten(part).items()}
+    if resolve and (missing := [name for name in types if given.get(name) == MISSING]):
+        raise InputError(f"{missing[0]} is {MISSING}, so it needs a value.")  # Merging skips it.
     try:
         merged = OmegaConf.create({}, flags={"allow_objects": True})
         for part in parts:
@@ -243,7 +246,9 @@ def _without_empty_groups(layer: Layer, types: dict[str, Any], prefix: str = "")
         is_group = any(other.startswith(f"{dotted}.") for other in types)
         if is_group and isinstance(value, dict):
             kept[name] = _without_empty_groups(value, types, f"{dotted}.")
-        elif value is not None or not (is_group or typing.get_origin(types.get(dotted)) is dict):
+        elif plain(value) is not None or not (
+            is_group or typing.get_origin(types.get(dotted)) is dict
+        ):
             kept[name] = value
     return kept
 

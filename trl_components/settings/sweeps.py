@@ -56,6 +56,7 @@ def run_sweep(arguments: Arguments, load: Load, launch: Launch) -> None:
             stack.enter_context(WATCH.watching())
             folder = stack.enter_context(tempfile.TemporaryDirectory())
             job.stop_file = WATCH.stop_file = Path(folder) / "stop"
+            job.adapts_threads = not os.environ.get("OMP_NUM_THREADS")
         try:
             GlobalHydra.instance().hydra.multirun("trl_components_sweep", job, overrides)  # type: ignore[union-attr]
         except HydraException as error:
@@ -70,11 +71,16 @@ class _Job:
     launch: Launch
     stop_file: Path | None = None
     stop: Interrupted | None = None
+    adapts_threads: bool = False
 
     def __call__(self, job: DictConfig) -> float | None:
         if self.stop_file is not None:
             WATCH.install()  # For good: if a signal killed an idle worker, joblib would kill all.
             WATCH.stop_file = self.stop_file
+        if self.adapts_threads:
+            # joblib sets this to the worker's share of the cores, which a run would take in full.
+            # Its MKL_NUM_THREADS stays, and keeps that share as the most.
+            os.environ.pop("OMP_NUM_THREADS", None)
         # After a failed job Hydra goes on to the next, which is wrong if a signal ended it.
         if self.stop is not None:
             raise self.stop
@@ -100,6 +106,8 @@ def _grid(arguments: Arguments, load: Load, first: Settings, default: Path) -> P
     ]
     jobs = [{**arguments.overrides, **combination} for combination in combinations]
     checked = [load({**job, "resume": False}) for job in jobs]
+    if first.run_dir is None:
+        load(jobs[0])  # It refuses resume=true, which would start every run anew.
     folders = [Path(cfg.run_dir or default).expanduser() for cfg in checked]
     root = Path(os.path.commonpath([folder.absolute() for folder in folders]))
     if len(set(folders)) < len(folders) or len(folders) == 1:  # Not told apart by interpolation.
