@@ -42,7 +42,7 @@ class _TooManyValues(Exception):
 class _Loader(yaml.SafeLoader):
     _nodes = 0
 
-    def compose_node(self, parent: yaml.Node | None, index: int) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """It stops at the limit, since reading a megabyte of values would take half a minute."""
         self._nodes += 1
         if self._nodes > MAX_VALUES:
@@ -50,7 +50,7 @@ class _Loader(yaml.SafeLoader):
         node = super().compose_node(parent, index)
         in_brackets = isinstance(parent, yaml.CollectionNode) and parent.flow_style
         is_bare = in_brackets and isinstance(node, yaml.ScalarNode) and not node.style
-        if node and is_bare and re.fullmatch(r"\([^)]*", node.value):
+        if is_bare and re.fullmatch(r"\([^)]*", node.value):
             problem = "a comma inside [] or {} splits this tuple. Write it as a list"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
         return node
