@@ -98,6 +98,8 @@ def _judge(name, arguments, options, tensors):
     if name in ("copy_", "_to_copy"):
         is_inplace = name == "copy_"
         source = arguments[is_inplace]
+        if not isinstance(source, torch.Tensor):  # A number is an argument of the kernel.
+            return
         target = arguments[0].device if is_inplace else options.get("device") or DEVICE
         is_queued = (options.get("non_blocking") or any(arguments[2:])) and not _is_capturing
         if source.device.type != target.type and not (is_queued and source.is_cpu):

@@ -234,3 +234,21 @@ def test_data_without_the_info_that_judges_goals_gets_a_warning(tmp_path):
 )
 def test_settings_that_need_data_or_take_none(recipe, settings, message, tmp_path, capsys):
     assert message in refusal(capsys, arguments(recipe, tmp_path, settings))
+
+
+def test_words_of_the_data_follow_those_of_the_run_that_it_starts_from(tmp_path):
+    task = "env.id=tests.toys:Signpost-v0"
+    train("language_sac", tmp_path / "first", task)
+    observations = {"place": np.zeros((4, 1)), "order": np.array(["drive east"] * 4)}
+    np.savez(
+        tmp_path / "data.npz",
+        **{f"observations/{key}": x for key, x in observations.items()},
+        actions=np.ones((4, 1)),
+        rewards=np.ones(4),
+        terminals=np.ones(4),
+        timeouts=np.zeros(4),
+    )
+    start = f"init_from={tmp_path}/first data.source={tmp_path}/data.npz"
+    train("language_sac", tmp_path / "second", f"{task} {start}")
+    words = load_policy(tmp_path / "second").vocabulary.state_dict()["words"]
+    assert words == ["go", "left", "right", "drive", "east"]

@@ -3,7 +3,7 @@ import csv
 import pytest
 import torch
 
-from tests.helpers import MODERN, arguments, newest_checkpoint, refusal, train
+from tests.helpers import MODERN, arguments, assert_same_run, newest_checkpoint, refusal, train
 from trl_components import cli, load_policy
 from trl_components.runs.transfer import forward_transfer, measures
 
@@ -46,6 +46,23 @@ def test_packnet_keeps_each_tasks_norm_statistics(runs, tmp_path):
     assert result["forgetting"] == 0 and min(result["returns"][-1]) > -0.3
     first, second = (load_policy(tmp_path, task).actor.net[2].running_var for task in (0, 1))
     assert not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("method", ["packnet", "scratch"])
+def test_a_run_that_fails_while_scoring_a_task_resumes_exactly(runs, method, tmp_path, monkeypatch):
+    settings = f"scenario={runs[0]}/mine.yaml finetune_updates=10 method={method}"
+    train("continual", tmp_path / "whole", settings)
+
+    def fail(*_):
+        raise RuntimeError("no score")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("trl_components.training.continual.weights_of", fail)
+        with pytest.raises(RuntimeError, match="no score"):
+            train("continual", tmp_path / "broken", settings)
+    assert newest_checkpoint(tmp_path / "broken")
+    cli.main(["resume", str(tmp_path / "broken")])
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
 
 def test_each_tasks_policy_loads_and_evaluates(runs, capsys):

@@ -166,6 +166,8 @@ def test_no_illegal_move_is_ever_played(place, tmp_path):
         inputs = [torch.tensor([2]), torch.tensor(mask)[None].float()]
         if place == "info":
             assert policy.act(2, action_mask=mask) == move
+            with pytest.warns(match="trained with masks"):
+                assert policy.act(2) == policy.act(2, action_mask=np.ones(3, np.int8))
         else:
             assert policy.act({"turn": 2, "action_mask": mask}) == move
             inputs = [inputs[x.key == "action_mask"] for x in policy.entries]

@@ -65,6 +65,7 @@ def test_exported_policies_run_without_this_library(tmp_path):
         ("sac", "normalize=true actor.backbone=batch_norm"),
         ("language_sac", "text.max_length=4"),
         ("rainbow", "env.id=trl/Catch-v0"),
+        ("rainbow", "env.id=MiniGrid-Empty-5x5-v0 trunk=symbols"),
     ],
 )
 def test_onnxruntime_acts_as_the_policy_does(recipe, settings, tmp_path):

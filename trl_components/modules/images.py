@@ -21,7 +21,8 @@ TRUNKS = {
 }
 SMALL_IMAGE = 36
 """The canonical trunk needs at least this many pixels a side."""
-_SYMBOLS = 12
+SYMBOLS = 12
+"""How many classes the symbols trunk reads."""
 
 
 Channels = Literal["auto", "first", "last"]
@@ -82,7 +83,7 @@ class ImageEncoder(Encoder):
         layout = ImageLayout(image_space, channels)
         if trunk == "auto":
             trunk = "grid" if min(layout.height, layout.width) < SMALL_IMAGE else "canonical"
-        depth = layout.channels * (_SYMBOLS if trunk == "symbols" else 1)
+        depth = layout.channels * (SYMBOLS if trunk == "symbols" else 1)
         sides, layers = [layout.height, layout.width], list[Any]()
         for width, kernel, stride, padding in TRUNKS[trunk]:
             layers += [nn.Conv2d(depth, width, kernel, stride, padding), nn.ReLU()]
@@ -97,12 +98,12 @@ class ImageEncoder(Encoder):
         images = observation[self.in_keys[0]]
         planes = self.layout.planes(images)
         if self.trunk == "symbols":
-            if planes.is_cpu and not is_tracing() and planes.numel() and planes.max() >= _SYMBOLS:
+            if planes.is_cpu and not is_tracing() and planes.numel() and planes.max() >= SYMBOLS:
                 raise InputError(
-                    f"trunk=symbols reads classes below {_SYMBOLS}, and {self.in_keys[0]!r} "
+                    f"trunk=symbols reads classes below {SYMBOLS}, and {self.in_keys[0]!r} "
                     f"has {planes.max()}."
                 )
-            classes = torch.arange(_SYMBOLS, device=planes.device).view(-1, 1, 1)
+            classes = torch.arange(SYMBOLS, device=planes.device).view(-1, 1, 1)
             x = (planes.unsqueeze(2) == classes).flatten(1, 2).float()
         else:
             x = planes * (1 / self.layout.brightest)

@@ -71,6 +71,10 @@ class PackNet:
         self._own: list[dict[str, Tensor]] = []
         self._phase = "between tasks"
 
+    @property
+    def finished_tasks(self) -> int:
+        return len(self._own)
+
     def _masks(self) -> list[tuple[Any, Any]]:
         return [(layer, layer.parametrizations.weight[0]) for layer in self._layers.values()]
 

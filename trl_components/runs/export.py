@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trl_components.collectors.memory import carried_keys
 from trl_components.errors import InputError, RunError, import_extra
 from trl_components.modules.actors import act
+from trl_components.modules.images import SYMBOLS, ImageEncoder
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
@@ -53,6 +54,9 @@ def export_policy(policy: Policy, path: str | Path) -> list[str]:
     names = [".".join(path_of(key)) for key in (*(entry.key for entry in entries), *carried)]
     module = _Positional(policy, [entry.key for entry in entries]).eval()
     rows = trial_rows(entries, _TRIAL_ROWS, policy.vocabulary.max_length)
+    for layer in policy.modules():  # MiniGrid's space goes up to 255, and its classes do not.
+        if isinstance(layer, ImageEncoder) and layer.trunk == "symbols":
+            rows[layer.in_keys[0]] %= SYMBOLS
     trials = tuple(map(torch.from_numpy, rows.values()))
     if carried:  # A first step shows the state's shapes.
         trials += tuple(state.clone() for state in module(*trials)[1:])

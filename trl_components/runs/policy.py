@@ -3,6 +3,7 @@
 import copy
 import functools
 import operator
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -113,8 +114,10 @@ class Policy(TensorDictModuleBase):
             )
             arrays[ACTION_MASK] = np.array([read_mask(entry, mask) for mask in masks])
         elif self._has_info_mask:
-            raise InputError(
-                "This policy was trained with masks: pass action_mask=info['action_mask']."
+            warnings.warn(
+                "This policy was trained with masks, and may choose an illegal action without one. "
+                "Pass action_mask=info['action_mask'].",
+                stacklevel=2,
             )
         if action_mask is not None and not arrays[ACTION_MASK].any(-1).all():
             raise InputError("action_mask allows no action.")

@@ -47,9 +47,13 @@ def check_spaces(run_dir: str | Path, interface: Tree) -> None:
 
 
 def take_words(run_dir: str | Path, vocabulary: Vocabulary | None) -> None:
+    """Give the run's words their ids. Words that were added after them, as by data, stay."""
     stored = read_policy(run_dir)["interface"]
-    if vocabulary is not None and stored and stored["vocabulary"]:
-        vocabulary.load_state_dict(stored["vocabulary"])
+    if vocabulary is None or not stored or not stored["vocabulary"]:
+        return
+    theirs, ours = stored["vocabulary"], vocabulary.state_dict()["words"]
+    is_extended = ours[: len(theirs["words"])] == theirs["words"]
+    vocabulary.load_state_dict({**theirs, "words": ours} if is_extended else theirs)
 
 
 def take_reward_scale(run_dir: str | Path, loss: nn.Module, scaler: RewardScaler | None) -> None:

@@ -111,10 +111,11 @@ class ContinualLearner:
         """Store the task's policy, and score every task. A second call does nothing."""
         if len(self.returns) > self._task:
             return
-        if self._packnet is not None:
+        # A run that failed while scoring was saved with the policy already stored.
+        if self._packnet is not None and self._packnet.finished_tasks == self._task:
             self._packnet.finish_task()
         if self._method == "scratch":
-            self._finished.append(copy.deepcopy(self.actor.state_dict()))
+            self._finished[self._task :] = [copy.deepcopy(self.actor.state_dict())]
         (plain, weights), row = self.task_weights(), []
         for task in range(self._tasks):
             # A task that is still to come gets the latest policy.
