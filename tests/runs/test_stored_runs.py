@@ -10,18 +10,28 @@ import torch
 from tests.helpers import metrics, newest_checkpoint, refusal, summary
 from trl_components import cli, load_policy
 from trl_components.envs import make_env
+from trl_components.runs.formats import FORMAT_VERSION
 
-FIXTURES = Path(__file__).parents[1] / "fixtures/format-1"
-ACTIONS = json.loads((FIXTURES / "actions.json").read_text())
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+STORED = {
+    f"{file.parent.name}/{name}": expected
+    for file in sorted(FIXTURES.glob("format-*/actions.json"))
+    for name, expected in json.loads(file.read_text()).items()
+}
 
 
-@pytest.mark.parametrize("recipe", ACTIONS)
-def test_a_stored_run_acts_resumes_and_reports(recipe, tmp_path):
-    run = shutil.copytree(FIXTURES / recipe, tmp_path / "run")
-    observation, _ = make_env(ACTIONS[recipe]["env"]).reset(seed=0)
-    assert load_policy(run).act(observation) == pytest.approx(ACTIONS[recipe]["action"], abs=1e-5)
+def test_the_current_format_has_stored_runs():
+    assert f"format-{FORMAT_VERSION}/sac" in STORED
+
+
+@pytest.mark.parametrize("name", STORED)
+def test_a_stored_run_acts_resumes_and_reports(name, tmp_path, monkeypatch):
+    run = shutil.copytree(FIXTURES / name, tmp_path / "run")
+    observation, _ = make_env(STORED[name]["env"]).reset(seed=0)
+    assert load_policy(run).act(observation) == pytest.approx(STORED[name]["action"], abs=1e-5)
+    monkeypatch.chdir((FIXTURES / name).parent)  # Logged data lies beside the run that read it.
     rows, before = metrics(run), summary(run)
-    longer = [] if recipe == "continual" else [f"total_steps={2 * before['env_steps']}"]
+    longer = [] if name.endswith("continual") else [f"total_steps={2 * before['env_steps']}"]
     cli.main(["resume", str(run), *longer])
     assert [row["env_steps"] for row in metrics(run)][: len(rows)] == [
         row["env_steps"] for row in rows
@@ -35,7 +45,7 @@ def test_a_stored_run_acts_resumes_and_reports(recipe, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["sac", "td3"])
 def test_a_stored_run_gives_q_values_and_starts_another(recipe, tmp_path):
-    run = FIXTURES / recipe
+    run = FIXTURES / "format-1" / recipe
     weights = newest_checkpoint(run)["parts"]["learner"]["loss"]
     values = load_policy(run).q_values([1, 0, 0], [0.5])
     assert values.shape == (2,) and values[0] != values[1]
@@ -47,5 +57,5 @@ def test_a_stored_run_gives_q_values_and_starts_another(recipe, tmp_path):
 
 
 def test_a_setting_that_a_stored_run_did_not_have_cannot_change_it(tmp_path, capsys):
-    run = shutil.copytree(FIXTURES / "sac", tmp_path / "run")
+    run = shutil.copytree(FIXTURES / "format-1/sac", tmp_path / "run")
     assert "activation cannot change" in refusal(capsys, ["resume", run, "activation=silu"])
