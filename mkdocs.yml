@@ -24,7 +24,8 @@ plugins:
             separate_signature: true
             merge_init_into_class: true
             members_order: source
-            docstring_options: {warn_missing_types: false}
+            # Arguments that belong together share a line, which is not the name of any one.
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 validation:
   omitted_files: warn
   absolute_links: warn

@@ -80,6 +80,10 @@ def test_compiled_agrees_with_eager(name, request):
     # Compiling all five auxiliary losses takes minutes. This one has shifts and a momentum copy.
     fewer = ALL_FIVE.replace("=1", "=0") + " auxiliary.byol=1" if name == "rainbow" else ""
     settings = fewer
+    if name == "modern":
+        # The next norm removes the input norm's bias, whose gradient is thus only rounding error.
+        # With its usual eps, Adam would take whole steps along that.
+        settings = "optim.critic.kwargs={eps:1e-4}"
     if name == "sac":  # Large enough for its products to be split between threads.
         settings = "batch_size=128 hidden=[64,64]"
         torch.set_num_threads(2)
