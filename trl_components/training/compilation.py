@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from trl_components.training.products import fuse_small_products, split_products
+from trl_components.training import onednn
+from trl_components.training.products import fuse_small_products, split_products, use_onednn
 from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
@@ -82,6 +83,8 @@ def compile_step(
                 tensor.copy_(value)
     if device.type == "cpu":
         fuse_small_products(graph)
+        if onednn.is_faster():
+            use_onednn(graph)
         split_products(graph, threads)
     graph, captured = _lift_captured_tensors(graph)
     with torch.no_grad(), _for_threads(threads) as threading:

@@ -3,10 +3,13 @@
 import torch
 from torch import Tensor
 
+from trl_components.training import onednn
+
 _aten = torch.ops.aten
 _FEWEST_ROWS = 64
 _FEWEST_MULTIPLICATIONS = 500_000
 _MOST_FOR_ONE_ROW, _MOST_TINY = 20_000, 4_096
+_FEWEST_FOR_ONEDNN, _THINNEST_FOR_ONEDNN, _MOST_MEMBERS = 2_000_000, 32, 20
 
 
 def fuse_small_products(traced: torch.fx.GraphModule) -> None:
@@ -21,9 +24,8 @@ def fuse_small_products(traced: torch.fx.GraphModule) -> None:
         *bias, left, right = node.args
         rows, columns = left.meta["val"], right.meta["val"].shape[-1]
         work = rows.numel() * columns
-        if node.kwargs or work > (
-            _MOST_FOR_ONE_ROW if rows.shape[:-1].numel() == 1 else _MOST_TINY
-        ):
+        is_small = work <= (_MOST_FOR_ONE_ROW if rows.shape[:-1].numel() == 1 else _MOST_TINY)
+        if node.kwargs or not is_small:
             continue
         with graph.inserting_before(node):
             sides = (
@@ -37,6 +39,48 @@ def fuse_small_products(traced: torch.fx.GraphModule) -> None:
         product.meta = node.meta
         node.replace_all_uses_with(product)
         graph.erase_node(node)
+
+
+def use_onednn(traced: torch.fx.GraphModule) -> None:
+    """Give the large products to oneDNN, each member of a batched one on its own."""
+    onednn.teach_compiler()
+    graph, call = traced.graph, traced.graph.call_function
+
+    def multiply(left: torch.fx.Node, right: torch.fx.Node) -> torch.fx.Node:
+        return call(
+            torch.ops.trl_components.linear.default, (left, call(_aten.t.default, (right,)))
+        )
+
+    for node in list(graph.nodes):
+        if node.target not in (_aten.mm.default, _aten.addmm.default, _aten.bmm.default):
+            continue
+        *bias, left, right = node.args
+        if node.kwargs or not _suits_onednn(left.meta["val"], right.meta["val"]):
+            continue
+        with graph.inserting_before(node):
+            if node.target is _aten.bmm.default:
+                each = [
+                    multiply(*(call(_aten.select.int, (side, 0, member)) for side in (left, right)))
+                    for member in range(len(left.meta["val"]))
+                ]
+                product = call(_aten.stack.default, (each,))
+            else:
+                product = multiply(left, right)
+            if bias:
+                product = call(_aten.add.Tensor, (product, *bias))
+        product.meta = node.meta
+        node.replace_all_uses_with(product)
+        graph.erase_node(node)
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    *members, rows, inner = left.shape
+    return (
+        left.dtype == torch.float32
+        and sum(members) <= _MOST_MEMBERS
+        and min(rows, inner, right.shape[-1]) >= _THINNEST_FOR_ONEDNN
+        and rows * inner * right.shape[-1] >= _FEWEST_FOR_ONEDNN
+    )
 
 
 def split_products(traced: torch.fx.GraphModule, threads: int) -> None:
