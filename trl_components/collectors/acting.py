@@ -1,8 +1,7 @@
 """From observations to actions that an environment accepts."""
 
-import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,25 +13,25 @@ from trl_components.errors import InputError, NonFiniteError
 from trl_components.spaces import ACTION_MASK, Entry, Key, action_bounds
 from trl_components.text import Vocabulary
 
+_FEW_NUMBERS = 32
+
 
 def stack_observations(
     entries: list[Entry], observations: Sequence[list[Any]], vocabulary: Vocabulary
 ) -> dict[Key, np.ndarray]:
     stacked = {}
-    for position, entry in enumerate(entries):
-        column = [observation[position] for observation in observations]
+    for place, entry in enumerate(entries):
+        column = []
+        for observation in observations:
+            column.append(observation[place])
         stacked[entry.key] = np.array(
-            [vocabulary.encode(text) for text in column] if entry.kind == "text" else column
+            list(map(vocabulary.encode, column)) if entry.kind == "text" else column
         )
     return stacked
 
 
-class Chosen(NamedTuple):
-    actions: np.ndarray
-    """For the environments."""
-    stored: np.ndarray
-    outputs: dict[Key, Tensor] | None
-    """The policy's further outputs, and the state that it read."""
+Chosen = tuple[np.ndarray, np.ndarray, dict[Key, Tensor] | None]
+"""The actions to take, those to store, and the policy's further outputs and state."""
 
 
 class ActionSource(PolicyCaller):
@@ -69,7 +68,7 @@ class ActionSource(PolicyCaller):
             low, high = action_bounds(action_space)
             self._noise = noise * (high - low).numpy() / 2
         self._noisy = bool(noise)
-        self._limits = _finite_limits(action_space) if self._space.dtype.kind == "f" else None
+        self._limits = ([], []) if noise else _finite_limits(action_space)
         self.generator = np.random.default_rng()
 
     def check_random(self) -> None:
@@ -83,21 +82,24 @@ class ActionSource(PolicyCaller):
         mask = self._legal(observations, count) if ACTION_MASK in observations else None
         if at_random >= 1 and self.memory is None and not self._policy_keys:
             actions = self.random(count, mask)
-            return Chosen(actions, actions, None)
-        inputs = {key: torch.from_numpy(value) for key, value in observations.items()}
+            return actions, actions, None
+        inputs = {}
+        for key, value in observations.items():
+            inputs[key] = torch.from_numpy(value)
         raw, outputs = self.call(inputs)
-        given = (raw if raw.is_cpu else raw.cpu()).numpy()
-        actions = self._fitted(given, observations, count)
+        given = raw if raw.is_cpu else raw.cpu()
+        inside = self._if_inside(given, count)
+        actions = self._fitted(given.numpy(), observations, count) if inside is None else inside
         if at_random:
             rows = self.generator.random(count) < at_random
             actions[rows] = self.random(count, mask)[rows]
         if outputs is None:
-            return Chosen(actions, actions, None)
+            return actions, actions, None
         kept = self.further(outputs, torch.from_numpy(actions))
         # Beside its log-probability, an action must be the one that was drawn, not a clipped one.
         is_own = bool(self.own_outputs) and not self._discrete
-        stored = given.reshape(actions.shape).copy() if is_own else actions
-        return Chosen(actions, stored, {key: x.to("cpu", copy=True) for key, x in kept.items()})
+        stored = given.numpy().reshape(actions.shape).copy() if is_own else actions
+        return actions, stored, {key: x.to("cpu", copy=True) for key, x in kept.items()}
 
     def _legal(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray | None:
         mask = observations[ACTION_MASK]
@@ -115,6 +117,18 @@ class ActionSource(PolicyCaller):
             return self.generator.integers(space.low, space.high, shape, space.dtype, endpoint=True)
         return self._fit(self.generator.uniform(space.low, space.high, shape))
 
+    def _if_inside(self, actions: Tensor, count: int) -> np.ndarray | None:
+        """A few numbers that need no change. Python checks those faster than NumPy."""
+        low, high = self._limits
+        if not 0 < count * len(low) <= _FEW_NUMBERS or actions.shape != (count, len(low)):
+            return None
+        rows = actions.tolist()
+        for row in rows:
+            for place, value in enumerate(row):
+                if not low[place] <= value <= high[place]:
+                    return None
+        return np.array(rows, self._space.dtype)
+
     def _fitted(
         self, actions: np.ndarray, observations: dict[Key, np.ndarray], count: int
     ) -> np.ndarray:
@@ -128,11 +142,6 @@ class ActionSource(PolicyCaller):
             actions = actions.reshape(shape)
         if self._noisy:
             actions = actions + self._noise * self.generator.standard_normal(shape)
-        if count == 1 and self._limits is not None:
-            # For one short action, Python checks the bounds in a fraction of NumPy's time.
-            values, (low, high) = actions.ravel().tolist(), self._limits
-            if all(map(operator.le, low, values)) and all(map(operator.le, values, high)):
-                return actions.astype(self._space.dtype)
         if not np.isfinite(actions).all():
             bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
             culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"
@@ -158,8 +167,8 @@ class ActionSource(PolicyCaller):
         return np.minimum(np.maximum(np.asarray(actions, space.dtype), space.low), space.high)
 
 
-def _finite_limits(space: Any) -> tuple[list[float], list[float]] | None:
-    """The bounds of a small `Box` as flat lists, with the largest numbers for infinite ones."""
-    if space.low.size > 32:
-        return None
-    return np.nan_to_num(space.low).ravel().tolist(), np.nan_to_num(space.high).ravel().tolist()
+def _finite_limits(space: Any) -> tuple[list[float], list[float]]:
+    """The bounds of a vector of floats, with the largest numbers for infinite ones."""
+    if space.dtype.kind != "f" or len(space.shape) != 1:
+        return [], []
+    return np.nan_to_num(space.low).tolist(), np.nan_to_num(space.high).tolist()

@@ -125,7 +125,7 @@ class ArrayPlayer:
                 outcome, self._ids[index] = outcome._replace(terminated=True), self._new_id()
                 self.caller.forget(index)
             own = outputs and {key: value[index] for key, value in outputs.items()}
-            self._pending[index].append(Step(shown[index], stored[index], outcome, traj_id, own))
+            self._pending[index].append((shown[index], stored[index], outcome, traj_id, own))
 
     def _start_episode(self, index: int) -> None:
         self._ids[index], self._returns[index], self._lengths[index] = self._new_id(), 0.0, 0

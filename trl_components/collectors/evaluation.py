@@ -135,9 +135,7 @@ def _play(
     while len(results) < episodes:
         WATCH.check()
         cut, observations = [], stack_observations(runner.entries, runner.observations, vocabulary)
-        for index, step in enumerate(
-            runner.step(actions.choose(observations, count, epsilon).actions)
-        ):
+        for index, step in enumerate(runner.step(actions.choose(observations, count, epsilon)[0])):
             done = step is None or step.outcome.terminated or step.outcome.truncated
             if done:
                 actions.forget(index)

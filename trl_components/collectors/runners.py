@@ -136,8 +136,11 @@ class LocalRunner(SeededRunner):
         return [getattr(self.envs[index], method)(*each) for index, each in arguments.items()]
 
     def step(self, actions: np.ndarray) -> list[Advance]:
-        steps = [env.advance(actions[index]) for index, env in enumerate(self.envs)]
-        self.observations = [step.observation for step in steps]
+        steps, shown = [], []
+        for index, env in enumerate(self.envs):
+            steps.append(step := env.advance(actions[index]))
+            shown.append(step.observation)
+        self.observations = shown
         return steps
 
     def mark(self) -> Callable[[], dict[str, Any]]:

@@ -1,7 +1,7 @@
 """Turning recorded steps into one TensorDict of shape [envs, time]."""
 
+import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,8 @@ from trl_components.spaces import Entry, Key
 from trl_components.tensordicts import nested, path_of
 from trl_components.text import Vocabulary
 
-
-class Step(NamedTuple):
-    observation: Arrays
-    action: np.ndarray
-    outcome: Outcome
-    traj_id: int
-    outputs: dict[Key, Tensor] | None
-    """What else the policy read or wrote that is to be stored."""
+Step = tuple[Arrays, np.ndarray, Outcome, int, dict[Key, Tensor] | None]
+"""The observation, the action, its outcome, the trajectory's id, and what else is to be stored."""
 
 
 def build_workspace(
@@ -30,9 +24,7 @@ def build_workspace(
 ) -> TensorDict:
     """`rows` holds each environment's steps. `start` steps came before."""
     shape = (len(rows), len(rows[0]))
-    observed, actions, outcomes, traj_ids, outputs = zip(
-        *(x for row in rows for x in row), strict=True
-    )
+    observed, actions, outcomes, traj_ids, outputs = zip(*itertools.chain(*rows), strict=True)
     following, rewards, terminated, truncated, infos, *_ = zip(*outcomes, strict=True)
     _learn_words(vocabulary, entries, observed + following, infos)
 

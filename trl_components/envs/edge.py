@@ -118,7 +118,10 @@ class Edge:
         """The observation's own entries, as new arrays. Text stays a string."""
         for path, names in self._containers:
             self._check_container(observation, path, names)
-        return [read(observation) for read in self._readers]
+        arrays = []
+        for read in self._readers:
+            arrays.append(read(observation))
+        return arrays
 
     def _observed(self, observation: object, info: Mapping[str, Any], is_over: bool) -> Arrays:
         arrays = self.read(observation)

@@ -131,7 +131,7 @@ class Policy(TensorDictModuleBase):
                 "observations. Call reset() first."
             )
         with source.acting():
-            actions = source.choose(arrays, count or 1).actions
+            actions = source.choose(arrays, count or 1)[0]
         if count is not None:
             return actions
         is_discrete = isinstance(self.action_space, spaces.Discrete)

@@ -31,7 +31,7 @@ def trial_rows(entries: Sequence[Entry], count: int, text_length: int) -> dict[K
 def _actions(actor: nn.Module, space: Space, rows: dict[Key, np.ndarray]) -> np.ndarray:
     source = ActionSource(actor, space, explore=False, count=_STORED_ROWS)
     with source.acting():
-        return source.choose(rows, _STORED_ROWS).actions
+        return source.choose(rows, _STORED_ROWS)[0]
 
 
 def record_trial(

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils import _pytree as pytree
 
-from trl_components.training import onednn
+from trl_components.training import onednn, pooling
 from trl_components.training.products import fuse_small_products, split_products, use_onednn
 from trl_components.training.threads import THREADS
 
@@ -81,14 +81,16 @@ def compile_step(
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
+    is_pooled = device.type == "cpu" and pooling.is_small(graph)
     if device.type == "cpu":
         fuse_small_products(graph)
         if onednn.is_faster():
             use_onednn(graph)
         split_products(graph, threads)
     graph, captured = _lift_captured_tensors(graph)
-    with torch.no_grad(), _for_threads(threads) as threading:
-        on_cpu = _CPU_OPTIONS | threading
+    allocation = pooling.pooled() if is_pooled else contextlib.nullcontext(dict[str, bool]())
+    with torch.no_grad(), _for_threads(threads) as threading, allocation as allocating:
+        on_cpu = _CPU_OPTIONS | threading | allocating
         # Unlike `torch._inductor.compile`, this finds a cached graph without tracing it again.
         compiled = torch._inductor.standalone_compile(
             graph,

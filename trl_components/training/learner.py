@@ -95,6 +95,7 @@ class Learner:
             for item in target_updaters
         ]
         self._device = next(iter(groups.values())).parameters[0].device
+        self._on_cpu = self._device.type == "cpu"
         if cuda_graphs and self._device.type != "cuda":
             raise InputError("cuda_graphs needs the networks on a CUDA device.")
         scheduled = [g.optimizer for g in groups.values() if g.scheduler is not None]
@@ -149,9 +150,11 @@ class Learner:
         per-sample `td_error` if the loss writes one, all detached.
         """
         THREADS.adapt()
-        found, device = leaves(batch), self._device
-        is_there = device.type == "cpu" and all(map(_IS_CPU, found.values()))
-        tensors = [(x if is_there else moved(x, device)).contiguous() for x in found.values()]
+        found = leaves(batch)
+        tensors = list(found.values())
+        if not (self._on_cpu and all(map(_IS_CPU, tensors))):
+            tensors = [moved(x, self._device) for x in tensors]
+        tensors = list(map(Tensor.contiguous, tensors))
         if self._census.has_changed or self.updates == self._compile_from:
             self._forget_steps()
         if self._frozen is not None and (name := self._frozen.changed()):
@@ -180,10 +183,10 @@ class Learner:
         for target in others:
             target.step()
         for name, total in totals.items():
-            if (scheduler := self.groups[name].scheduler) is not None:
-                scheduler.step(total) if isinstance(
-                    scheduler, ReduceLROnPlateau
-                ) else scheduler.step()
+            if isinstance(scheduler := self.groups[name].scheduler, ReduceLROnPlateau):
+                scheduler.step(total)
+            elif scheduler is not None:
+                scheduler.step()
         if self.updates % DROP_PERIOD == 0:
             for group in self.groups.values():
                 drop_vanishing_moments(group.optimizer)
@@ -192,11 +195,16 @@ class Learner:
 
     def _plan(self) -> tuple[tuple[str, ...], tuple[TargetStep, ...], list[TargetStep]]:
         """The groups that are due, the soft and the other targets."""
-        number = self.updates + 1
-        due = tuple([name for name, group in self.groups.items() if not number % group.period])
-        moving = [target for target in self._targets if not number % target.period]
-        soft = tuple([target for target in moving if target.is_traceable])
-        return due, soft, [target for target in moving if target not in soft]
+        number, due = self.updates + 1, []
+        soft: list[TargetStep] = []
+        others: list[TargetStep] = []
+        for name, group in self.groups.items():
+            if not number % group.period:
+                due.append(name)
+        for target in self._targets:
+            if not number % target.period:
+                (soft if target.is_traceable else others).append(target)
+        return tuple(due), tuple(soft), others
 
     def _not_frozen(self, due: Sequence[str]) -> list[str]:
         frozen = [name for name in due if not self.groups[name].parameters]
@@ -326,7 +334,7 @@ class Learner:
             "target_counters": [getattr(t.updater, "counter", None) for t in self._targets],
             "updates": self.updates,
             "compile_from": self._compile_from,
-            "latest": dict(self._latest),
+            "latest": {name: value.clone() for name, value in self._latest.items()},
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -26,7 +26,7 @@ def is_faster() -> bool:
     """`torch.backends.mkldnn.enabled = False` turns it off."""
     return (
         torch.backends.mkldnn.is_available()
-        and torch.backends.mkldnn.enabled
+        and bool(torch.backends.mkldnn.enabled)
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
     )

@@ -44,5 +44,6 @@ def drop_vanishing_moments(optimizer: Optimizer) -> None:
     """
     for state in optimizer.state.values():
         for name, floor in _FLOORS.items():
-            if isinstance(moment := state.get(name), torch.Tensor) and moment.is_cpu:
-                moment.masked_fill_(moment.abs() < floor, 0)
+            moment = state.get(name)
+            if isinstance(moment, torch.Tensor) and moment.is_cpu and moment.is_floating_point():
+                torch.hardshrink(moment, floor, out=moment)
