@@ -70,9 +70,20 @@ def test_compiled_onednn_products_follow_weights_that_change(monkeypatch):
         weight.normal_()
 
 
-def test_turning_onednn_off_in_torch_turns_it_off_here(monkeypatch):
+def pretend_processor(monkeypatch, name, has_avx_vnni):
+    has = {"cpu_name": name, "avx_vnni": has_avx_vnni}
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": "AMD EPYC 9654"})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: has)
+
+
+@pytest.mark.parametrize(("name", "has_avx_vnni"), [("AMD EPYC 9654", False), ("Intel Xeon", True)])
+def test_zen_4_and_intel_keep_mkl(monkeypatch, name, has_avx_vnni):
+    pretend_processor(monkeypatch, name, has_avx_vnni)
+    assert not onednn.is_faster()
+
+
+def test_turning_onednn_off_in_torch_turns_it_off_here(monkeypatch):
+    pretend_processor(monkeypatch, "AMD EPYC 9755", True)
     assert onednn.is_faster() == torch.backends.mkldnn.is_available()
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert not onednn.is_faster()

@@ -1,8 +1,8 @@
 """Matrix products by oneDNN in a compiled graph, on the processors where that is faster.
 
-torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. There oneDNN, which
-torch also ships, is twice as fast. The choice follows the processor and not a timing, so that a
-run repeats bit for bit.
+torch multiplies with MKL, which leaves AVX-512 unused on AMD's processors. From Zen 5 on, oneDNN,
+which torch also ships, is twice as fast. On Zen 4, whose units are half as wide, it is slower.
+The choice follows the processor and not a timing, so that a run repeats bit for bit.
 """
 
 import functools
@@ -24,11 +24,13 @@ def _(rows: Tensor, weight: Tensor) -> Tensor:
 
 def is_faster() -> bool:
     """`torch.backends.mkldnn.enabled = False` turns it off."""
+    has = torch.cpu.get_capabilities()
     return (
         torch.backends.mkldnn.is_available()
         and bool(torch.backends.mkldnn.enabled)
         and torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and "AMD" in torch.cpu.get_capabilities()["cpu_name"]
+        and "AMD" in has["cpu_name"]
+        and any(map(has.get, ("avx_vnni", "avx512_vp2intersect")))  # Both came with Zen 5.
     )
 
 
