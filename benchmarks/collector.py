@@ -62,5 +62,5 @@ if __name__ == "__main__":
     else:
         print(f"{options.num_envs} environments; {timing.machine()}")
         timing.compare(
-            {name: [*sys.argv, "--worker", name] for name in ("ours", "bare", "torchrl")}, 3
+            {name: [*sys.argv, "--worker", name] for name in ("ours", "bare", "torchrl")}, 15
         )

@@ -1,6 +1,7 @@
 """What the benchmarks share: fresh processes, medians, and the machine's description."""
 
 import json
+import operator
 import os
 import platform
 import statistics
@@ -56,16 +57,20 @@ def _answer(name: str, worker: subprocess.Popen) -> Any:
 
 
 def compare(commands: dict[str, list[str]], repeats: int) -> dict[str, float]:
-    """The median rate of each worker. They take turns, so that a slow minute hits them all."""
+    """The median rate of each worker. They take turns, so that a slow minute hits them all.
+
+    For the same reason, the printed ratio is the median of each round's ratio.
+    """
     rates: dict[str, list[float]] = {name: [] for name in commands}
     with _workers(commands) as workers:
         for _ in range(repeats):
             for name, worker in workers.items():
                 print(file=worker.stdin, flush=True)
                 rates[name].append(_answer(name, worker))
-    first = statistics.median(next(iter(rates.values())))
+    first = next(iter(rates.values()))
     print(f"{'':<18}{'median/s':>9}{'range':>18}{'first / this':>14}")
     for name, values in rates.items():
         median, spread = statistics.median(values), f"{min(values):.0f} to {max(values):.0f}"
-        print(f"{name:<18}{median:>9.1f}{spread:>18}{first / median:>14.2f}")
+        ratio = statistics.median(map(operator.truediv, first, values))
+        print(f"{name:<18}{median:>9.1f}{spread:>18}{ratio:>14.2f}")
     return {name: statistics.median(values) for name, values in rates.items()}

@@ -91,4 +91,4 @@ if __name__ == "__main__":
         modes = ["compiled", "eager", "torchrl in Learner", "torchrl loop"]
         modes += [] if options.device == "cpu" else ["compiled graph", "eager graph"]
         print(f"{options.device}; {timing.machine()}")
-        timing.compare({mode: [*sys.argv, "--worker", mode] for mode in modes}, 3)
+        timing.compare({mode: [*sys.argv, "--worker", mode] for mode in modes}, 7)

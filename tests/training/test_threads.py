@@ -35,14 +35,16 @@ class Machine:
 def test_a_run_gives_way_to_another_and_takes_the_core_back(cores, quota, monkeypatch):
     host = Machine(monkeypatch, cores, quota)
     with threads.THREADS.chosen(None):
-        assert [host.a_second_with(x) for x in (0, 0.2, 1, 0.2, 0.05)] == [2, 2, 1, 1, 2]
+        assert [host.a_second_with(x) for x in (0, 0.2, 1, 1, 0.2, 0.05)] == [2, 2, 2, 1, 1, 2]
     assert host.count == cores
 
 
 def test_a_starved_run_gives_way_and_one_that_paused_does_not(monkeypatch):
     host = Machine(monkeypatch, 2)
     with threads.THREADS.chosen(None):
-        assert [host.a_second_with(2, own=0), host.a_second_with(0, own=2)] == [2, 2]
+        for working in (0, 0.7):  # The pause takes the whole period, or a part of it.
+            assert host.a_second_with(2 - working, own=working) == 2
+            assert host.a_second_with(0, own=2) == 2
         assert [host.a_second_with(1.8, own=0.2) for _ in range(3)] == [2, 1, 1]
 
 
@@ -52,7 +54,7 @@ def test_only_large_networks_take_many_of_a_large_machines_cores(monkeypatch):
         threads.THREADS.plan(nn.Linear(512, 512), 256)
         assert host.a_second_with(0) == 4
         threads.THREADS.plan(nn.Conv2d(1, 1, 1), 32)
-        assert [host.a_second_with(x) for x in (0, 58)] == [16, 6]
+        assert [host.a_second_with(x) for x in (0, 58, 58)] == [16, 16, 6]
 
 
 def test_a_number_that_the_user_gives_stays(monkeypatch):

@@ -24,7 +24,7 @@ class Threads:
 
     def __init__(self) -> None:
         self._chosen: int | None = None
-        self._most, self._was_idle = 1, False
+        self._most, self._was_crowded = 1, False
 
     @contextlib.contextmanager
     def chosen(self, count: int | None) -> Iterator[None]:
@@ -36,7 +36,7 @@ class Threads:
             self._cores = max(1, math.floor(cores))
             self._last, self._most = self._measure(), min(self._cores, _FOR_SMALL)
             count = self._chosen = self._most
-            self._was_idle = False
+            self._was_crowded = False
         _set(count or before)
         try:
             yield
@@ -67,10 +67,6 @@ class Threads:
             return
         before, self._last = self._last, self._measure()
         wall, own, busy, in_group = (new - old for new, old in zip(self._last, before, strict=True))
-        # One idle period is a pause, in which others took nothing. A second means being starved.
-        was_idle, self._was_idle = self._was_idle, own < wall / 4
-        if self._was_idle and not was_idle:
-            return
         free = min(
             len(self._cpus) - (busy - own) / wall,
             machine.cpu_quota()[0] - max(0.0, in_group - own) / wall,
@@ -78,7 +74,9 @@ class Threads:
         # A core counts as free if others use under a third of it. Taking one needs a clearer case.
         now = torch.get_num_threads()
         count = max(math.floor(free + 0.15), min(now, math.floor(free + 0.33)))
-        self._chosen = min(max(1, count), self._most)
+        # One crowded period may have held a pause, in which others took nothing from this run.
+        was_crowded, self._was_crowded = self._was_crowded, count < now
+        self._chosen = min(max(1, count if was_crowded else max(count, now)), self._most)
         _set(self._chosen)
 
     def _measure(self) -> tuple[float, float, float, float]:
