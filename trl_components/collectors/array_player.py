@@ -113,8 +113,8 @@ class ArrayPlayer:
             if step is None:  # The policy saw the last episode's end, which it must forget.
                 self.caller.forget(index)
                 continue
-            outcome, traj_id = step.outcome, self._ids[index]
-            self._returns[index] += step.raw_reward
+            (outcome, raw_reward, _), traj_id = step, self._ids[index]
+            self._returns[index] += raw_reward
             self._lengths[index] += 1
             if outcome.terminated or outcome.truncated:
                 self._finished.append(

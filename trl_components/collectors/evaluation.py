@@ -136,20 +136,21 @@ def _play(
         WATCH.check()
         cut, observations = [], stack_observations(runner.entries, runner.observations, vocabulary)
         for index, step in enumerate(runner.step(actions.choose(observations, count, epsilon)[0])):
-            done = step is None or step.outcome.terminated or step.outcome.truncated
-            if done:
+            if step is None:
                 actions.forget(index)
-            if step is None or playing[index] >= episodes:
                 continue
-            returns[index] += step.raw_reward
+            outcome, raw_reward, _ = step
+            if done := outcome.terminated or outcome.truncated:
+                actions.forget(index)
+            if playing[index] >= episodes:
+                continue
+            returns[index] += raw_reward
             lengths[index] += 1
             if not math.isfinite(returns[index]):
                 raise NonFiniteError("The reward is not finite")
             if done or lengths[index] >= max_steps:
                 cut += [] if done else [index]
-                results[playing[index]] = Episode(
-                    returns[index], lengths[index], step.outcome.success
-                )
+                results[playing[index]] = Episode(returns[index], lengths[index], outcome.success)
                 playing[index], returns[index], lengths[index] = playing[index] + count, 0.0, 0
         if cut:
             capped += len(cut)

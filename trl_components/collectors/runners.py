@@ -79,7 +79,7 @@ class SeededRunner(Runner):
 
     def step(self, actions: np.ndarray) -> list[Advance]:
         steps = self.call("advance", {index: (action,) for index, action in enumerate(actions)})
-        self.observations = [step.observation for step in steps]
+        self.observations = [shown for _, _, shown in steps]
         return steps
 
     def restart(self, chosen: list[int]) -> None:
@@ -139,7 +139,7 @@ class LocalRunner(SeededRunner):
         steps, shown = [], []
         for index, env in enumerate(self.envs):
             steps.append(step := env.advance(actions[index]))
-            shown.append(step.observation)
+            shown.append(step[2])
         self.observations = shown
         return steps
 

@@ -133,8 +133,7 @@ class VectorRunner(Runner):
         elif self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = done
         return [
-            x
-            and Advance(x, x.reward if tap is None else tap.reward[i].item(), self.observations[i])
+            x and (x, x.reward if tap is None else tap.reward[i].item(), self.observations[i])
             for i, x in enumerate(outcomes)
         ]
 

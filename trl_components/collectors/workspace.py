@@ -26,7 +26,8 @@ def build_workspace(
     shape = (len(rows), len(rows[0]))
     observed, actions, outcomes, traj_ids, outputs = zip(*itertools.chain(*rows), strict=True)
     following, rewards, terminated, truncated, infos, *_ = zip(*outcomes, strict=True)
-    _learn_words(vocabulary, entries, observed + following, infos)
+    filled = list(filter(None, infos))
+    _learn_words(vocabulary, entries, observed + following, filled)
 
     root = stack_observations(entries, observed, vocabulary)
     after = stack_observations(entries, following, vocabulary)
@@ -38,7 +39,7 @@ def build_workspace(
     root["collector", "traj_ids"] = np.array(traj_ids, np.int64)
     ended, cut = np.array(terminated)[:, None], np.array(truncated)[:, None]
     after.update(terminated=ended, truncated=cut, done=ended | cut)
-    for path in dict.fromkeys(path for info in infos for path in info):
+    for path in dict.fromkeys(path for info in filled for path in info):
         after["info", *path] = _info_column(path, infos, vocabulary)
 
     arrays = {path_of(key): x for key, x in root.items()}

@@ -104,15 +104,16 @@ class Edge:
         key, following = wanted.terminal_key, self._observed(observation, info, is_over)
         if is_over:
             self._check_rounding(observation)
-        return Outcome(
+        fields = (
             following,
             reward,
             terminated,
             truncated,
             self._chosen(info) if wanted.info_keys or wanted.info_defaults else {},
             _success(info) if info else None,
-            info.get(key) is not None and flag(f"info[{key!r}]", info[key]),
+            key is not None and info.get(key) is not None and flag(f"info[{key!r}]", info[key]),
         )
+        return tuple.__new__(Outcome, fields)  # In a third of the time of Outcome(*fields).
 
     def read(self, observation: Any) -> Arrays:
         """The observation's own entries, as new arrays. Text stays a string."""

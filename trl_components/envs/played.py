@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -20,12 +20,9 @@ Record = dict[str, Any]
 """An episode's number, actions and summed rewards, and the normalisers' state before it."""
 
 
-class Advance(NamedTuple):
-    outcome: Outcome
-    raw_reward: float
-    """Before any of Gymnasium's reward normalisers."""
-    observation: Arrays
-    """What the environment shows now: after a reset, if the episode ended."""
+Advance = tuple[Outcome, float, Arrays]
+"""An outcome, its reward before any of Gymnasium's reward normalisers, and what the environment
+shows now, which is after a reset if the episode ended."""
 
 
 class PlayedEnv:
@@ -68,10 +65,10 @@ class PlayedEnv:
         outcome, tap = self._step(action), self.normalizers.tap
         raw = outcome.reward if tap is None else number("The reward", tap.reward)
         if not (outcome.terminated or outcome.truncated):
-            return Advance(outcome, raw, outcome.following)
+            return outcome, raw, outcome.following
         if self.between_episodes is not None:
             self.between_episodes()
-        return Advance(outcome, raw, self.reset())
+        return outcome, raw, self.reset()
 
     def _step(self, action: Any) -> Outcome:
         record = self._record
