@@ -124,6 +124,17 @@ def test_warm_up_and_noisy_actions_stay_inside_the_bounds(dtype):
     assert (workspace["action"][:200, 2] < 20).all() and (workspace["action"][200:, 2] == 20).any()
 
 
+def test_a_policy_may_act_in_bfloat16():
+    given = iter([0.25, 8.0])
+    policy = TensorDictModule(
+        lambda x: torch.full((len(x), 1), next(given), dtype=torch.bfloat16),
+        ["observation"],
+        ["action"],
+    )
+    workspace = GymCollector(Counter(action_space=box(1, 2)), policy, frames_per_batch=2).collect()
+    assert workspace["action"].flatten().tolist() == [0.25, 2]
+
+
 def test_exploration_noise_is_a_share_of_half_the_range():
     env = Counter(action_space=box(1, 10))
     collector = GymCollector(

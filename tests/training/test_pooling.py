@@ -1,3 +1,5 @@
+import functools
+
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
@@ -46,3 +48,12 @@ def test_pooled_values_have_places_of_their_own(monkeypatch):
     assert len(set(placed)) == len(placed) >= 4
     assert len({pool for pool, _ in placed}) == 1
     assert_close([compiled([x]) for x in inputs], [chain([x]) for x in inputs])
+
+
+def test_a_small_graph_of_very_many_values_compiles():
+    def many(tensors):
+        return [functools.reduce(torch.matmul, tensors * 520)]
+
+    shift = torch.eye(17).roll(1, 0)
+    assert pooling.is_small(make_fx(many)([shift]))
+    assert_close(compile_step(many, [shift], ())([shift]), [torch.eye(17).roll(520, 0)])

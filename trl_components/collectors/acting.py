@@ -88,6 +88,8 @@ class ActionSource(PolicyCaller):
             inputs[key] = torch.from_numpy(value)
         raw, outputs = self.call(inputs)
         given = raw if raw.is_cpu else raw.cpu()
+        if given.dtype is torch.bfloat16:  # NumPy has no such type.
+            given = given.float()
         inside = self._if_inside(given, count)
         actions = self._fitted(given.numpy(), observations, count) if inside is None else inside
         if at_random:

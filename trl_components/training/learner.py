@@ -334,6 +334,7 @@ class Learner:
             "target_counters": [getattr(t.updater, "counter", None) for t in self._targets],
             "updates": self.updates,
             "compile_from": self._compile_from,
+            # Copies, since a metric can be a view into a graph's pool of bytes.
             "latest": {name: value.clone() for name, value in self._latest.items()},
         }
 

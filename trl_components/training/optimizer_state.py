@@ -37,7 +37,7 @@ def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None
 
 
 def drop_vanishing_moments(optimizer: Optimizer) -> None:
-    """Zero the running averages that are about to become subnormal numbers.
+    """Zero the real-valued running averages that are about to become subnormal numbers.
 
     A weight without gradient, as behind a dead ReLU, has averages that decay until rounding holds
     them just above zero. Arithmetic on those is many times slower on Intel processors.

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 _MOST_BYTES = 1 << 20
+_MOST_VALUES = 250
+"""The planner recurses for each value, and at about 500 it passes Python's limit."""
 
 
 def is_small(traced: torch.fx.GraphModule) -> bool:
@@ -32,9 +34,19 @@ def pooled() -> Iterator[dict[str, bool]]:
     It can overlook a view that is still needed (pytorch/pytorch#187678).
     """
     from torch._inductor.codegen.memory_planning import BufferGroup, LiveRange
+    from torch._inductor.codegen.wrapper import AllocateLine, PythonWrapperCodegen
+
+    usual = PythonWrapperCodegen.run_wrapper_ir_passes
+
+    def plan_if_few(code: PythonWrapperCodegen, is_inference: bool) -> None:
+        values = sum(isinstance(line, AllocateLine) for line in code.lines)
+        usual(code, is_inference and values <= _MOST_VALUES)
 
     def keep(group: BufferGroup, timestep: int) -> None:
         group.live_range = LiveRange(0, 2**31)
 
-    with mock.patch.object(BufferGroup, "update_usage", keep):
+    with (
+        mock.patch.object(PythonWrapperCodegen, "run_wrapper_ir_passes", plan_if_few),
+        mock.patch.object(BufferGroup, "update_usage", keep),
+    ):
         yield {"memory_planning": True}

@@ -74,10 +74,10 @@ def use_onednn(traced: torch.fx.GraphModule) -> None:
 
 
 def _suits_onednn(left: Tensor, right: Tensor) -> bool:
-    *members, rows, inner = left.shape
+    rows, inner = left.shape[-2:]
     return (
         left.dtype == torch.float32
-        and sum(members) <= _MOST_MEMBERS
+        and left.shape[:-2].numel() <= _MOST_MEMBERS
         and min(rows, inner, right.shape[-1]) >= _THINNEST_FOR_ONEDNN
         and rows * inner * right.shape[-1] >= _FEWEST_FOR_ONEDNN
     )

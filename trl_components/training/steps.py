@@ -24,7 +24,6 @@ class Wrap(Protocol):
 
 class Outcome(NamedTuple):
     totals: dict[str, Tensor]
-    """The losses of the groups that stepped and have a scheduler."""
     metrics: Metrics
 
 
@@ -52,11 +51,7 @@ class Step:
             for parameter in self._parameters[name]:
                 parameter.grad = None
         self._project()
-        return self._outcome(gradients)
-
-    def _outcome(self, gradients: Gradients) -> Outcome:
-        scheduled = [n for n, group in self._work.groups.items() if group.scheduler is not None]
-        return Outcome({name: gradients.totals[name] for name in scheduled}, gradients.metrics)
+        return Outcome(gradients.totals, gradients.metrics)
 
     @torch.no_grad()
     def _project(self) -> None:
@@ -106,7 +101,7 @@ class CompiledStep(Step):
         self._project()
         for target in self._targets:
             target.traceable_step()
-        return self._outcome(gradients)
+        return Outcome(gradients.totals, gradients.metrics)
 
     def __call__(self, tensors: list[Tensor]) -> Outcome:
         for part in self._inside:
