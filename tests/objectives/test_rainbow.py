@@ -113,6 +113,19 @@ def test_auxiliary_losses_by_hand(batch):
     assert {n: x(batch)[f"loss_{n}"].item() for n, x in losses.items()} == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("length", [32, 20])
+def test_the_variance_of_futures_target_is_an_output_and_ignores_padding(batch, length):
+    network = RainbowNetwork(BOARD, ACTIONS, hidden=[8])
+    (trunk,) = network.encoder.images
+    future = auxiliary("future", trunk, shift=0)
+    if length < 32:
+        batch["collector", "mask"] = (torch.arange(32) < length).expand(2, 32)
+    out = objectives.CombinedLoss(objectives.RainbowLoss(network), {future: 3.0})(batch)
+    features = trunk.encode(batch["next"][:, :length].reshape(-1)).detach().numpy()
+    assert out["future_variance"].item() == pytest.approx(features.var(0).mean(), rel=1e-4)
+    assert not out["future_variance"].requires_grad
+
+
 def test_trunk_passes_are_shared_and_a_weight_of_zero_costs_none(batch):
     network, passes = RainbowNetwork(BOARD, ACTIONS, hidden=[8]), []
     (trunk,) = network.encoder.images

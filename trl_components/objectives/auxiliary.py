@@ -104,8 +104,8 @@ class AuxiliaryLoss(TransitionLoss):
 class CombinedLoss(LossModule):
     """A main loss and weighted auxiliary ones, which share passes through their encoder.
 
-    The outputs are the main loss's, each weighted `loss_<name>`, and each unweighted `<name>`.
-    Each inner loss that has targets needs its own updater.
+    The outputs are the main loss's, each weighted `loss_<name>`, each unweighted `<name>`, and
+    whatever else an auxiliary loss gives. Each inner loss that has targets needs its own updater.
 
     Args:
         main: any LossModule.
@@ -150,7 +150,8 @@ class CombinedLoss(LossModule):
         shared: dict[tuple[int, int], Views] = {}
         for name, loss in self.auxiliary.items():
             views = shared.setdefault((id(loss.encoder), loss.shift), Views(tensordict, loss))
-            value = loss(tensordict, views)[f"loss_{name}"]
+            outputs.update(loss(tensordict, views).items())
+            value = outputs[f"loss_{name}"]
             outputs.update(
                 {f"loss_{name}": self._weights[name] * value, name: value.detach().mean()}
             )

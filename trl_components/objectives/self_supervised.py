@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
+from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
@@ -18,7 +19,8 @@ from trl_components.modules.backbones import mlp
 from trl_components.modules.encoders import OneHot
 from trl_components.modules.layers import ActionScale
 from trl_components.objectives.auxiliary import AuxiliaryLoss, Views
-from trl_components.spaces import Key, Space, as_action_space
+from trl_components.objectives.base import masked_mean
+from trl_components.spaces import MASK, Key, Space, as_action_space
 
 _WIDTH, _CODE = 256, 64
 
@@ -32,7 +34,11 @@ class _PairLoss(AuxiliaryLoss):
 
 
 class FutureLoss(_PairLoss):
-    """The mean squared error from (z, action) to the next z, which is detached."""
+    """The mean squared error from (z, action) to the next z, which is detached.
+
+    It grows with the scale of z. So does the output `future_variance`, which is the error of
+    guessing the batch's mean next z. Their quotient is the share that the head does not explain.
+    """
 
     name = "future"
 
@@ -53,6 +59,14 @@ class FutureLoss(_PairLoss):
         action = self.actions(action.reshape(-1)) if discrete else self.actions.to_unit(action)
         prediction = self.head(torch.cat([views.features, action], -1))
         return (prediction - views.next_features.detach()).square().mean(-1)
+
+    def forward(self, tensordict: TensorDictBase, views: Views | None = None) -> TensorDict:
+        views = views or Views(tensordict, self)
+        outputs, target = super().forward(tensordict, views), views.next_features.detach()
+        counts = views.batch.get(MASK, torch.ones_like(target[:, 0], dtype=torch.bool))
+        mean = target.masked_fill(~counts[:, None], 0).sum(0) / counts.sum().clamp(min=1)
+        outputs["future_variance"] = masked_mean((target - mean).square().mean(-1), counts)
+        return outputs
 
 
 class RewardLoss(_PairLoss):
