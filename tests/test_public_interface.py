@@ -50,7 +50,7 @@ def describe(path, value):
     fields = {field.name for field in dataclasses.fields(value)} if has_fields else set()
     for name in sorted(fields | {name for cls in ours for name in vars(cls)}):
         member = getattr(value, name, None)
-        if name.startswith("_") or name in BETWEEN_OUR_PARTS:
+        if name.startswith("_") or name in BETWEEN_OUR_PARTS - fields:
             continue
         if name in fields or isinstance(member, property):
             lines.append(f"{path}.{name}")

@@ -9,8 +9,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from tests.helpers import refusal, train
+from tests.reports.folders import fake_run
 from trl_components import cli, reports
-from trl_components.runs.folder import RunFolder
+from trl_components.errors import InputError
 
 # Scores [tasks, seeds] of two methods.
 OURS = [
@@ -27,19 +28,6 @@ THEIRS = [
 ]
 
 
-def fake_run(path, seed=0, label="x", score=1.0, env="Env-v0", finished=True, **settings):
-    folder = RunFolder(path)
-    path.mkdir(parents=True)
-    env = {"id": env, "kwargs": {"label": label}}
-    folder.write_config(
-        {"recipe": "sac", "env": env, "seed": seed, "device": str(seed), **settings}
-    )
-    rows = f"10,0,0,,{1 + seed}\n20,5,{score},0.5,{3 + seed}\n"
-    folder.metrics.write_text(f"env_steps,updates,eval_return,alpha,wall_s\n{rows}")
-    if finished:
-        folder.write_summary({"eval_return": score, "eval_success": None, "cpu_s": 120})
-
-
 def report(root, *options):
     cli.main(["report", str(root), "--out", str(root / "out"), *map(str, options)])
     return list(csv.DictReader((root / "out/report.csv").read_text().splitlines(keepends=True)))
@@ -52,6 +40,30 @@ def test_interquartile_mean_and_its_interval():
     # The interquartile mean of n standard normals has a deviation near 1.093 / sqrt(n).
     low, high = reports.stratified_interval(np.random.default_rng(1).standard_normal((1, 900)))
     assert high - low == pytest.approx(2 * 1.96 * 1.093 / 30, rel=0.15)
+
+
+def test_statistics_take_lists_and_any_kind_of_number():
+    assert reports.interquartile_mean([[1, 2], [3, 100]]) == 2.5
+    low, high = np.array([[1, 2]], np.uint8), np.array([[5, 6]], np.uint8)
+    assert reports.probability_of_improvement(low, high) == 0
+    assert reports.probability_of_improvement([True, False], [False]) == 0.75
+    assert reports.stratified_interval([0, 1]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda: reports.interquartile_mean([1, 2, 3, np.nan]), "finite"),
+        (lambda: reports.interquartile_mean([]), "at least one"),
+        (lambda: reports.interquartile_mean([[1, 2], [3]]), "as many for each task"),
+        (lambda: reports.probability_of_improvement([[1]], [[1], [2]]), "the same tasks"),
+        (lambda: reports.stratified_interval(np.ones((2, 2, 2))), "tasks, seeds"),
+        (lambda: reports.stratified_interval([1, 2], statistic=np.mean), "keep the first"),
+    ],
+)
+def test_statistics_refuse_scores_that_they_would_misread(call, cause):
+    with pytest.raises(InputError, match=cause):
+        call()
 
 
 def test_aggregates_over_tasks_agree_with_rliable(tmp_path):
@@ -107,7 +119,7 @@ def test_runs_can_be_pooled_across_a_setting(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("x", "expected"),
-    [("steps", [10, 20]), ("updates", [0, 5]), ("seconds", [1.5, 3.5]), ("cpu_minutes", [1, 2])],
+    [("steps", [10, 20]), ("updates", [0, 5]), ("seconds", [1.5, 3.5]), ("cpu_minutes", [0.8, 2])],
 )
 def test_curves_over_any_axis(x, expected, tmp_path):
     for seed in (0, 1):

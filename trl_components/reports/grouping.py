@@ -1,5 +1,6 @@
 """Grouping runs by the settings that differ."""
 
+import functools
 import warnings
 from dataclasses import dataclass
 from typing import Any
@@ -27,46 +28,67 @@ class Group:
 
 
 def group_runs(runs: list[StoredRun]) -> list[Group]:
-    groups: dict[str, dict[int, StoredRun]] = {}
+    groups: dict[str, dict[int | str, StoredRun]] = {}
     for run in runs:
         given = sorted(item for item in run.settings.items() if item[1] is not None)
         by_seed = groups.setdefault(repr((run.label, run.summary is None, given)), {})
-        twin = by_seed.setdefault(run.config["seed"], run)
+        twin = by_seed.setdefault(run.seed, run)
         if twin is not run:
             warnings.warn(
                 f"{run.path} has the settings and seed of {twin.path}. It is no independent "
                 "sample, and is left out.",
                 stacklevel=2,
             )
-    members = [list(by_seed.values()) for by_seed in groups.values()]
+    members = [sorted(by_seed.values(), key=_by_seed) for by_seed in groups.values()]
     firsts = [group[0] for group in members]
-    shown = {
-        label: _differing([run for run in firsts if run.label == label], label is not None)
-        for label in {run.label for run in firsts}
-    }
-    return [_named(group, shown[group[0].label]) for group in members]
+
+    @functools.cache
+    def differing(label: str | None, only_finished: bool) -> tuple[list[str], list[str]]:
+        peers = [x for x in firsts if x.label == label and (x.summary or not only_finished)]
+        names = _differing(peers, within_env=label is not None)
+        return names, [name for name in names if not _is_implied(name, peers)]
+
+    def named(runs: list[StoredRun]) -> Group:
+        first, label = runs[0], runs[0].label
+        # Or a dead trial on one environment would make two methods of one label.
+        names, chosen = differing(label, label is not None and first.summary is not None)
+        settings = {name: first.settings[name] for name in names if name in first.settings}
+        parts = [f"{x}={value}" for x, value in settings.items() if x in chosen and x != "env.id"]
+        if label is not None:
+            settings = {"label": label, "env.id": first.config["env.id"], **settings}
+            parts.insert(0, label)
+        return Group(runs, settings, ", ".join(parts) or first.config["recipe"])
+
+    return [named(group) for group in members]
 
 
-def _named(runs: list[StoredRun], names: list[str]) -> Group:
-    first = runs[0]
-    settings = {name: first.settings[name] for name in names if name in first.settings}
-    parts = [f"{name}={value}" for name, value in settings.items() if name != "env.id"]
-    if first.label is not None:
-        settings, parts = (
-            {"label": first.label, "env.id": first.config["env.id"], **settings},
-            [first.label, *parts],
-        )
-    return Group(runs, settings, ", ".join(parts) or first.config["recipe"])
+def _by_seed(run: StoredRun) -> tuple[bool, int | str]:
+    return isinstance(run.seed, str), run.seed
+
+
+def implied_settings(groups: list[Group]) -> list[str]:
+    names = dict.fromkeys(name for group in groups for name in group.settings)
+    runs = [group.runs[0] for group in groups]
+    return [name for name in names if name != "label" and _is_implied(name, runs)]
+
+
+def _is_implied(name: str, runs: list[StoredRun]) -> bool:
+    """Whether each run has the value that its recipe and its preset give it."""
+    return name != "env.id" and all(run.settings.get(name) == run.given.get(name) for run in runs)
 
 
 def _differing(runs: list[StoredRun], within_env: bool) -> list[str]:
     """A label names one method, whatever settings it has for each environment."""
 
+    def kind(run: StoredRun) -> tuple[str, bool]:
+        return run.config["recipe"], run.summary is None
+
     def differs(name: str) -> bool:
-        # A setting that only some recipes have adds nothing to the recipe's name.
-        having = {run.config["recipe"] for run in runs if name in run.settings}
+        # A setting that only some recipes have adds nothing to the recipe's name. And only a
+        # finished run says how many processes it had.
+        having = {kind(run) for run in runs if name in run.settings}
         values: dict[str, set[str]] = {}
-        for run in (run for run in runs if run.config["recipe"] in having):
+        for run in (run for run in runs if kind(run) in having):
             env = run.config["env.id"] if within_env else ""
             values.setdefault(env, set()).add(repr(run.settings.get(name)))
         return any(len(each) > 1 for each in values.values())

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import hashlib
+import math
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,36 @@ import numpy as np
 
 from trl_components.errors import InputError, suggest
 from trl_components.runs.folder import RunFolder, flatten
-from trl_components.runs.metrics import parse_metrics
-from trl_components.settings.sources import is_packaged, packaged
+from trl_components.runs.metrics import Row, parse_metrics
+from trl_components.settings.sources import is_packaged, packaged, preset, presets
 
 # These say where and how a run was made, not what was learnt.
 _INCIDENTAL = ("seed", "compile", "cuda_graphs", "threads", "rank_timeout", "replay.memmap")
 _INCIDENTAL_ENDS = ("device", "subprocesses", "float_ids")
 _INCIDENTAL_STARTS = ("log.", "checkpoint.", "eval.every")
 _NEEDED = ("seed", "recipe", "env.id")
-_USUAL_COLUMNS = ("env_steps", "updates", "wall_s", "eval_return", "eval_success")
+_USUAL_COLUMNS = ("env_steps", "updates", "eval_return", "eval_success")
+
+
+@dataclass(frozen=True)
+class Series:
+    """The rows of metrics.csv in which one column was measured. A value may be NaN."""
+
+    steps: np.ndarray
+    updates: np.ndarray
+    seconds: np.ndarray
+    values: np.ndarray
+
+    @classmethod
+    def of(cls, rows: list[Row], name: str) -> "Series":
+        measured = [row for row in rows if name in row]
+        columns = ("env_steps", "updates", "wall_s", name)
+        return cls(*(np.array([row.get(x, math.nan) for row in measured], float) for x in columns))
+
+    @property
+    def progress(self) -> np.ndarray:
+        """It rises with every row: updates before the first step count as tiny parts of one."""
+        return np.where(self.steps == 0, self.updates * 2.0**-40, self.steps)
 
 
 @dataclass(frozen=True)
@@ -32,8 +55,17 @@ class StoredRun:
     """Under dotted names."""
     summary: dict[str, Any] | None
     """None if it is unfinished."""
-    columns: dict[str, np.ndarray]
-    """Of metrics.csv, with NaN where a value was not measured."""
+    series: dict[str, Series]
+    given: dict[str, object]
+    """The settings of its recipe and its preset."""
+
+    @property
+    def seed(self) -> int | str:
+        return self.config["seed"]
+
+    @property
+    def has_rows(self) -> bool:
+        return bool(len(self.series["env_steps"].values))
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
@@ -44,14 +76,20 @@ class StoredRun:
             and not name.endswith(_INCIDENTAL_ENDS)
             and not name.startswith(_INCIDENTAL_STARTS)
         }
-        return {**chosen, "processes": (self.summary or {}).get("processes", 1)}
+        if self.summary is not None:
+            chosen["processes"] = self.summary.get("processes", 1)
+        return chosen
+
+    def last(self, name: str, progress: float = math.inf) -> float | None:
+        """The last value of a column, up to `progress`."""
+        if name not in self.series:
+            return None
+        values = self.series[name].values[self.series[name].progress <= progress]
+        return float(values[-1]) if len(values) else None
 
     def result(self, name: str) -> Any:
         """The summary's entry, or else the last value of that column, or None."""
-        if self.summary is not None and name in self.summary:
-            return self.summary[name]
-        values = self.columns.get(name, np.zeros(0))
-        return float(values[~np.isnan(values)][-1]) if (~np.isnan(values)).any() else None
+        return (self.summary or {}).get(name, self.last(name))
 
 
 def read_runs(
@@ -66,14 +104,26 @@ def read_runs(
     for label, path in named:
         if not (found := list(_folders(Path(path).expanduser(), set()))):
             raise InputError(f"There is no run folder in or under {path}.")
-        folders.update({folder.path.resolve(): (folder, label) for folder in found})
+        for folder in found:
+            _, earlier = folders.get(folder.path.resolve(), (None, None))
+            if earlier is not None:
+                raise InputError(f"{folder.path} has two labels, {earlier!r} and {label!r}.")
+            folders[folder.path.resolve()] = folder, label
     known: dict[str, None] = {}
-    runs = [_read(folder, label, ignore, metric, known) for folder, label in folders.values()]
+    runs = [_read(folder, label, metric, known) for folder, label in folders.values()]
     if metric is not None and metric not in known:
         raise InputError(
             f"No run has logged {metric!r}.{suggest(metric, known)} They have: {', '.join(known)}."
         )
-    return runs
+    settings = {name for run in runs for name in run.config} - {*_NEEDED}
+    for name in ignore:
+        if name not in settings:
+            hint = suggest(name, settings)
+            warnings.warn(f"{name!r} is no setting that can be ignored.{hint}", stacklevel=1)
+    ignored = dict.fromkeys(settings.intersection(ignore))
+    if "preset" in ignored:  # Then what it sets has to name the groups.
+        runs = [replace(run, given={}) for run in runs]
+    return [replace(run, config=run.config | ignored) for run in runs]
 
 
 def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:
@@ -92,11 +142,7 @@ def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:
 
 
 def _read(
-    folder: RunFolder,
-    label: str | None,
-    ignore: Collection[str],
-    metric: str | None,
-    known: dict[str, None],
+    folder: RunFolder, label: str | None, metric: str | None, known: dict[str, None]
 ) -> StoredRun:
     config, summary = flatten(folder.read_config()), folder.read_summary()
     if "recipe" not in config and not config.keys() & {"env.id", "total_steps"}:
@@ -106,7 +152,11 @@ def _read(
         raise InputError(f"{folder.config} has no {', '.join(missing)}. Is it cut short?")
     # A run from before a setting existed ran with its default.
     usual = flatten(packaged(config["recipe"])) if is_packaged(config["recipe"]) else {}
-    config = {**usual, **config, **{name: None for name in ignore if name not in _NEEDED}}
+    config = {**usual, **config}
+    if config.get("preset") in presets(str(config["recipe"])):
+        usual |= flatten(preset(config["recipe"], config["preset"]))
+    if (script := folder.source / str(config.get("script"))).is_file():
+        config["script_hash"] = hashlib.sha256(script.read_bytes()).hexdigest()[:8]
     if summary is None:
         warnings.warn(f"{folder.path} is unfinished, and is reported apart.", stacklevel=1)
     elif not isinstance(summary.get("eval_return", ""), int | float | None):
@@ -119,6 +169,6 @@ def _read(
     if not (rows := parse_metrics(text, folder.metrics)):
         warnings.warn(f"{folder.metrics} is missing or empty, so it has no curve.", stacklevel=1)
     known.update(dict.fromkeys(name for row in rows for name in row))
-    names = {*_USUAL_COLUMNS, metric or "eval_return"}
-    columns = {name: np.array([row.get(name, np.nan) for row in rows], float) for name in names}
-    return StoredRun(folder.path, label, config, summary, columns)
+    rows.sort(key=lambda row: (row.get("env_steps", 0), row.get("updates", 0)))
+    series = {name: Series.of(rows, name) for name in {*_USUAL_COLUMNS, metric or "eval_return"}}
+    return StoredRun(folder.path, label, config, summary, series, usual)

@@ -1,7 +1,8 @@
 """The part of a report that is about runs over several tasks."""
 
 import warnings
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -24,7 +25,10 @@ _OF_THE_METHOD = (
 )
 
 
-class Matrix(NamedTuple):
+@dataclass(frozen=True)
+class Matrix:
+    """The returns of one group of `continual` runs."""
+
     label: str
     env: str
     tasks: list[str]
@@ -42,12 +46,19 @@ def add_transfer(runs: list[StoredRun]) -> None:
     from_scratch = [run for run, _ in finished if run.config.get("method") == "scratch"]
     for run, summary in finished:
         references = [other for other in from_scratch if experiment(other) == experiment(run)]
-        references = [x for x in references if x.config["seed"] == run.config["seed"]] or references
+        references = [x for x in references if x.seed == run.seed] or references
         summary["forward_transfer"] = None
         if references:
             scratch = np.mean([other.result("returns") for other in references], axis=0)
             random = summary["random_returns"]
-            summary["forward_transfer"] = forward_transfer(summary["returns"], scratch, random)
+            if np.isnan(transfer := forward_transfer(summary["returns"], scratch, random)):
+                warnings.warn(
+                    f"{run.path} has no forward transfer: on some task, scratch is no better than "
+                    "random play.",
+                    stacklevel=2,
+                )
+            else:
+                summary["forward_transfer"] = transfer
         elif from_scratch:
             warnings.warn(f"No scratch run has the settings of {run.path}.", stacklevel=2)
 
@@ -55,6 +66,7 @@ def add_transfer(runs: list[StoredRun]) -> None:
 def matrices(groups: list[Group]) -> list[Matrix]:
     found = []
     for group in (group for group in groups if group.runs[0].result("returns")):
-        returns = interquartile_mean(np.stack([run.result("returns") for run in group.runs], -1))
+        by_seed = np.stack([run.result("returns") for run in group.runs], -1)
+        returns = interquartile_mean(by_seed[..., None, :])
         found.append(Matrix(group.name, group.env, group.runs[0].result("tasks"), returns))
     return found

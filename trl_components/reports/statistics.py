@@ -1,49 +1,72 @@
-"""Summaries over seeds and tasks, after Agarwal et al. 2021, arXiv:2108.13264."""
+"""Summaries over seeds and tasks, after Agarwal et al. 2021, arXiv:2108.13264.
+
+Scores are [tasks, seeds], or [seeds] for one task. Further axes in front are a batch.
+"""
 
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from trl_components.errors import InputError
 
 _RESAMPLES = 2_000
 
 
-def interquartile_mean(scores: np.ndarray) -> np.ndarray:
-    """The mean along the last axis, without the lowest and highest floor(n / 4) scores."""
-    count = scores.shape[-1]
-    return np.sort(scores, axis=-1)[..., count // 4 : count - count // 4].mean(-1)
+def _as_scores(scores: ArrayLike) -> np.ndarray:
+    try:
+        array = np.atleast_2d(np.asarray(scores, float))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"Scores must be numbers, as many for each task: {error}") from error
+    if not array.size or not np.isfinite(array).all():
+        raise InputError("Scores must be finite, and there must be at least one.")
+    return array
 
 
-def pooled_iqm(scores: np.ndarray) -> np.ndarray:
-    """Of scores [..., tasks, seeds], over all runs."""
-    return interquartile_mean(scores.reshape(*scores.shape[:-2], -1))
+def interquartile_mean(scores: ArrayLike) -> np.ndarray:
+    """The mean of all n scores [tasks, seeds], without the lowest and the highest floor(n / 4)."""
+    array = _as_scores(scores)
+    pooled = np.sort(array.reshape(*array.shape[:-2], -1))
+    count = pooled.shape[-1]
+    return pooled[..., count // 4 : count - count // 4].mean(-1)
 
 
-def probability_of_improvement(scores: np.ndarray, others: np.ndarray) -> np.ndarray:
+def probability_of_improvement(scores: ArrayLike, others: ArrayLike) -> np.ndarray:
     """The chance that a run of `scores` beats one of `others` on a random task. A tie is half.
 
-    Both are [..., tasks, seeds], and may differ in their number of seeds.
+    Both are [tasks, seeds], and may differ in their number of seeds.
     """
-    signs = np.sign(scores[..., :, None] - others[..., None, :])
+    first, second = _as_scores(scores), _as_scores(others)
+    if first.shape[:-1] != second.shape[:-1]:
+        raise InputError(
+            f"Scores are [tasks, seeds], and need the same tasks: {first.shape}, {second.shape}."
+        )
+    signs = np.sign(first[..., :, None] - second[..., None, :])
     return (signs.mean((-3, -2, -1)) + 1) / 2
 
 
 def stratified_interval(
-    *scores: np.ndarray, statistic: Callable[..., np.ndarray] | None = None
+    *scores: ArrayLike, statistic: Callable[..., np.ndarray] | None = None
 ) -> tuple[float, float]:
     """The 95% percentile interval of `statistic(*scores)`, resampling seeds within each task.
 
-    Each of `scores` is [tasks, seeds]. By default the statistic is the interquartile mean.
+    Args:
+        scores: each is [tasks, seeds].
+        statistic: from arrays [resamples, tasks, seeds] to [resamples]. By default the
+            interquartile mean.
     """
-    statistic, generator = statistic or pooled_iqm, np.random.default_rng(0)
+    statistic, generator = statistic or interquartile_mean, np.random.default_rng(0)
+    arrays = [_as_scores(each) for each in scores]
+    if {each.ndim for each in arrays} != {2}:
+        raise InputError(f"Scores must be [tasks, seeds], not {[each.shape for each in arrays]}.")
+    piece = 200 if len(arrays) == 1 else 10  # So that memory stays small with hundreds of seeds.
 
-    def resampled(each: np.ndarray, count: int) -> np.ndarray:
-        draws = generator.integers(each.shape[1], size=(count, *each.shape))
+    def resampled(each: np.ndarray) -> np.ndarray:
+        draws = generator.integers(each.shape[1], size=(piece, *each.shape))
         return each[np.arange(len(each))[:, None], draws]
 
-    # In pieces, so that memory stays small with hundreds of seeds.
-    piece = 200 if len(scores) == 1 else 10
-    values = [
-        statistic(*(resampled(each, piece) for each in scores)) for _ in range(_RESAMPLES // piece)
-    ]
-    low, high = np.percentile(np.concatenate(values), [2.5, 97.5])
+    values = np.array([statistic(*map(resampled, arrays)) for _ in range(_RESAMPLES // piece)])
+    if values.shape[1:] != (piece,):
+        raise InputError("The statistic must reduce the last two axes, and keep the first.")
+    low, high = np.percentile(values, [2.5, 97.5])
     return float(low), float(high)

@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+from collections.abc import Collection
 from pathlib import Path
 
-from trl_components.reports.comparison import Report, Row
+from trl_components.reports.comparison import Report
 from trl_components.reports.figures import draw_curves, draw_matrices
+from trl_components.reports.tables import Row
 from trl_components.runs import plots
 from trl_components.runs.formats import write_text
 
@@ -28,12 +30,13 @@ def write_report(report: Report, out: str | Path) -> str:
         (out / f"{name}.csv").unlink(missing_ok=True)
         if rows:
             write_text(out / f"{name}.csv", _csv(rows))
-            shown.append(_markdown(rows))
+            shown.append(_markdown(rows, report.implied if name == "report" else ()))
             page += [shown[-1], _NOTES[name]]
     figure = draw_curves(report.curves)
     for name in ("curves.png", "curves.pdf"):
         plots.save_figure(figure, out / name)
     page.append("![Learning curves](curves.png)")
+    (out / "matrices.png").unlink(missing_ok=True)
     if report.matrices:
         plots.save_figure(draw_matrices(report.matrices), out / "matrices.png")
         page.append("![Returns on each task after each stage](matrices.png)")
@@ -50,10 +53,10 @@ def _columns(rows: list[Row]) -> list[str]:
     return sorted(names, key=lambda name: name not in first)
 
 
-def _markdown(rows: list[Row]) -> str:
+def _markdown(rows: list[Row], hidden: Collection[str]) -> str:
     names = _columns(rows)
     bounds = {f"{name}_{side}" for name in names for side in ("low", "high")}
-    names = [name for name in names if name not in bounds]
+    names = [name for name in names if name not in bounds and name not in hidden]
     first_score = names.index("seeds" if "seeds" in names else "beats") + 1
     lines = [[_as_text(name) for name in names]]
     for row in rows:

@@ -29,7 +29,7 @@ def save_figure(figure: "Figure", path: Path) -> None:
 
     # Publishers refuse the Type 3 fonts that are the default.
     with atomic(path) as partial, matplotlib.rc_context({"pdf.fonttype": 42}):
-        figure.savefig(partial, format=path.suffix[1:])
+        figure.savefig(partial, format=path.suffix[1:], dpi=figure.dpi)
 
 
 def literal(text: str) -> str:
