@@ -27,7 +27,8 @@ def public_modules() -> Iterator[tuple[str, str, list[str]]]:
 def entry(name: str) -> str:
     """A directive for mkdocstrings, with those members of a class that are public."""
     members = re.findall(rf"^{re.escape(name)}\.(\w+)", INTERFACE, re.MULTILINE)
-    return f"::: trl_components.{name}\n    options: {{members: {members}}}"
+    options = f"members: {members}, inherited_members: {members}"
+    return f"::: trl_components.{name}\n    options: {{{options}}}"
 
 
 def settings_page(title: str, introduction: str, folder: Path) -> str:

@@ -59,9 +59,10 @@ PAGES = [
 def test_code_in_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     text, scope = page.read_text(), {}
-    if "runs/pendulum" in text:
-        train("sac", tmp_path / "runs/pendulum")
+    for folder in {*re.findall("runs/(?:pendulum|rates)", text)}:
+        train("sac", tmp_path / folder)
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        scope = {} if page.name == "README.md" else scope  # Each of its examples stands alone.
         exec(compile(block, str(page), "exec"), scope)
     assert len(scope) > 1
 
