@@ -233,6 +233,11 @@ class Walk(gym.Env):
         return -float(achieved[0] != desired[0]) - 10 * info.get("bump", False)
 
 
+class BlockedWalk(Walk):
+    def _shown(self):
+        return super()._shown() | {"achieved_goal": np.float32([min(self.t, 2)])}
+
+
 class NestedWalk(Walk):
     def tell(self):
         return {"costs": {"bump": 10.0 * (self.t == 3)}}

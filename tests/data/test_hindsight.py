@@ -88,6 +88,49 @@ def test_n_step_returns_are_relabelled_and_end_at_the_new_goal():
     assert torch.equal(batch["next", "observation"], batch["desired_goal"].clamp(max=3))
 
 
+def pushed(length, at, **options):
+    """An episode whose achieved goal stays at 0 until step `at` moves it to 1."""
+    data = walk(length, **options)
+    data["achieved_goal"] = (torch.arange(length) > at).float()[:, None]
+    data["next", "achieved_goal"] = (torch.arange(length) >= at).float()[:, None]
+    return data
+
+
+def drawn_by_motion(data, share, env=SPARSE):
+    hindsight = GoalHindsight(env, moving_share=share, ends_on_success=False)
+    buffer = ReplayBuffer(ReplayStorage(len(data), hindsight=hindsight), batch_size=500)
+    buffer.extend(data)
+    return torch.stack([batch["index"] for batch in buffer.batches(20)])
+
+
+@pytest.mark.parametrize(("share", "expected"), [(0, 0.2), (0.5, 0.6), (1, 1)])
+def test_a_share_is_drawn_from_the_steps_up_to_a_move(share, expected):
+    data = torch.cat([pushed(10, at=99), pushed(10, at=3, traj=1)])
+    shares = drawn_by_motion(data, share).flatten().bincount(minlength=20) / 10_000
+    wanted = torch.full((20,), (1 - expected) / 16)
+    wanted[10:14] = expected / 4
+    torch.testing.assert_close(shares, wanted, atol=0.015, rtol=0.05)
+
+
+def test_a_move_within_the_goals_tolerance_does_not_count():
+    env = SimpleNamespace(compute_reward=lambda a, d, _: -1.0 * (abs(a - d)[..., 0] > 1.5))
+    shares = drawn_by_motion(pushed(10, at=3), 1, env).flatten().bincount() / 10_000
+    torch.testing.assert_close(shares, torch.full((10,), 0.1), atol=0.015, rtol=0)
+
+
+def test_rare_moves_are_spread_over_the_batches_that_are_drawn_together():
+    # Each search finds 8 / 100 of the rows that are left: 1 - 0.92 ** 4, and 1% of the others.
+    shares = (drawn_by_motion(pushed(100, at=0), 1) == 0).float().mean(1)
+    torch.testing.assert_close(shares, torch.full((20,), 0.29), atol=0.08, rtol=0)
+
+
+def test_drawing_by_motion_refuses_a_bad_share_and_data_without_the_first_goal():
+    with pytest.raises(InputError, match=r"moving_share must lie in \[0, 1\], not 2"):
+        GoalHindsight(SPARSE, moving_share=2)
+    with pytest.raises(InputError, match=r"needs the entries \[\('achieved_goal',\)\]"):
+        drawn_by_motion(walk(3).exclude("achieved_goal"), 0.5)
+
+
 def test_fetch_never_terminates_and_its_rewards_are_its_own():
     env = make_env("FetchReach-v4")
     buffer = ReplayBuffer(ReplayStorage(200, hindsight=GoalHindsight(env)))

@@ -41,6 +41,14 @@ def test_a_bump_that_is_read_only_on_success_is_not_relabelled_as_one():
     assert ((place == goal) & (place == 3)).any()
 
 
+def test_the_moving_share_leaves_out_the_steps_after_the_goal_has_come_to_rest():
+    def starts(share):
+        batch = relabelled("tests.odd_envs:BlockedWalk", **{"her.moving_share": share})[1]
+        return set(batch["achieved_goal"].flatten().tolist())
+
+    assert starts(0) == {0, 1, 2} and starts(1) == {0, 1}
+
+
 def test_a_reward_that_ignores_the_new_goal_gets_a_warning():
     with pytest.warns(match="No new goal has changed a reward"):
         relabelled("tests.odd_envs:ToldWalk")

@@ -38,7 +38,7 @@ RUNS = {
 MORE = [
     ("sac", f"preset=fast {SMALL} lr_schedule.kind=cosine lr_schedule.updates=300 env.num_envs=2"),
     ("td3", f"{MODERN} critic.head=quantile critic.atoms=5 critic.backbone=residual"),
-    ("goal_sac", f"{MODERN} env.id=tests.toys:PointGoal-v0"),
+    ("goal_sac", f"{MODERN} env.id=tests.toys:PointGoal-v0 her.moving_share=0.5"),
     pytest.param("sac", f"preset=xqc {SMALL} compile=true", marks=pytest.mark.slow),
     ("sac", "env.id=HalfCheetah-v5"),
     ("sac", "compile=true"),

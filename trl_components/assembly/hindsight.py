@@ -61,6 +61,7 @@ def build_her(
         probability=her.probability,
         ends_on_success=her.ends_on_success,
         keep_reward_difference=her.keep_reward_difference,
+        moving_share=her.moving_share,
     )
     read = info_keys_read(env, *_first_step(env))
     return hindsight, [f"{key}?" for key in sorted({*her.info_keys, *read})]

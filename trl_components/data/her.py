@@ -9,11 +9,13 @@ import torch
 
 from trl_components.data.columns import REWARD, TERMINATED, Columns
 from trl_components.data.goal_rules import RowFunction, goal_method, success_method
-from trl_components.data.hindsight import Hindsight, Relabeled
+from trl_components.data.hindsight import Draw, Hindsight, Relabeled
 from trl_components.errors import InputError, check_choice
 from trl_components.text import UTF8, bytes_as_text
 
 _ACHIEVED, _DESIRED = ("next", "achieved_goal"), ("desired_goal",)
+_ACHIEVED_BEFORE = ("achieved_goal",)
+_SEARCHES, _TRIES_PER_ROW = 4, 8
 
 
 class GoalHindsight(Hindsight):
@@ -32,6 +34,9 @@ class GoalHindsight(Hindsight):
             successes stored so far.
         keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
             such as the cost of a crash. Without it, such a difference gets a warning.
+        moving_share: a uniform sampler draws this share of its samples from steps that do not
+            start at the goal where their episode ends. It tries up to 32 steps for each, so it
+            gives fewer while such steps are very rare.
     """
 
     def __init__(
@@ -42,15 +47,18 @@ class GoalHindsight(Hindsight):
         probability: float = 0.8,
         ends_on_success: bool | Literal["auto"] = "auto",
         keep_reward_difference: bool = False,
+        moving_share: float = 0.0,
     ) -> None:
         check_choice("strategy", strategy, ("future", "final", "episode"))
         check_choice("ends_on_success", ends_on_success, (True, False, "auto"))
-        if not 0 <= probability <= 1:
-            raise InputError(f"probability must lie in [0, 1], not {probability}.")
+        for name, share in {"probability": probability, "moving_share": moving_share}.items():
+            if not 0 <= share <= 1:
+                raise InputError(f"{name} must lie in [0, 1], not {share}.")
         reward, terminated = (goal_method(env, f"compute_{x}") for x in ("reward", "terminated"))
         if reward is None:
             raise InputError("Hindsight needs the environment's compute_reward, and it has none.")
         self._strategy, self._probability, self._setting = strategy, probability, ends_on_success
+        self._moving_share = moving_share
         self._reward, success = RowFunction(reward), success_method(env)
         self._terminated = terminated and RowFunction(terminated)
         self._success = success and RowFunction(success)
@@ -63,7 +71,8 @@ class GoalHindsight(Hindsight):
         self._dtype = goal.dtype if goal is not None and is_whole else None
 
     def observe(self, stored: Columns, slots: np.ndarray) -> None:
-        if missing := [path for path in (_ACHIEVED, _DESIRED) if path not in stored.tensors]:
+        needed = [_ACHIEVED, _DESIRED, *[_ACHIEVED_BEFORE] * (self._moving_share > 0)]
+        if missing := [path for path in needed if path not in stored.tensors]:
             raise InputError(f"Hindsight needs the entries {missing}, and the data lacks them.")
         (achieved, desired), infos = self._goals(stored, slots), _infos(stored, slots)
         self._try_terminated(achieved, desired, infos)
@@ -127,7 +136,26 @@ class GoalHindsight(Hindsight):
                 stacklevel=1,
             )
 
-    def relabel(self, stored: Columns, windows: np.ndarray, draw: Any) -> Relabeled | None:
+    def redraw(self, stored: Columns, slots: np.ndarray, draw: Draw) -> np.ndarray:
+        if not self._moving_share:
+            return slots
+        # In random order, so that batches that are drawn together share a shortage equally.
+        lots = draw(len(slots))
+        rows = lots.argsort()[: (lots < self._moving_share).sum()]
+        for _ in range(_SEARCHES):
+            if not len(rows):
+                break
+            tried = (draw(_TRIES_PER_ROW * len(rows)) * stored.size).astype(np.int64)
+            found = tried[self._will_move(stored, tried)][: len(rows)]
+            slots[rows[: len(found)]], rows = found, rows[len(found) :]
+        return slots
+
+    def _will_move(self, stored: Columns, slots: np.ndarray) -> np.ndarray:
+        last = stored.episodes.shift(slots, stored.episodes.extent(slots)[1])
+        start, end = _host(stored, _ACHIEVED_BEFORE, slots), _host(stored, _ACHIEVED, last)
+        return ~self._succeeds(self._typed(start), self._typed(end), _infos(stored, slots))
+
+    def relabel(self, stored: Columns, windows: np.ndarray, draw: Draw) -> Relabeled | None:
         rows = np.flatnonzero(draw(len(windows)) < self._probability)
         if not len(rows):
             return None

@@ -1,12 +1,15 @@
 """What a `ReplayStorage` asks of a method that relabels its samples."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
 from trl_components.data.columns import Columns
+
+Draw = Callable[[int], np.ndarray]
+"""Gives that many uniform numbers from the buffer's generator."""
 
 
 class Relabeled(NamedTuple):
@@ -29,11 +32,12 @@ class Hindsight:
     def observe(self, stored: Columns, slots: np.ndarray) -> None:
         """Note the steps that were just written."""
 
-    def relabel(self, stored: Columns, windows: np.ndarray, draw: Any) -> Relabeled | None:
-        """`windows` [B, n] holds the slots of each sample's steps, the last one repeated to fill.
+    def redraw(self, stored: Columns, slots: np.ndarray, draw: Draw) -> np.ndarray:
+        """The steps to sample, given those that were drawn uniformly."""
+        return slots
 
-        `draw(count)` gives uniform numbers from the buffer's generator.
-        """
+    def relabel(self, stored: Columns, windows: np.ndarray, draw: Draw) -> Relabeled | None:
+        """`windows` [B, n] holds the slots of each sample's steps, the last repeated to fill."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:

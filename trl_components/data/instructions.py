@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns
-from trl_components.data.hindsight import Hindsight, Relabeled
+from trl_components.data.hindsight import Draw, Hindsight, Relabeled
 from trl_components.errors import InputError
 from trl_components.spaces import INSTRUCTION
 
@@ -115,7 +115,7 @@ class InstructionHindsight(Hindsight):
         self._event[slots[: blocked.argmax()]], self._words[event] = event, words
         stored.note_instructions(words[None])
 
-    def relabel(self, stored: Columns, windows: np.ndarray, draw: Any) -> Relabeled | None:
+    def relabel(self, stored: Columns, windows: np.ndarray, draw: Draw) -> Relabeled | None:
         if self._success_reward is None:
             return None
         # Half stay as they were, or the agent would never see these mistakes as mistakes.

@@ -237,7 +237,10 @@ class ReplayStorage(TensorStorage):
 
     def _rand_given_ndim(self, batch_size: int) -> Tensor:
         # On the host, where `get` needs them, so that sampling never waits for the device.
-        return torch.randint(len(self), (batch_size,), generator=self._rng)
+        slots = torch.randint(len(self), (batch_size,), generator=self._rng)
+        if self.hindsight is None:
+            return slots
+        return torch.from_numpy(self.hindsight.redraw(self._columns, slots.numpy(), self._uniform))
 
     def _empty(self) -> None:
         self._columns.clear()

@@ -179,6 +179,7 @@ class HERSettings(Section):
     ends_on_success: bool | Literal["auto"]
     info_keys: list[str]
     keep_reward_difference: bool
+    moving_share: Share
 
 
 @dataclass(kw_only=True)
