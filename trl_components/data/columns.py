@@ -1,6 +1,6 @@
 """The tensors of a replay ring."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -16,6 +16,8 @@ from trl_components.spaces import ACTION_MASK, INSTRUCTION, IS_INIT
 from trl_components.tensordicts import moved
 
 Path = tuple[str, ...]
+Draw = Callable[[int], np.ndarray]
+"""Gives that many uniform numbers from the buffer's generator."""
 
 TRAJ_IDS, DONE = ("collector", "traj_ids"), ("next", "done")
 REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")

@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from trl_components.data.columns import REWARD, TERMINATED, Columns
+from trl_components.data.columns import REWARD, TERMINATED, Columns, Draw
 from trl_components.data.goal_rules import RowFunction, goal_method, success_method
-from trl_components.data.hindsight import Draw, Hindsight, Relabeled
+from trl_components.data.hindsight import Hindsight, Relabeled
 from trl_components.errors import InputError, check_choice
 from trl_components.text import UTF8, bytes_as_text
 

@@ -1,15 +1,12 @@
 """What a `ReplayStorage` asks of a method that relabels its samples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from trl_components.data.columns import Columns
-
-Draw = Callable[[int], np.ndarray]
-"""Gives that many uniform numbers from the buffer's generator."""
+from trl_components.data.columns import Columns, Draw
 
 
 class Relabeled(NamedTuple):

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns
-from trl_components.data.hindsight import Draw, Hindsight, Relabeled
+from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns, Draw
+from trl_components.data.hindsight import Hindsight, Relabeled
 from trl_components.errors import InputError
 from trl_components.spaces import INSTRUCTION
 

@@ -1,12 +1,11 @@
 """Windows of steps, for policies with memory."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from trl_components.data.columns import Columns, observed_paths
+from trl_components.data.columns import Columns, Draw, observed_paths
 from trl_components.spaces import HISTORY, IS_INIT, MASK, PREVIOUS_ACTION
 from trl_components.tensordicts import Leaves
 
@@ -23,9 +22,7 @@ class Rows(NamedTuple):
     burn_in: int
 
 
-def window_rows(
-    stored: Columns, drawn: np.ndarray, window: int, burn_in: int, draw: Callable[[int], np.ndarray]
-) -> Rows:
+def window_rows(stored: Columns, drawn: np.ndarray, window: int, burn_in: int, draw: Draw) -> Rows:
     """Windows that hold the drawn steps at a random place after the burn-in.
 
     One that would cross an end of its episode is moved inside. So a short episode is taken whole,
