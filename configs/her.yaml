@@ -5,4 +5,4 @@ her:
   ends_on_success: auto # for environments without compute_terminated
   info_keys: []         # entries of info for compute_reward, beyond those it reads at the first step
   keep_reward_difference: false  # keep what step pays beyond compute_reward, such as a crash's cost
-  moving_share: 0.0     # of a batch is drawn from steps after which the achieved goal moves
+  moving_share: 0.0     # the share of a batch to fill with steps whose episode ends at another achieved goal

@@ -112,10 +112,50 @@ def test_a_share_is_drawn_from_the_steps_up_to_a_move(share, expected):
     torch.testing.assert_close(shares, wanted, atol=0.015, rtol=0.05)
 
 
-def test_a_move_within_the_goals_tolerance_does_not_count():
-    env = SimpleNamespace(compute_reward=lambda a, d, _: -1.0 * (abs(a - d)[..., 0] > 1.5))
-    shares = drawn_by_motion(pushed(10, at=3), 1, env).flatten().bincount() / 10_000
-    torch.testing.assert_close(shares, torch.full((10,), 0.1), atol=0.015, rtol=0)
+def distance(achieved, desired):
+    return abs(achieved - desired)[..., 0]
+
+
+def dense(achieved, desired, info):
+    return -distance(achieved, desired)
+
+
+@pytest.mark.filterwarnings("ignore:A step paid")
+@pytest.mark.parametrize("has_test", [False, True])
+@pytest.mark.parametrize(("tolerance", "steps"), [(0.5, 4), (1.5, 10)])
+def test_a_move_counts_only_beyond_the_goals_tolerance(has_test, tolerance, steps):
+    env = SimpleNamespace(compute_reward=lambda a, d, _: -1.0 * (distance(a, d) > tolerance))
+    if has_test:
+        env.compute_reward, env._is_success = dense, lambda a, d: distance(a, d) < tolerance
+    assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == list(range(steps))
+
+
+@pytest.mark.filterwarnings("ignore:A step paid")
+def test_a_dense_reward_can_judge_only_the_moves_of_whole_numbered_goals():
+    env = SimpleNamespace(compute_reward=dense)
+    with pytest.raises(InputError, match="cannot tell from a dense reward"):
+        drawn_by_motion(pushed(10, at=3), 1, env)
+    env.observation_space = spaces.Dict(achieved_goal=spaces.Box(0, 99, (1,), int))
+    assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
+
+
+def test_a_success_method_that_takes_no_goals_is_left_out():
+    env = SimpleNamespace(compute_reward=sparse, _is_success=lambda: True)
+    assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
+
+
+def test_moves_are_found_in_interleaved_episodes_after_the_ring_wraps():
+    hindsight = GoalHindsight(SPARSE, moving_share=1, ends_on_success=False)
+    buffer = ReplayBuffer(ReplayStorage(15, hindsight=hindsight))
+    lanes = [pushed(10, at=99), pushed(10, at=7, traj=1, start=50)]
+    for time in range(10):
+        buffer.extend(torch.cat([lane[time : time + 1] for lane in lanes]))
+    assert buffer.sample(500)["observation"].unique().tolist() == [52, 53, 54, 55, 56, 57]
+
+
+def test_a_moving_share_of_zero_takes_no_random_numbers():
+    slots = np.arange(3)
+    assert GoalHindsight(SPARSE).redraw(None, slots, draw=pytest.fail) is slots
 
 
 def test_rare_moves_are_spread_over_the_batches_that_are_drawn_together():

@@ -49,6 +49,12 @@ def test_the_moving_share_leaves_out_the_steps_after_the_goal_has_come_to_rest()
     assert starts(0) == {0, 1, 2} and starts(1) == {0, 1}
 
 
+def test_a_bump_that_rules_out_success_still_counts_as_a_move():
+    batch = relabelled("tests.odd_envs:CarefulWalk", **{"her.moving_share": 1})[1]
+    shares = batch["achieved_goal"].flatten().long().bincount() / len(batch)
+    torch.testing.assert_close(shares, torch.full((5,), 0.2), atol=0.03, rtol=0)
+
+
 def test_a_reward_that_ignores_the_new_goal_gets_a_warning():
     with pytest.warns(match="No new goal has changed a reward"):
         relabelled("tests.odd_envs:ToldWalk")

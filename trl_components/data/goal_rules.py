@@ -1,6 +1,7 @@
 """Asking a goal environment what another goal would have earned."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable
 from copy import copy
@@ -107,7 +108,13 @@ def success_method(env: Any) -> Callable[..., Any] | None:
     found = goal_method(getattr(env, "unwrapped", env), "_is_success") or getattr(
         task, "is_success", None
     )
-    return found and (lambda achieved, desired, _: found(achieved, desired))
+    if found is None:
+        return None
+    try:
+        inspect.signature(found).bind("achieved", "desired")
+    except TypeError:  # The name is also used for a test of the environment's own state.
+        return None
+    return lambda achieved, desired, _: found(achieved, desired)
 
 
 def info_keys_read(env: gym.Env, observation: Any, info: dict[str, Any]) -> list[str]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from trl_components.data.columns import REWARD, TERMINATED, Columns, Draw
+from trl_components.data.goal_motion import check_sparse, differs_by_reward
 from trl_components.data.goal_rules import RowFunction, goal_method, success_method
 from trl_components.data.hindsight import Hindsight, Relabeled
 from trl_components.errors import InputError, check_choice
@@ -34,9 +35,9 @@ class GoalHindsight(Hindsight):
             successes stored so far.
         keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
             such as the cost of a crash. Without it, such a difference gets a warning.
-        moving_share: a uniform sampler draws this share of its samples from steps that do not
+        moving_share: a uniform sampler replaces this share of its samples by steps that do not
             start at the goal where their episode ends. It tries up to 32 steps for each, so it
-            gives fewer while such steps are very rare.
+            replaces fewer while such steps are rare.
     """
 
     def __init__(
@@ -69,6 +70,7 @@ class GoalHindsight(Hindsight):
         # Replay holds whole-numbered goals as floats, and the environment gets its own type back.
         is_whole = goal is not None and goal.dtype is not None and goal.dtype.kind in "biu"
         self._dtype = goal.dtype if goal is not None and is_whole else None
+        self._must_be_sparse = moving_share > 0 and not (success or is_whole)
 
     def observe(self, stored: Columns, slots: np.ndarray) -> None:
         needed = [_ACHIEVED, _DESIRED, *[_ACHIEVED_BEFORE] * (self._moving_share > 0)]
@@ -76,6 +78,9 @@ class GoalHindsight(Hindsight):
             raise InputError(f"Hindsight needs the entries {missing}, and the data lacks them.")
         (achieved, desired), infos = self._goals(stored, slots), _infos(stored, slots)
         self._try_terminated(achieved, desired, infos)
+        if self._must_be_sparse:
+            check_sparse(self._reward, achieved, infos)
+            self._must_be_sparse = False
         if not (self._keeps_difference or self._has_warned):
             self._check_rewards(_host(stored, REWARD, slots).reshape(-1), achieved, desired, infos)
         if self._terminated or self._setting is False or self._seen["went_on"]:
@@ -153,7 +158,11 @@ class GoalHindsight(Hindsight):
     def _will_move(self, stored: Columns, slots: np.ndarray) -> np.ndarray:
         last = stored.episodes.shift(slots, stored.episodes.extent(slots)[1])
         start, end = _host(stored, _ACHIEVED_BEFORE, slots), _host(stored, _ACHIEVED, last)
-        return ~self._succeeds(self._typed(start), self._typed(end), _infos(stored, slots))
+        if self._success:
+            return self._success(self._typed(start), self._typed(end), np.full(len(slots), {})) == 0
+        if self._dtype is not None:
+            return (start != end).reshape(len(slots), -1).any(1)
+        return differs_by_reward(self._reward, start, end, _infos(stored, slots))
 
     def relabel(self, stored: Columns, windows: np.ndarray, draw: Draw) -> Relabeled | None:
         rows = np.flatnonzero(draw(len(windows)) < self._probability)
