@@ -1,7 +1,7 @@
 # @package _global_
 # For Fetch's manipulation tasks: small batch-norm critics over the returns of a sparse reward.
 env: {id: FetchPush-v4}
-total_steps: 200000
+total_steps: 300000
 warmup_steps: 10000
 updates_per_step: 0.5
 batch_size: 128
