@@ -23,7 +23,7 @@ FIRST_RECIPES = "sac td3 goal_sac language_sac rainbow vaml continual"
 MADE_BY_THE_LIBRARY = {"Recipe", "Policy", "Episode", "Evaluation"}
 # Members that only the library's other parts call.
 BETWEEN_OUR_PARTS = {
-    *("check_filled", "head", "observe", "redraw", "relabel"),
+    *("check_filled", "head", "observe", "redraw", "redraws", "relabel"),
     *("describe", "from_description", "images", "packed", "task_weights"),
     *("get_extra_state", "set_extra_state", "standardize"),
     *("one_percent_of", "online_params", "per_member", "value_gradients"),

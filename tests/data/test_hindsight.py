@@ -9,7 +9,13 @@ from torchrl.data import TensorDictReplayBuffer
 from tests.helpers import box, episode
 from tests.toys import PointGoal
 from trl_components.collectors import GymCollector
-from trl_components.data import GoalHindsight, InstructionHindsight, ReplayBuffer, ReplayStorage
+from trl_components.data import (
+    GoalHindsight,
+    InstructionHindsight,
+    PrioritySampler,
+    ReplayBuffer,
+    ReplayStorage,
+)
 from trl_components.data.goal_rules import RowFunction, info_keys_read
 from trl_components.envs import make_env
 from trl_components.errors import InputError
@@ -137,6 +143,34 @@ def test_a_dense_reward_can_judge_only_the_moves_of_whole_numbered_goals():
         drawn_by_motion(pushed(10, at=3), 1, env)
     env.observation_space = spaces.Dict(achieved_goal=spaces.Box(0, 99, (1,), int))
     assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:A step paid")
+@pytest.mark.parametrize("limit", [0.1, 0.002])
+def test_a_clipped_dense_reward_is_not_taken_for_a_sparse_one(limit):
+    env = SimpleNamespace(compute_reward=lambda a, d, _: -np.minimum(distance(a, d), limit))
+    with pytest.raises(InputError, match="cannot tell from a dense reward"):
+        drawn_by_motion(pushed(10, at=3), 1, env)
+
+
+@pytest.mark.filterwarnings("ignore:A step paid")
+def test_a_reward_with_a_few_levels_judges_moves():
+    levels = [0.05, 0.1, 0.5, 2]
+    env = SimpleNamespace(compute_reward=lambda a, d, _: -np.digitize(distance(a, d), levels))
+    assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:A step paid")
+def test_a_success_method_without_a_signature_is_used():
+    # `min` is compiled, and gives 1 only where both goals are at 1.
+    env = SimpleNamespace(compute_reward=dense, _is_success=min)
+    assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
+
+
+def test_a_sampler_that_would_ignore_the_moving_share_is_refused():
+    storage = ReplayStorage(10, hindsight=GoalHindsight(SPARSE, moving_share=0.5))
+    with pytest.raises(InputError, match="PrioritySampler would ignore it"):
+        ReplayBuffer(storage, sampler=PrioritySampler(10))
 
 
 def test_a_success_method_that_takes_no_goals_is_left_out():

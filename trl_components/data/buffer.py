@@ -48,6 +48,10 @@ class ReplayBuffer(TensorDictReplayBuffer):
             batch_size=batch_size,
         )
         self.is_uniform = type(self.sampler) is RandomSampler
+        hindsight = self.storage.hindsight
+        if hindsight and hindsight.redraws and not isinstance(self.sampler, RandomSampler):
+            name = type(self.sampler).__name__
+            raise InputError(f"moving_share needs the uniform sampler, and {name} would ignore it.")
         self.reward_scaler = reward_scaler
         if isinstance(self.sampler, PrioritySampler) and not self.storage.needs_host:
             self.sampler.to(self.storage.device)

@@ -1,11 +1,16 @@
 """Telling whether an achieved goal has moved, by the environment's own tolerance."""
 
+from copy import copy
+
 import numpy as np
 
 from trl_components.data.goal_rules import RowFunction
 from trl_components.errors import InputError
 
 _FAR = 1e3
+# Close enough together that a dense reward shows many levels, even if it is clipped near the goal.
+_SHIFTS = np.geomspace(1e-5, _FAR, 65)
+_MOST_LEVELS, _PROBED_ROWS = 5, 32
 
 
 def differs_by_reward(
@@ -20,8 +25,10 @@ def differs_by_reward(
 
 def check_sparse(reward: RowFunction, goals: np.ndarray, infos: np.ndarray) -> None:
     """Under a dense reward, the least jitter would count as a move."""
-    paid = [reward(goals + shift, goals, infos) for shift in np.geomspace(1 / _FAR, _FAR, 7)]
-    if (np.count_nonzero(np.diff(paid, axis=0), axis=0) > 2).any():
+    probe = copy(reward)  # These rows must not count as the real ones that it still has to check.
+    goals, infos = goals[:_PROBED_ROWS], infos[:_PROBED_ROWS]
+    paid = [probe(goals + shift, goals, infos) for shift in _SHIFTS]
+    if (np.count_nonzero(np.diff(paid, axis=0), axis=0) >= _MOST_LEVELS).any():
         raise InputError(
             "moving_share cannot tell from a dense reward whether a goal has moved. Give the "
             "environment a method _is_success(achieved, desired), or set moving_share to 0."

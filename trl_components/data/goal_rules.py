@@ -114,6 +114,8 @@ def success_method(env: Any) -> Callable[..., Any] | None:
         inspect.signature(found).bind("achieved", "desired")
     except TypeError:  # The name is also used for a test of the environment's own state.
         return None
+    except ValueError:  # A compiled function may have no signature.
+        pass
     return lambda achieved, desired, _: found(achieved, desired)
 
 

@@ -35,9 +35,9 @@ class GoalHindsight(Hindsight):
             successes stored so far.
         keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
             such as the cost of a crash. Without it, such a difference gets a warning.
-        moving_share: a uniform sampler replaces this share of its samples by steps that do not
-            start at the goal where their episode ends. It tries up to 32 steps for each, so it
-            replaces fewer while such steps are rare.
+        moving_share: this share of the samples is replaced by steps that do not start at the goal
+            where their episode ends. Up to 32 steps are tried for each, so fewer are replaced
+            while such steps are rare. It needs the uniform sampler.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class GoalHindsight(Hindsight):
         if reward is None:
             raise InputError("Hindsight needs the environment's compute_reward, and it has none.")
         self._strategy, self._probability, self._setting = strategy, probability, ends_on_success
-        self._moving_share = moving_share
+        self._moving_share, self.redraws = moving_share, moving_share > 0
         self._reward, success = RowFunction(reward), success_method(env)
         self._terminated = terminated and RowFunction(terminated)
         self._success = success and RowFunction(success)

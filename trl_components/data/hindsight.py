@@ -26,6 +26,9 @@ class Relabeled(NamedTuple):
 class Hindsight:
     """Relabelling happens at sampling, on a copy. What is stored stays as it was collected."""
 
+    redraws = False
+    """Whether `redraw` changes anything. Only uniform sampling calls it."""
+
     def observe(self, stored: Columns, slots: np.ndarray) -> None:
         """Note the steps that were just written."""
 
