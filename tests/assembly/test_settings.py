@@ -342,7 +342,18 @@ def test_replacing_a_setting_checks_it():
         dataclasses.replace(cfg, gamma=2)
 
 
-@pytest.mark.parametrize("setting", ["critic.atoms=51", "replay.alpha=0.9", "trunk=canonical"])
-def test_a_setting_that_needs_another_says_so(setting, tmp_path):
+@pytest.mark.parametrize(
+    ("recipe", "beside", "setting"),
+    [
+        ("sac", "", "critic.atoms=51"),
+        ("sac", "", "replay.alpha=0.9"),
+        ("sac", "", "trunk=canonical"),
+        ("td3", "", "her.moving_share=0.5"),
+        ("language_sac", "hindsight.method=none", "hindsight.horizon=2"),
+        ("language_sac", "hindsight.method=heir", "hindsight.threshold=0.1"),
+        ("vaml", "model.loss=likelihood model.max_epochs=1", "model.critics=target"),
+    ],
+)
+def test_a_setting_that_needs_another_says_so(recipe, beside, setting, tmp_path):
     with pytest.warns(match=f"{setting} has no effect without"):
-        train("sac", tmp_path, f"{setting} total_steps=60")
+        train(recipe, tmp_path, f"{beside} {setting} total_steps=60")

@@ -208,6 +208,16 @@ class LanguageSACSettings(SACSettings):
 
     hindsight: InstructionSettings
 
+    def conditions(self) -> dict[str, tuple[str, bool]]:
+        method = self.hindsight.method
+        relabelled = "hindsight.method=heir or hipss", method != "none"
+        written = "hindsight.method=hipss", method == "hipss"
+        return {
+            **super().conditions(),
+            **{f"hindsight.{x}": relabelled for x in ("share", "horizon", "success_reward")},
+            **{f"hindsight.{x}": written for x in ("threshold", "fit_every", "fit_updates")},
+        }
+
     def _against_memory(self) -> Iterator[str]:
         yield from super()._against_memory()
         if self.hindsight.method != "none":

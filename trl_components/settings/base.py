@@ -332,17 +332,25 @@ class Settings(Section):
         falling = "lr_schedule.kind=linear or cosine", self.lr_schedule.kind != "constant"
         drawn = "replay.prioritized=true", self.replay.prioritized
         remembered = "memory.cell", self.memory.cell is not None
+        relabelled = "a her.strategy", self._has_her
+        her = (f"her.{x.name}" for x in dataclasses.fields(HERSettings) if x.name != "strategy")
         return {
+            **dict.fromkeys(her, relabelled),
             "data.share": ("data.source", self.data.source is not None),
             **dict.fromkeys(("memory.size", "memory.window", "memory.burn_in"), remembered),
             **dict.fromkeys(("lr_schedule.updates", "lr_schedule.final"), falling),
             **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
         }
 
+    @property
+    def _has_her(self) -> bool:
+        groups = own_values(self).values()
+        return any(isinstance(x, HERSettings) and x.strategy != "none" for x in groups)
+
     def _against_memory(self) -> Iterator[str]:
         """What these settings ask for that cannot work with memory, and why."""
         groups = own_values(self).values()
-        if any(isinstance(x, HERSettings) and x.strategy != "none" for x in groups):
+        if self._has_her:
             yield "hindsight, which gives each step its own goal. Set her.strategy=none"
         for auxiliary in (x for x in groups if isinstance(x, AuxiliarySettings)):
             weights = (auxiliary.future, auxiliary.reward, auxiliary.byol, auxiliary.autoencoder)

@@ -78,6 +78,11 @@ class VAMLSettings(SACSettings):
         make = super().env_factory()
         return functools.partial(_distracted, make, self.distractors) if self.distractors else make
 
+    def conditions(self) -> dict[str, tuple[str, bool]]:
+        aware = "a value-aware model.loss", self.model.loss != "likelihood"
+        names = "likelihood_steps critics clip_quantile likelihood_weight weight_floor"
+        return {**super().conditions(), **{f"model.{name}": aware for name in names.split()}}
+
     def check(self) -> None:
         super().check()
         if self.replay.n_step > 1 or self.replay.prioritized:
