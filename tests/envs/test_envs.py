@@ -1,7 +1,12 @@
+import sys
+from types import SimpleNamespace
+
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 
+from benchmarks.first_touch import FirstTouch
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.envs import Vocabulary, make_env
 from trl_components.errors import InputError
@@ -63,3 +68,24 @@ def test_a_minatar_episode_depends_on_its_seed_alone():
         env.reset(seed=1)
         boards.append(env.step(0)[0])
     assert np.array_equal(*boards)
+
+
+def test_without_lanro_gym_the_error_gives_an_install_that_keeps_gymnasium(monkeypatch):
+    monkeypatch.setitem(sys.modules, "lanro_gym", None)
+    with pytest.raises(InputError, match="pip install --no-deps lanro-gym"):
+        make_env("PandaNLReach2HI-v0")
+
+
+def test_first_touch_overrides_what_lanros_task_draws_at_each_reset():
+    class Drawing(gym.Wrapper):
+        task = SimpleNamespace()
+
+        def reset(self, **options):
+            self.task.ep_hindsight_instruction = False
+            return super().reset(**options)
+
+    env = FirstTouch(Drawing(make_env("Pendulum-v1")))
+    for seed in range(2):
+        observation = env.reset(seed=seed)[0]
+        assert Drawing.task.ep_hindsight_instruction
+        assert (observation == make_env("Pendulum-v1").reset(seed=seed)[0]).all()

@@ -152,7 +152,13 @@ def _register(env_id: str, name: str) -> None:
     if name.startswith("PandaNL"):
         # lanro-gym calls this function, which Gymnasium has removed.
         vars(gym.logger).setdefault("set_level", lambda level: None)
-        importlib.import_module("lanro_gym")
+        try:
+            importlib.import_module("lanro_gym")
+        except ImportError as error:
+            raise InputError(
+                f"{env_id} needs lanro-gym, whose own requirements would downgrade Gymnasium "
+                f"({error}). Run:\n  pip install pybullet && pip install --no-deps lanro-gym"
+            ) from error
     if name in gym.registry or (":" in env_id and "MinAtar/" not in name):
         return
     for pattern, module, extra in _FAMILIES:
