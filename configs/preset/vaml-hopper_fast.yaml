@@ -14,5 +14,7 @@ model:
   members: 5
   elites: 3
   likelihood_steps: 2000
-  reward_weight: 0.01   # normalised values have small gradients, which this term must not drown
+  # Normalised values have small gradients, which this term must not drown.
+  # With model.loss=likelihood, set it back to 1.
+  reward_weight: 0.01
 rollout: {per_step: 100, real_share: 0.2}
