@@ -29,13 +29,18 @@ class NoisyLinear(nn.Module):
 
     def __init__(self, in_features: int, out_features: int, sigma0: float) -> None:
         super().__init__()
-        bound = 1 / math.sqrt(in_features)
-        self.weight_mu = nn.Parameter(
-            torch.empty(out_features, in_features).uniform_(-bound, bound)
-        )
-        self.weight_sigma = nn.Parameter(torch.full((out_features, in_features), sigma0 * bound))
-        self.bias_mu = nn.Parameter(torch.empty(out_features).uniform_(-bound, bound))
-        self.bias_sigma = nn.Parameter(torch.full((out_features,), sigma0 * bound))
+        self._sigma0 = sigma0
+        self.weight_mu = nn.Parameter(torch.empty(out_features, in_features))
+        self.weight_sigma = nn.Parameter(torch.empty(out_features, in_features))
+        self.bias_mu = nn.Parameter(torch.empty(out_features))
+        self.bias_sigma = nn.Parameter(torch.empty(out_features))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.weight_mu.shape[1])
+        for mean, spread in (self.weight_mu, self.weight_sigma), (self.bias_mu, self.bias_sigma):
+            nn.init.uniform_(mean, -bound, bound)
+            nn.init.constant_(spread, self._sigma0 * bound)
 
     def forward(self, x: Tensor, noisy: bool) -> Tensor:
         linear = nn.functional.linear

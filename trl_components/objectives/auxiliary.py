@@ -145,6 +145,12 @@ class CombinedLoss(LossModule):
                 **{name: key for name, key in keys.items() if hasattr(loss.tensor_keys, name)}
             )
 
+    def reset_parameters_recursive(self) -> None:
+        for loss in (*self.auxiliary.values(), self.main):
+            loss.reset_parameters_recursive()
+        for loss in self.auxiliary.values():  # A later loss has drawn their encoder again.
+            loss.copy_to_targets()
+
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         outputs = dict(self._main_outputs(tensordict).items())
         shared: dict[tuple[int, int], Views] = {}

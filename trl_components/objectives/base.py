@@ -52,6 +52,16 @@ class TransitionLoss(LossModule):
         self._has_update_associated[name] = False
 
     @torch.no_grad()
+    def reset_parameters_recursive(self) -> None:
+        """Draw new weights in place, for every layer with `reset_parameters` that is not frozen.
+
+        The targets become copies of the new weights. A parameter outside such a layer, as SAC's
+        temperature is, keeps its value. So do observation statistics and optimisers' moments.
+        """
+        weights.redraw(self)
+        self.copy_to_targets()
+
+    @torch.no_grad()
     def copy_to_targets(self) -> None:
         """Give every target its network's parameters, for a loss that moves its own targets."""
         for name in self._has_update_associated:

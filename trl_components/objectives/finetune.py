@@ -72,6 +72,10 @@ class FinetuneLoss(LossModule):
     def set_keys(self, **keys: Any) -> None:
         self.main.set_keys(**keys)
 
+    def reset_parameters_recursive(self) -> None:
+        """The anchor stays, and pulls the new actor towards the earlier one."""
+        self.main.reset_parameters_recursive()
+
     def _anchored(self) -> list[Tensor]:
         return [p for p in self.main.actor_network.parameters() if p.requires_grad]
 

@@ -80,6 +80,9 @@ class ImitationLoss(LossModule):
     def set_keys(self, **keys: Key) -> None:
         self.main.set_keys(**keys)  # type: ignore[operator]
 
+    def reset_parameters_recursive(self) -> None:
+        self.main.reset_parameters_recursive()  # type: ignore[operator]
+
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         outputs = dict(self.main(tensordict).items())
         if outputs.get("loss_actor", torch.zeros(0)).numel() != 1:

@@ -157,6 +157,14 @@ class TD7Loss(BootstrapLoss):
             dist.all_reduce(self.seen_range[1:], dist.ReduceOp.MAX)
         self.value_range.copy_(self.seen_range.nan_to_num(posinf=0, neginf=0))
 
+    def reset_parameters_recursive(self) -> None:
+        """All generations of the embedding, and the range of the targets, start anew too."""
+        super().reset_parameters_recursive()
+        self._hand_on_embedding()
+        self.copy_to_targets()
+        self.value_range.zero_()
+        self.seen_range.copy_(torch.tensor([math.inf, -math.inf]))
+
     def _hand_on_embedding(self) -> None:
         _embedding_of(self.qvalue_network).load_state_dict(self.embedding.state_dict())
         _embedding_of(self.actor_network).f.load_state_dict(self.embedding.f.state_dict())

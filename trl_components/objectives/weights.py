@@ -34,6 +34,13 @@ def check_initialized(*networks: nn.Module) -> None:
         raise InputError("A network has lazy layers. Call it once on a batch, then build the loss.")
 
 
+def redraw(network: nn.Module) -> None:
+    """Call `reset_parameters` on each layer that has it, and has weights that are not frozen."""
+    for layer in reversed(list(network.modules())):  # A layer has the last word on those inside it.
+        if hasattr(layer, "reset_parameters") and any(p.requires_grad for p in layer.parameters()):
+            layer.reset_parameters()  # type: ignore[operator]
+
+
 def with_target(
     network: nn.Module, target: TensorDictParams, *, batch_statistics: bool = False
 ) -> contextlib.AbstractContextManager:
