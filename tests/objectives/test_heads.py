@@ -164,9 +164,10 @@ def test_unit_norms_hold_after_each_step_and_targets_are_not_projected(backbone)
     assert torch.isclose(size, torch.tensor(3.0)) == (backbone is modules.ResidualBackbone)
 
 
-@pytest.mark.parametrize(("limit", "size"), [(None, 2**0.5), (1.0, 5.0)])
+@pytest.mark.parametrize(("limit", "size"), [(None, 2**0.5), (1.0, 4.5 / 0.875)])
 def test_reward_scaling_by_hand(limit, size):
     # G is 2, then 0.5 x 2 + 4 = 5, then 2 at the episode's end. Its variance is 2.
+    # The episode is cut with a sum of 0.5 x 5 + 2, which covers 1 - 0.5^3 of the horizon.
     replay = ReplayBuffer(9, batch_size=30, reward_scaler=RewardScaler(0.5, limit=limit))
     replay.extend(episode([2.0], end=None))
     replay.extend(episode([4.0, 2.0], start=1))
@@ -177,6 +178,18 @@ def test_reward_scaling_by_hand(limit, size):
     other.extend(episode([10.0]))
     mixed = next(mixed_batches(replay, other, 1, real_share=0.5))
     assert_close(mixed["next", "reward"].unique(), torch.tensor([2.0, 4.0, 10.0]) / size)
+
+
+@pytest.mark.parametrize(
+    ("gamma", "end", "largest"),
+    [(0.99, "truncated", 200), (0.99, "terminated", 200 * (1 - 0.99**20)), (1, "truncated", 40)],
+)
+def test_a_bounded_scale_looks_past_a_time_limit_as_values_do(gamma, end, largest):
+    first, second = RewardScaler(gamma, limit=1), RewardScaler(gamma, limit=1)
+    first.observe(episode([2.0] * 13, end=None))
+    second.load_state_dict(first.state_dict())
+    second.observe(episode([2.0] * 7, end=end))
+    assert second.factor == pytest.approx(1 / largest)
 
 
 def test_masked_steps_are_skipped_and_each_environment_keeps_its_own_return():
