@@ -14,7 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 from torch.utils._pytree import tree_map_only
 from torchrl.envs import EnvBase, StepCounter
 
-from trl_components.envs.games import ATARI_DEFAULTS, FreshMinAtar, prepare_atari
+from trl_components.envs import games
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 
 gym.register(
@@ -52,10 +52,12 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         ):
             return _called(made, **own_copy(kwargs))
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
-        usual = {"disable_env_checker": True, **(ATARI_DEFAULTS if atari else {})}
+        usual = {"disable_env_checker": True, **(games.ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
         env = gym.make(_found(env_id), **{**usual, **own_copy(kwargs)})
-        return prepare_atari(env) if atari else FreshMinAtar(env) if "MinAtar/" in name else env
+        if atari:
+            return games.prepare_atari(env)
+        return games.FreshMinAtar(env) if name.startswith("MinAtar/") else env
 
 
 def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kwargs: Any) -> Any:
@@ -70,10 +72,12 @@ def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kw
 
 
 def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
-    """The environment's own vector implementation."""
+    """The environment's own vector implementation. An Atari game plays as `make_env`'s does."""
     with _explaining(env_id, kwargs):
-        found = _found(env_id, is_vector=True)
-        return gym.make_vec(found, num_envs, "vector_entry_point", **own_copy(kwargs))
+        found, atari = _found(env_id, is_vector=True), is_atari(env_id)
+        usual = games.ATARI_VECTOR_DEFAULTS if atari else {}
+        env = gym.make_vec(found, num_envs, "vector_entry_point", **{**usual, **own_copy(kwargs)})
+        return games.AtariVector(env) if atari else env
 
 
 def wrapped(
