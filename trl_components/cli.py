@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trl_components import importing, working_folder
 from trl_components.errors import InputError, suggest
 from trl_components.runs.folder import RunFolder
 
@@ -36,6 +37,10 @@ _TOOLS = {
     "export": "RUN_DIR [--out FILE]: the policy as a torch.export program, or ONNX",
     "dataset": "RUN_DIR NAME-v0 [--episodes N]: a run's replay, or rollouts, as a Minari dataset",
 }
+_IMPORTS = (
+    "This can run code: it imports the script that made the run, or its copy in source/, and the "
+    "modules that config.yaml names. Each file is printed first. Use folders that you trust."
+)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -49,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         from trl_components.assembly.command import messages
 
         options = _parser(command).parse_intermixed_args(rest)
-        with messages():
+        with messages(), working_folder.remembered():
             tools = {"resume": _resume, "eval": _eval, "report": _report, "export": _export}
             {**tools, "dataset": _dataset}[command](options)
     elif command in RECIPES or command in _registered():
@@ -67,13 +72,16 @@ def _usage() -> str:
     others = {name: f"from {point.module}" for name, point in _registered().items()}
     return (
         "usage: trl-components RECIPE [name=value ...]    (RECIPE --help lists the settings)\n\n"
-        f"Recipes:\n{listed(RECIPES | others)}\n\nCommands on run folders:\n{listed(_TOOLS)}"
+        f"Recipes:\n{listed(RECIPES | others)}\n\nCommands on run folders:\n{listed(_TOOLS)}\n\n"
+        "All but report can import a run's script and the modules that its settings name, and so "
+        "run code.\nEach file is printed first. Use folders that you trust."
     )
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
     about = _TOOLS[command].partition(": ")[2]
-    parser = argparse.ArgumentParser(f"trl-components {command}", description=about)
+    caution = None if command == "report" else _IMPORTS
+    parser = argparse.ArgumentParser(f"trl-components {command}", description=about, epilog=caution)
     parser.add_argument("run_dir", type=_path, nargs="*" if command == "report" else None)
     if command == "resume":
         parser.add_argument("overrides", nargs="*", metavar="name=value")
@@ -110,7 +118,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
 
 
 def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    return Path(text).expanduser().absolute()  # A script or an environment may change folder.
 
 
 def _registered() -> dict[str, importlib.metadata.EntryPoint]:
@@ -137,6 +145,8 @@ def _recipe_of(run_dir: Path, config: dict[str, Any]) -> "Recipe | None":
         raise InputError(f"{run_dir} was made without a recipe, so only its own program knows it.")
     allow_local_modules()
     if "script" not in config:
+        if (point := _registered().get(config["recipe"])) is not None:
+            importing.announce(f"{point.module}:{point.attr}", f"for the recipe {point.name}")
         return _recipe(config["recipe"])
     origin = Origin.read(RunFolder(run_dir))
     found = origin and origin.import_recipe()
@@ -144,6 +154,9 @@ def _recipe_of(run_dir: Path, config: dict[str, Any]) -> "Recipe | None":
 
 
 def _resume(options: argparse.Namespace) -> None:
+    for override in options.overrides:
+        if override.lstrip("+").partition("=")[0] in ("run_dir", "resume"):
+            raise InputError(f"resume continues a run in its own folder. Leave out {override}.")
     config = RunFolder(options.run_dir).read_settings()
     recipe = _recipe_of(options.run_dir, config)
     if recipe is None:
@@ -184,20 +197,31 @@ def _reopened(options: argparse.Namespace) -> tuple["Settings", "Policy"]:
     from trl_components.assembly.scripts import Origin
     from trl_components.runs.policy import read_policy
     from trl_components.settings.loading import stored_settings
+    from trl_components.settings.outside import announce_imports
 
     folder = RunFolder(options.run_dir)
-    config = folder.read_settings()
+    config, origin = folder.read_settings(), Origin.read(folder)
+    own_env = origin and origin.own_env
     try:
         recipe = _recipe_of(options.run_dir, config)
     except InputError as error:
         if "script" not in config or read_policy(options.run_dir, options.step)["actor"] is None:
             raise
+        if own_env:
+            error.add_note("It makes the run's environment, so no score is right without it.")
+            raise
         warnings.warn(str(error), stacklevel=1)
         recipe = None
+    if recipe is None and own_env:
+        raise InputError(
+            f"{config['script']} makes the run's environment, and holds its recipe under no name "
+            "that can be imported. Define the recipe at the top level of the script."
+        )
     changes = {"seed": options.seed, "eval.episodes": options.episodes}
     cfg = stored_settings((recipe or _recipe(config["recipe"])).settings, config, changes)
-    policy, origin = _policy(options, recipe, cfg), Origin.read(folder)
-    if recipe is None or (origin is not None and origin.own_score):
+    announce_imports(cfg)
+    policy = _policy(options, recipe, cfg)
+    if (recipe is None and own_env is None) or (origin is not None and origin.own_score):
         warnings.warn(
             f"{config['script']} made this run. If it changes the environment or the scoring in "
             f"code, this score is of the plain {cfg.env.id}, and not comparable with the run's.",
@@ -281,12 +305,15 @@ def _export(options: argparse.Namespace) -> None:
     from trl_components.runs import export_policy
     from trl_components.runs.policy import read_policy
     from trl_components.settings.loading import stored_settings
+    from trl_components.settings.outside import announce_imports
 
     folder, recipe, cfg = RunFolder(options.run_dir), None, None
     path = options.out or options.run_dir / "policy.pt2"
     if read_policy(options.run_dir, options.step)["actor"] is None:
         recipe = _recipe_of(options.run_dir, config := folder.read_settings())
         cfg = stored_settings(recipe.settings, config, {}) if recipe else None
+    if cfg is not None:
+        announce_imports(cfg)
     inputs = export_policy(_policy(options, recipe, cfg), path)
     is_onnx = path.suffix.lower() == ".onnx"
     user = "Its inputs are" if is_onnx else "torch.export.load(path).module() takes, in this order"

@@ -40,9 +40,9 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
 
 
-def missing_extra(purpose: str, extra: str) -> InputError:
+def missing_extra(purpose: str, extra: str, cause: str = "") -> InputError:
     return InputError(
-        f"{purpose} needs the {extra!r} extra. In a clone of trl-components, run:\n"
+        f"{purpose} needs the {extra!r} extra{cause}. In a clone of trl-components, run:\n"
         f'  pip install ".[{extra}]"'
     )
 
@@ -50,8 +50,8 @@ def missing_extra(purpose: str, extra: str) -> InputError:
 def import_extra(module: str, purpose: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
-    except ImportError as error:
-        raise missing_extra(purpose, extra) from error
+    except ModuleNotFoundError as error:  # Any other ImportError is of something installed.
+        raise missing_extra(purpose, extra, f" ({error})") from error
 
 
 def check_choice(name: str, value: object, choices: Iterable[object]) -> None:

@@ -39,6 +39,9 @@ Arguments:
   --config FILE    start from a YAML file, such as a run's config.yaml
   -m               sweep over values, as in seed=0,1,2
 
+Settings can name Python modules, which are imported and so run. That holds for --config and for
+resume=true too, so use files and folders that you trust. Each module's file is printed first.
+
 Settings:
 """
 
@@ -63,7 +66,7 @@ class Recipe(Generic[S]):
     ) -> None:
         functools.update_wrapper(self, function)
         self.function, self.settings, self.make_policy = function, settings, policy
-        self.script = Script.of(function)
+        self.script = Script.of(function, settings)
 
     def __call__(self, argv: Sequence[str] | None = None) -> None:
         """Run as a command, on `argv` or `sys.argv`. Bad input prints a message and exits."""

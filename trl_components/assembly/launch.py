@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from trl_components import distributed
+from trl_components import distributed, working_folder
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import SINGLE
 from trl_components.assembly.scripts import Script
@@ -17,6 +17,7 @@ from trl_components.assembly.unapplied import Unapplied
 from trl_components.runs.loggers import check_logger
 from trl_components.seeding import derive_seed
 from trl_components.settings import Settings, usage
+from trl_components.settings.outside import announce_imports, pin_paths
 from trl_components.training.threads import THREADS
 
 S = TypeVar("S", bound=Settings)
@@ -40,6 +41,8 @@ current: contextvars.ContextVar[Launch | None] = contextvars.ContextVar("launch"
 
 def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str, Any] | None:
     """Returns the summary of the last run that the function finished."""
+    pin_paths(cfg)
+    announce_imports(cfg)
     usage.start_noting(cfg)
     device = learner_device(cfg)
     if cfg.log.logger is not None:
@@ -49,7 +52,11 @@ def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str,
     try:
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        with THREADS.chosen(cfg.threads), distributed.joined(device, cfg.rank_timeout):
+        with (
+            working_folder.remembered(),
+            THREADS.chosen(cfg.threads),
+            distributed.joined(device, cfg.rank_timeout),
+        ):
             seed_process(cfg)
             function(cfg)
         if record.unapplied is not None:

@@ -10,17 +10,23 @@ import json
 import shutil
 import subprocess
 import sys
+import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
+from trl_components import working_folder
 from trl_components.errors import InputError
+from trl_components.importing import announce_file
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import atomic, write_text
+from trl_components.settings import Settings
+from trl_components.settings.loading import library_class
 from trl_components.settings.usage import source_of
 
 _ORIGIN = "origin.json"
+_PLAYING = ("env_factory", "for_evaluation", "evaluation_options")
 _only_importing = contextvars.ContextVar("only_importing", default=False)
 
 
@@ -32,16 +38,20 @@ class Script:
     function: str
     content: bytes | None
     """As it was when it was imported. None for a notebook's cell."""
+    own_env: bool
+    """Whether its class of settings makes or plays the environment in a way of its own."""
 
     @classmethod
-    def of(cls, function: Callable[..., object]) -> "Script":
+    def of(cls, function: Callable[..., object], settings: type[Settings]) -> "Script":
         function = inspect.unwrap(function)
         path, spec = (
             Path(inspect.getfile(function)).absolute(),
             function.__globals__.get("__spec__"),
         )
         module = spec.name if spec is not None and spec.parent else None
-        return cls(path, module, function.__name__, path.read_bytes() if path.is_file() else None)
+        content, usual = path.read_bytes() if path.is_file() else None, library_class(settings)
+        own_env = any(getattr(settings, x) is not getattr(usual, x) for x in _PLAYING)
+        return cls(path, module, function.__name__, content, own_env)
 
     @property
     def is_ours(self) -> bool:
@@ -71,8 +81,11 @@ class Script:
             partial.write_bytes(self.content)
         # A copy that resumes its own run is still the script that was copied.
         if self.path.parent.resolve() != folder.source.resolve():
-            origin = {"path": str(self.path), "module": self.module, "function": self.function}
-            origin |= {"own_score": own_score, **_git_state(self.path.parent)}  # type: ignore[dict-item]
+            origin = {
+                **{"path": str(self.path), "module": self.module, "function": self.function},
+                **{"own_score": own_score, "own_env": self.own_env},
+                **_git_state(self.path.parent),
+            }
             write_text(folder.source / _ORIGIN, json.dumps(origin, indent=2) + "\n")
 
 
@@ -95,6 +108,8 @@ class Origin:
     module: str | None
     function: str
     own_score: bool
+    own_env: bool | None
+    """None if the folder does not say."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Origin | None":
@@ -107,7 +122,7 @@ class Origin:
                 Path(stored["path"]),
                 (stored[x] for x in ("module", "function", "own_score")),
             )
-            return cls(path, folder.source / path.name, *rest)
+            return cls(path, folder.source / path.name, *rest, stored.get("own_env"))  # type: ignore[call-arg]
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error!r}).") from error
 
@@ -127,13 +142,19 @@ class Origin:
         name, token = self.module or "trl_components_script", _only_importing.set(True)
         launched = []
         try:
+            announce_file(file, "the script that made this run")
             _execute(file, name)
         except _Launched as stop:
             launched = [stop.recipe]
         except (Exception, SystemExit) as error:
-            raise InputError(f"Cannot import {file}, which made this run: {error!r}") from error
+            frames = traceback.extract_tb(error.__traceback__)
+            own = [x for x in frames if x.filename != __file__ and x.filename[:7] != "<frozen"]
+            lines = [*traceback.format_list(own), *traceback.format_exception_only(error)]
+            cause = "".join(lines).rstrip()
+            raise InputError(f"Cannot import {file}, which made this run:\n{cause}") from error
         finally:
             _only_importing.reset(token)
+        working_folder.start_here()  # As in training, if the script changes folder as it loads.
         # The script may hold several recipes, under any names.
         for found in [*launched, *vars(sys.modules[name]).values()]:
             script = inspect.getattr_static(found, "script", None)

@@ -3,9 +3,10 @@
 import contextlib
 import importlib
 import inspect
-import pkgutil
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
@@ -14,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec
 from torch.utils._pytree import tree_map_only
 from torchrl.envs import EnvBase, StepCounter
 
+from trl_components import importing
 from trl_components.envs import games
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 
@@ -43,9 +45,8 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     without sticky actions unless `repeat_action_probability` is given. Gymnasium's checker is off
     by default, since collectors check every step themselves.
     """
-    name = env_id.rpartition(":")[2]
+    name, made = env_id.rpartition(":")[2], _imported(env_id)
     with _explaining(env_id, kwargs):
-        made = _named(env_id)
         # Gymnasium would refuse one of TorchRL's environments, which a function may return too.
         if hasattr(made, "observation_spec") or (
             inspect.isfunction(made) and name not in gym.registry
@@ -54,7 +55,7 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(games.ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
-        env = gym.make(_found(env_id), **{**usual, **own_copy(kwargs)})
+        env = gym.make(_found(env_id, made), **{**usual, **own_copy(kwargs)})
         if atari:
             return games.prepare_atari(env)
         return games.FreshMinAtar(env) if name.startswith("MinAtar/") else env
@@ -73,8 +74,9 @@ def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kw
 
 def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
     """The environment's own vector implementation. An Atari game plays as `make_env`'s does."""
+    made = _imported(env_id, is_vector=True)
     with _explaining(env_id, kwargs):
-        found, atari = _found(env_id, is_vector=True), is_atari(env_id)
+        found, atari = _found(env_id, made, is_vector=True), is_atari(env_id)
         usual = games.ATARI_VECTOR_DEFAULTS if atari else {}
         env = gym.make_vec(found, num_envs, "vector_entry_point", **{**usual, **own_copy(kwargs)})
         return games.AtariVector(env) if atari else env
@@ -85,22 +87,24 @@ def wrapped(
 ) -> Any:
     """What `make` gives, inside each `module:Name` with its arguments, the first innermost."""
     env = make(**options)
-    for name, arguments in wrappers:
-        try:
-            wrapper = pkgutil.resolve_name(name)
-        except (ImportError, AttributeError, ValueError) as error:
-            env.close()
-            raise InputError(
-                f"There is no wrapper {name!r}. Write module:Name. ({error})"
-            ) from error
-        try:
-            env = wrapper(env, **own_copy(arguments))
-        except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
-            env.close()
-            raise InputError(
-                f"Cannot apply {name} with the arguments {arguments}: {error}"
-            ) from error
+    try:
+        for name, arguments in wrappers:
+            env = _wrap(env, name, arguments)
+    except Exception:
+        env.close()
+        raise
     return env
+
+
+def _wrap(env: Any, name: str, arguments: Mapping[str, Any]) -> Any:
+    try:
+        wrapper: Any = importing.resolve(name)
+    except importing.NotFoundError as error:
+        raise InputError(f"There is no wrapper {name!r}. {error}") from error
+    try:
+        return wrapper(env, **own_copy(arguments))
+    except (AssertionError, TypeError, ValueError, gym.error.Error) as error:
+        raise InputError(f"Cannot apply {name} with the arguments {arguments}: {error}") from error
 
 
 def own_copy(value: Any) -> Any:
@@ -108,19 +112,31 @@ def own_copy(value: Any) -> Any:
     return tree_map_only(np.ndarray, np.copy, value)
 
 
-def _named(env_id: str) -> Any:
+def _imported(env_id: str, is_vector: bool = False) -> Any:
+    """Import what the id needs, and return what it names in its module, if anything.
+
+    This comes before `_explaining`, so that an error inside a module keeps its traceback.
+    """
     module, _, name = env_id.rpartition(":")
     if module.endswith(".py") or "/" in module:
         dotted = module.removesuffix(".py").strip("./").replace("/", ".")
         raise InputError(f"An environment is named by its module, not its file: {dotted}:{name}.")
-    return getattr(importlib.import_module(module), name, None) if module else None
+    try:
+        made = getattr(importing.import_module(module), name, None) if module else None
+        _register(env_id, name)
+        spec = gym.registry.get(name)
+        entry = spec and (spec.vector_entry_point if is_vector else spec.entry_point)
+        # Gymnasium's own modules say which of its extras they lack.
+        if isinstance(entry, str) and not entry.startswith("gymnasium."):
+            importing.import_module(entry.partition(":")[0])
+    except (importing.NotFoundError, gym.error.DependencyNotInstalled) as error:
+        raise InputError(f"Cannot make {env_id!r}: {error}") from error
+    return made
 
 
-def _found(env_id: str, is_vector: bool = False) -> Any:
-    """The id, once its module has registered it, or a specification of what it names."""
+def _found(env_id: str, made: Any, is_vector: bool = False) -> Any:
+    """The id if it is registered, or a specification of what it names."""
     name = env_id.rpartition(":")[2]
-    _register(env_id, name)
-    made = _named(env_id)
     if name in gym.registry or not callable(made):
         return env_id
     if isinstance(made, type) and issubclass(made, gym.vector.VectorEnv) != is_vector:
@@ -141,11 +157,20 @@ def _explaining(env_id: str, kwargs: Mapping[str, Any]) -> Iterator[None]:
         hint = hint or " For your own, write module:Class, or module:Name-v0 if it is registered."
         raise InputError(f"There is no environment {env_id!r}.{hint}") from error
     except (gym.error.DependencyNotInstalled, ImportError) as error:
-        if re.search(r"mujoco", str(error), re.IGNORECASE):
+        if isinstance(error, ImportError) and not _is_gymnasiums(error):
+            raise
+        if re.search(r"MuJoCo is not installed|gymnasium\.envs\.mujoco", str(error)):
             raise missing_extra(env_id, "mujoco") from error
         raise InputError(f"Cannot make {env_id!r}: {error}") from error
     except (gym.error.Error, TypeError, ValueError) as error:
         raise InputError(f"Cannot make {env_id!r} with the arguments {kwargs}: {error}") from error
+
+
+def _is_gymnasiums(error: ImportError) -> bool:
+    """Whether Gymnasium raised it, or asked for the import that did."""
+    files = [frame.filename for frame in traceback.extract_tb(error.__traceback__)]
+    last = [x for x in files if x != importlib.__file__ and not x.startswith("<frozen")][-1]
+    return Path(last).is_relative_to(Path(gym.__file__).parent)
 
 
 def is_atari(env_id: str) -> bool:
@@ -158,7 +183,7 @@ def _register(env_id: str, name: str) -> None:
         vars(gym.logger).setdefault("set_level", lambda level: None)
         try:
             importlib.import_module("lanro_gym")
-        except ImportError as error:
+        except ModuleNotFoundError as error:
             raise InputError(
                 f"{env_id} needs lanro-gym, whose own requirements would downgrade Gymnasium "
                 f"({error}). Run:\n  pip install pybullet && pip install --no-deps lanro-gym"

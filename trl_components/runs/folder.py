@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
+        self.path = Path(path).expanduser().absolute()  # An environment may change folder.
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.csv"
         self.curve = self.path / "curve.png"

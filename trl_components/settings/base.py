@@ -287,6 +287,17 @@ class Settings(Section):
         "log",
     )
 
+    input_paths: ClassVar[tuple[str, ...]] = ("data.source", "init_from", "kaixhin_weights")
+    """The settings that may name a file or a folder to read, in any recipe that has them."""
+
+    def imports(self) -> Iterator[tuple[str, str]]:
+        """Each setting that names a module, with its `module:Name`."""
+        for prefix, env in (("env", self.env), ("eval.env", self.eval.env)):
+            if env.id is not None and ":" in env.id:
+                yield f"{prefix}.id", env.id
+            for wrapper in env.wrappers or ():
+                yield f"{prefix}.wrappers", _name_and_arguments(wrapper)[0]
+
     @classmethod
     def completed(cls, layers: list[Layer], expand: Expand) -> list[Layer]:
         """Add any layers of settings that these imply. The first holds the defaults."""

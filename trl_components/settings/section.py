@@ -19,6 +19,12 @@ class Reads(set[str]):
         return self
 
 
+class PinnedPath(str):
+    """An absolute path. A run records it as it was typed, so that a project can move."""
+
+    typed: str
+
+
 class Section:
     """A dataclass of settings. It notes which were read, so that one that nothing applied shows."""
 
@@ -43,7 +49,7 @@ class Section:
     def __post_init__(self) -> None:
         """`dataclasses.replace` checks and converts values as loading does."""
         for name, value in () if is_checked.get() else own_values(self).items():
-            if not dataclasses.is_dataclass(value):
+            if not (dataclasses.is_dataclass(value) or isinstance(value, PinnedPath)):
                 vars(self)[name] = adapter_of(type(self), name).validate_python(value)
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
 from trl_components.settings.base import Settings
-from trl_components.settings.section import Reads, Section, own_values
+from trl_components.settings.section import PinnedPath, Reads, Section, own_values
 
 S = TypeVar("S", bound=Section)
 
@@ -46,6 +46,8 @@ def _plain(value: object) -> object:
         return values_of(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _plain(dataclasses.asdict(value))
+    if isinstance(value, PinnedPath):
+        return value.typed
     if isinstance(value, os.PathLike | enum.Enum):
         return value.value if isinstance(value, enum.Enum) else os.fspath(value)
     if isinstance(value, list):

@@ -1,6 +1,7 @@
 """Settings of model-based SAC."""
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
@@ -77,6 +78,11 @@ class VAMLSettings(SACSettings):
     def env_factory(self, task: int | None = None) -> MakeEnv:
         make = super().env_factory()
         return functools.partial(_distracted, make, self.distractors) if self.distractors else make
+
+    def imports(self) -> Iterator[tuple[str, str]]:
+        yield from super().imports()
+        if self.model.termination not in ("auto", "never", "learned"):
+            yield "model.termination", self.model.termination
 
     def conditions(self) -> dict[str, tuple[str, bool]]:
         aware = "a value-aware model.loss", self.model.loss != "likelihood"
