@@ -110,6 +110,7 @@ def test_the_ends_of_episodes_in_a_run_whose_replay_has_wrapped(tmp_path):
     ],
     ids=["float64", "big-endian", "columns", "rounding", "no timeouts and more"],
 )
+@pytest.mark.filterwarnings("ignore:These arrays of the data are not used. notes.$")
 def test_files_as_people_save_them(changes, tmp_path):
     assert_same(loaded(tmp_path, **changes).to_dict(), loaded(tmp_path).to_dict())
 
@@ -167,19 +168,6 @@ def test_a_bad_row_in_a_later_piece_is_named_by_its_place_in_the_file(tmp_path):
         loaded(tmp_path, next_observations=None, **log)
 
 
-@pytest.mark.parametrize(
-    ("changes", "message"),
-    [
-        ({"terminals": np.isin(range(7), [1, 4])}, "Every timeout in the data is also in"),
-        ({"next_observations": np.roll(clean()["observations"], -1)}, "first observation of the"),
-    ],
-)
-def test_ends_that_look_wrongly_saved_get_a_warning(changes, message, tmp_path):
-    flags = {"terminals": np.zeros(7), "timeouts": np.isin(range(7), [1, 4])}
-    with pytest.warns(match=message):
-        loaded(tmp_path, **flags | changes)
-
-
 def test_text_in_info_is_kept_letter_for_letter(tmp_path):
     events = ["Tür!", "", *["ok"] * 5]
     np.savez(path := tmp_path / "data.npz", **clean(), **{"infos/event": events})
@@ -190,10 +178,18 @@ def test_text_in_info_is_kept_letter_for_letter(tmp_path):
         load_dataset(path, *SPACES, info_keys=["event"])
 
 
-def test_actions_that_were_logged_in_other_units_get_a_warning(tmp_path):
+def test_actions_that_were_logged_in_other_units_are_refused_or_rescaled(tmp_path):
     write_minari("unit-v0", loaded(tmp_path), *SPACES)
-    with pytest.warns(match=r"logged with actions in Box\(-1.0, 1.0.*here they are in Box\(-2.0"):
-        load_dataset("unit-v0", SPACES[0], box(1, 2))
+    sides = SPACES[0], spaces.Box(0, 4, (1,))
+    with pytest.raises(InputError, match=r"with actions in Box\(-1.0, 1.0.*data.rescale_actions"):
+        load_dataset("unit-v0", *sides)
+    rescaled = load_dataset("unit-v0", *sides, rescale_actions=True)
+    assert rescaled["action"].flatten().tolist() == [4, 0, 3, 2, 2, 2, 2]
+    as_they_stand = load_dataset("unit-v0", SPACES[0], box(1, 2), rescale_actions=False)
+    assert as_they_stand["action"].flatten().tolist() == [1, -1, 0.5, 0, 0, 0, 0]
+    write_minari("own-v0", rescaled, *sides)
+    with pytest.warns(match="used as they stand"):
+        assert load_dataset("own-v0", SPACES[0], box(1, 9))["action"][0] == 4
 
 
 def test_a_gap_in_what_is_written_starts_another_episode(tmp_path):

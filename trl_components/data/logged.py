@@ -10,12 +10,14 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler
 
 from trl_components.data.buffer import ReplayBuffer
+from trl_components.data.columns import TERMINATED, observed_paths
+from trl_components.data.her import GoalHindsight
 from trl_components.data.mixing import gathers, side_by_side
 from trl_components.data.reward_scaling import RewardScaler
 from trl_components.data.storage import ReplayStorage
 from trl_components.errors import InputError
 from trl_components.spaces import IS_LOGGED
-from trl_components.tensordicts import leaves
+from trl_components.tensordicts import Leaves, leaves
 
 ROWS_AT_ONCE = 4_096
 """Statistics see the data in pieces of this size, so that they take little memory."""
@@ -55,13 +57,7 @@ class MixedBuffer(ReplayBuffer):
             logged_storage = ReplayStorage(len(logged), device=self.storage.device)
         if logged_storage.max_size < len(logged):
             raise InputError(f"logged_storage needs room for {len(logged):,} steps.")
-        if _follows_episodes(logged_storage) and _is_mostly_cut(logged):
-            warnings.warn(
-                "Most rows of the logged data do not go on from the row before, so each counts as "
-                "an episode of its own. Hindsight, n-step returns and memory need the steps of "
-                "each episode together, in the order of time.",
-                stacklevel=2,
-            )
+        _check_episodes(logged, logged_storage)
         self._share, self.digest = share, _digest(logged)
         self.logged = ReplayBuffer(logged_storage, batch_size=batch_size)
         logged_storage.append(leaves(logged), len(logged), adopt=True)
@@ -101,8 +97,8 @@ class MixedBuffer(ReplayBuffer):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         if state_dict.get("logged") != self.digest:
             raise InputError(
-                "The logged data has changed since the checkpoint. Put it back to resume, or start "
-                "a new run with init_from."
+                "The logged data has changed since the checkpoint, or is now read differently. Put "
+                "it back to resume, or start a new run with init_from."
             )
         super().load_state_dict(state_dict)
 
@@ -111,9 +107,29 @@ def _follows_episodes(storage: ReplayStorage) -> bool:
     return storage.n_step > 1 or storage.window is not None or storage.hindsight is not None
 
 
-def _is_mostly_cut(transitions: TensorDictBase) -> bool:
-    cut = transitions.get(("next", "truncated"), None)
-    return cut is not None and int(cut.count_nonzero()) > max(1, len(cut) / 2)
+def _check_episodes(logged: TensorDictBase, storage: ReplayStorage) -> None:
+    cut = logged.get(("next", "truncated"), None)
+    if _follows_episodes(storage) and cut is not None and cut.sum() > max(1, len(cut) / 2):
+        message = (
+            "Most rows of the logged data do not go on from the row before, so each counts as an "
+            "episode of its own. Hindsight, n-step returns and memory need the steps of each "
+            "episode together, in the order of time."
+        )
+        if storage.window is not None:  # Each step would be learnt with an empty memory.
+            raise InputError(message)
+        warnings.warn(message, stacklevel=3)
+    if isinstance(storage.hindsight, GoalHindsight) and _lacks_last_observations(leaves(logged)):
+        raise InputError(
+            "No terminal step of the logged data changes the observation, as happens without "
+            "next_observations. Hindsight needs the goal that such a step achieved. Save "
+            "next_observations, or set her.strategy=none."
+        )
+
+
+def _lacks_last_observations(rows: Leaves) -> bool:
+    if TERMINATED not in rows or not (ended := rows[TERMINATED].reshape(-1).bool()).any():
+        return False
+    return all(torch.equal(rows[p][ended], rows["next", *p][ended]) for p in observed_paths(rows))
 
 
 def _digest(transitions: TensorDictBase) -> str:

@@ -19,6 +19,10 @@ from trl_components.text import UTF8, Vocabulary
 Arrays = dict[str, np.ndarray]
 """One row for each step. The entries of a dict are named as in `observations/position`."""
 SIDES = {"observations": (), "next_observations": ("next",)}
+TERMINATED = ("terminated", "terminations", "terminateds")
+TIMEOUTS = ("timeouts", "truncated", "truncations", "truncateds")
+DONES = ("dones", "done", "dones_float")
+_FLAGS = ("terminals", "masks", "valids", *TERMINATED, *TIMEOUTS, *DONES)
 _ROWS_AT_ONCE = 1_024
 _IDS, _DONE = ("collector", "traj_ids"), ("next", "done")
 _STEPS = {
@@ -43,17 +47,19 @@ def check_room(size: int, what: object) -> None:
 
 
 def read_npz(path: Path, info_keys: list[str]) -> Arrays:
-    """Arrays that training has no use for are not read."""
-    used = {*SIDES, "actions", "rewards", "terminals", "timeouts"}
+    """An array that training has no use for is not read, and stands there empty."""
+    used = {*SIDES, "actions", "rewards"}
     name, arrays = "", {}
     try:
         with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:  # type: ignore[arg-type]
             sizes = {x.filename.removesuffix(".npy"): x.file_size for x in file.zip.infolist()}  # type: ignore[union-attr]
             names = [x for x in file if x.split("/")[0] in used or is_wanted_info(x, info_keys)]
+            names += [x for x in file if x in _FLAGS]
             check_room(sum(sizes[name] for name in names), path)
             for name in names:
                 arrays[name] = np.asarray(file[name])
-            return arrays | {x: np.zeros(0) for x in file if x not in arrays and "/" not in x}
+            idle = [x for x in file if x not in arrays and not x.startswith("infos/")]
+            return arrays | dict.fromkeys(idle, np.zeros(0))
     except InputError:
         raise
     except (*_UNREADABLE, *_DAMAGED) as error:
@@ -75,14 +81,18 @@ def pieces(rows: int) -> Iterator[slice]:
     return (slice(x, min(x + _ROWS_AT_ONCE, rows)) for x in range(0, rows, _ROWS_AT_ONCE))
 
 
+def differing(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """A flag for each row."""
+    found = np.zeros(len(first), bool)
+    for rows in pieces(len(first)):
+        found[rows] = (first[rows] != second[rows]).any(tuple(range(1, first.ndim)))
+    return found
+
+
 def breaks(observations: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
     """The rows that the next row does not go on from, given each entry now and next."""
-    pairs = [(now[1:], after[:-1]) for now, after in observations]
-    found = np.append(np.zeros(len(pairs[0][0]), bool), True)
-    for start, end in pairs:
-        for rows in pieces(len(start)):
-            found[rows] |= (start[rows] != end[rows]).any(tuple(range(1, start.ndim)))
-    return found
+    found = [differing(now[1:], after[:-1]) for now, after in observations]
+    return np.append(np.any(found, 0), True)
 
 
 def from_transitions(

@@ -1,18 +1,17 @@
 """Logged data from any source, as transitions."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDict
 
 from trl_components.datasets.arrays import Arrays, is_wanted_info, read_npz
-from trl_components.datasets.checking import as_transitions
+from trl_components.datasets.checking import Origin, as_transitions
+from trl_components.datasets.endings import Answer
 from trl_components.datasets.minari_format import read_minari
 from trl_components.datasets.runs import read_replay
-from trl_components.errors import InputError, brief
+from trl_components.errors import InputError, check_choice
 from trl_components.runs.folder import RunFolder
 from trl_components.spaces import Space, as_action_space, observation_entries
 from trl_components.text import Vocabulary
@@ -26,6 +25,9 @@ def load_dataset(
     info_keys: Sequence[str] = (),
     text_key: str | None = None,
     vocabulary: Vocabulary | None = None,
+    time_limit: int | None = None,
+    limit_is_terminal: Answer = "auto",
+    rescale_actions: Answer = "auto",
 ) -> TensorDict:
     """Transitions [N] in a collector's layout, checked against the spaces. Nothing is unpickled.
 
@@ -33,31 +35,28 @@ def load_dataset(
         source: an .npz file with D4RL's names, a run folder, or a Minari dataset's id or folder.
         info_keys: entries of info to keep, where the data has them.
         text_key, vocabulary: the collector's. The vocabulary learns the data's words.
+        time_limit: the steps after which the environment cuts an episode, if that is known.
+        limit_is_terminal: whether an episode that is saved as terminal at the time limit really
+            ended there. "auto" refuses data that raises the question.
+        rescale_actions: map actions onto the space's bounds, from those that the source states or
+            else from [-1, 1]. "auto" refuses data that seems to be in other units.
     """
+    check_choice("limit_is_terminal", limit_is_terminal, (True, False, "auto"))
+    check_choice("rescale_actions", rescale_actions, (True, False, "auto"))
+    if time_limit is not None and time_limit < 1:
+        raise InputError(f"time_limit must be at least 1, not {time_limit}.")
     keys = [key.removesuffix("?") for key in info_keys]
     entries, actions = (
         observation_entries(observation_space, text_key),
         as_action_space(action_space),
     )
     arrays, logged_actions = _read(source, keys)
+    answers = (x if x == "auto" else bool(x) for x in (limit_is_terminal, rescale_actions))
+    origin = Origin(logged_actions, time_limit, *answers)
     try:
-        transitions = as_transitions(arrays, entries, actions, vocabulary)
+        return as_transitions(arrays, entries, actions, vocabulary, origin)
     except InputError as error:
         raise InputError(f"Cannot use {source}. {error}") from None
-    if logged_actions is not None and _have_other_bounds(logged_actions, actions):
-        warnings.warn(
-            f"{source} was logged with actions in {brief(logged_actions)}, and here they are in "
-            f"{brief(actions)}. They are used as they stand, so rescale them if the units differ.",
-            stacklevel=2,
-        )
-    return transitions
-
-
-def _have_other_bounds(first: spaces.Space, second: spaces.Space) -> bool:
-    if not (isinstance(first, spaces.Box) and isinstance(second, spaces.Box)):
-        return first != second
-    theirs, ours = (np.append(space.low, space.high) for space in (first, second))
-    return theirs.shape != ours.shape or not np.allclose(theirs, ours)
 
 
 def _read(source: str | Path, info_keys: list[str]) -> tuple[Arrays, spaces.Space | None]:
@@ -66,7 +65,8 @@ def _read(source: str | Path, info_keys: list[str]) -> tuple[Arrays, spaces.Spac
     if path.is_file() or path.suffix.lower() == ".npz":
         return read_npz(path, info_keys), None
     if RunFolder(path).config.is_file():
-        arrays, _, actions = read_replay(path)
+        replay = read_replay(path)
+        arrays, actions = replay.arrays, replay.action_space
         idle = [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]
         return {name: x for name, x in arrays.items() if name not in idle}, actions
     for folder in (path, path / "data"):

@@ -1,0 +1,123 @@
+"""Where logged episodes end and why, from the flags that other libraries save."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from trl_components.datasets.arrays import DONES, TERMINATED, TIMEOUTS
+from trl_components.datasets.reader import Reader
+from trl_components.errors import InputError, suggest
+
+Answer = bool | Literal["auto"]
+
+_FEWEST_AT_A_LIMIT, _SHORTEST_LIMIT = 3, 10
+"""With less than this, episodes of one length are no sign of a time limit that is not known."""
+
+
+@dataclass
+class Endings:
+    """Each array has a flag for each row."""
+
+    terminated: np.ndarray
+    """No value follows."""
+    last: np.ndarray
+    """The next row is of another recording. A recording may go on after a termination."""
+    timeouts: np.ndarray | None
+    """None if no array marks the time limits."""
+    doubted: str | None
+    """The array behind `terminated`, if it could also mark the time limits."""
+
+
+def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endings:
+    """The first of these says where values stop, and the others mark the ends of recordings:
+    `masks`, Gymnasium's `terminated`, D4RL's `terminals`, and `dones`.
+    """
+    told, timeouts, dones = (_agreed(reader, names, x) for x in (TERMINATED, TIMEOUTS, DONES))
+    terminals = _agreed(reader, names, ["terminals"])
+    marks = [x for x in (told, terminals, dones, timeouts) if x is not None]
+    if "masks" not in names and len(marks) == (timeouts is not None):
+        raise InputError(
+            f"There is no array 'terminals'.{suggest('terminals', names)} There are {list(names)}."
+        )
+    shows_cuts = timeouts is not None or dones is not None or len(marks) + ("masks" in names) > 1
+    if not (has_next or shows_cuts):
+        raise InputError(
+            f"There is no array 'timeouts'.{suggest('timeouts', names)} Without "
+            "next_observations, only it shows where a time limit cut an episode. If none did, "
+            "save it as zeros."
+        )
+    if "masks" in names:
+        terminated, name = ~reader.flags("masks"), "masks"
+        if told is not None and (odd := np.flatnonzero(told != terminated)).size:
+            raise InputError(
+                f"masks must be 0 just where the task has terminated, and is not in row {odd[0]}. "
+                "If it means something else, save it under another name."
+            )
+        last = np.any(marks, 0) if marks else terminated.copy()
+        if "valids" in names and not has_next:  # OGBench keeps a last observation as a row.
+            last = ~reader.flags("valids")
+            terminated &= ~last
+        return Endings(terminated, last, timeouts, name if (last == terminated).all() else None)
+    name = next(x for x in (*TERMINATED, "terminals", *DONES) if x in names)
+    terminated, last = marks[0], np.any(marks, 0)
+    if name in DONES and timeouts is not None:  # As Stable-Baselines3 reads its own buffer.
+        terminated = terminated & ~timeouts
+    is_plain = name in TERMINATED and timeouts is not None
+    return Endings(terminated, last, timeouts, None if is_plain else name)
+
+
+def _agreed(reader: Reader, names: Collection[str], usual: Collection[str]) -> np.ndarray | None:
+    """The flags that go by any of the `usual` names."""
+    found = {name: reader.flags(name) for name in usual if name in names}
+    for name, flags in list(found.items())[1:]:
+        first = next(iter(found))
+        if (odd := np.flatnonzero(flags != found[first])).size:
+            raise InputError(f"{first} and {name} mean the same, and differ in row {odd[0]}.")
+    return next(iter(found.values()), None)
+
+
+def steps_so_far(ends: np.ndarray) -> np.ndarray:
+    """Each row's number in its episode, from 1."""
+    rows = np.arange(1, len(ends) + 1)
+    return rows - np.append(0, np.maximum.accumulate(np.where(ends, rows, 0))[:-1])
+
+
+def settle_time_limits(
+    endings: Endings, ends: np.ndarray, limit: int | None, is_terminal: Answer
+) -> None:
+    """A time limit that is saved as a termination looks just like a task of a fixed length.
+
+    `ends` has the ends of recordings, marked or not.
+    """
+    if is_terminal is True or (is_terminal == "auto" and endings.doubted is None):
+        return
+    terminated, timeouts, steps = endings.terminated, endings.timeouts, steps_so_far(ends)
+    counts = np.bincount(steps[ends], minlength=2)
+    longest = len(counts) - 1
+    # A limit shows as a heap of episodes at the greatest length. Where the task ends some of them
+    # just in time, as many end a step sooner.
+    is_heap = counts[-1] > counts[-2]
+    if timeouts is not None and timeouts[:-1].any():
+        at_limit, where = timeouts, "at every timeout"
+        is_evident = timeouts.sum() > 1 and (
+            is_heap or not timeouts[ends & (steps == longest)].any()
+        )
+    else:
+        most = counts[-1] if counts[-1] == counts.max() else 0
+        at_limit = ends & (steps == longest) & (longest == limit or most > 1)
+        where = f"wherever an episode reaches {longest:,} steps, which "
+        if limit is not None and longest <= limit:
+            is_evident = longest == limit and (is_heap or timeouts is None)
+            where += "is the environment's time limit"
+        else:
+            is_large = longest >= _SHORTEST_LIMIT and most >= _FEWEST_AT_A_LIMIT
+            is_evident, where = is_large and timeouts is None, where + "looks like a time limit"
+    if is_terminal is False:
+        endings.terminated = terminated & ~at_limit
+    elif is_evident and terminated[at_limit].any() and terminated[:-1][at_limit[:-1]].all():
+        raise InputError(
+            f"{endings.doubted} says that no value follows {where}. If time only ran out there, "
+            "set data.limit_is_terminal=false. If the task itself ends there, set it to true."
+        )

@@ -1,0 +1,124 @@
+"""Mistakes in saving arrays, which leave each number plausible on its own."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from trl_components.datasets.arrays import SIDES, Arrays, breaks, differing, pieces
+from trl_components.datasets.endings import Endings, steps_so_far
+from trl_components.errors import InputError
+
+Pair = tuple[np.ndarray, np.ndarray]
+"""An entry of the observations, now and next."""
+
+_FEWEST_RESETS = 3
+
+
+def check_filled(arrays: Arrays, endings: Endings) -> None:
+    """Refuse rows that were allocated and never written. Real steps can be all zeros too."""
+    is_marked = endings.last.copy()
+    if endings.doubted == "masks":  # Its zeros are no marks.
+        is_marked[:] = False
+    held = {n: x for n, x in arrays.items() if n.split("/")[0] in (*SIDES, "actions", "rewards")}
+    if any(x.shape[:1] != is_marked.shape for x in held.values()) or not held:
+        return  # Reading them says what is wrong.
+    is_blank = _zero_rows(list(held.values()), np.append(~is_marked[:-1], True))
+    starts, stops = np.flatnonzero(np.diff(is_blank, prepend=False, append=False)).reshape(-1, 2).T
+    if not len(starts):
+        return
+    lengths, total = stops - starts, len(is_blank)
+    at_end = stops == total
+    if at_end[-1] and lengths[-1] > max(1, 2 * lengths[:-1].max(initial=0)):
+        real = starts[-1]
+        raise InputError(
+            f"Only the first {real:,} of its {total:,} rows are real. The rest are all zeros, as "
+            f"in a buffer that was never filled. Save x[:{real}] of each array."
+        )
+    if any(name.startswith("next_") for name in held) and not at_end.all():
+        # A real step to an observation of zeros is followed by a step from it.
+        observed = [x for name, x in held.items() if name.startswith("observations")]
+        goes_on = _zero_rows(observed, np.roll(is_blank, 1))[stops % total]
+        follows_end = np.append(True, is_marked)[starts]
+        if ((follows_end & ~goes_on) | at_end).all() and lengths.max() > 1:
+            raise InputError(
+                f"Only {total - lengths.sum():,} of its {total:,} rows are real. The others, first "
+                f"row {starts[0]}, are all zeros and pad the episodes. Leave them out."
+            )
+
+
+def _zero_rows(arrays: Sequence[np.ndarray], among: np.ndarray) -> np.ndarray:
+    for array in sorted(arrays, key=np.size):
+        for rows in pieces(len(among)):
+            if among[rows].any():
+                is_zero = array[rows] == np.zeros((), array.dtype)
+                among[rows] &= is_zero.all(tuple(range(1, array.ndim)))
+    return among
+
+
+def check_order(observed: dict[str, Pair], is_break: np.ndarray, last: np.ndarray) -> None:
+    """Refuse next observations that are not the next. Rows in no order at all are allowed."""
+    goes_on = np.append(~last[:-1], False)
+    if (unmarked := (is_break & goes_on).sum()) < 2:
+        return
+    backwards = breaks((after, now) for now, after in observed.values())
+    if 2 * (backwards & goes_on).sum() < unmarked:
+        raise InputError(
+            "Each row's next_observations is the observations of the row before. The two arrays "
+            "are swapped, or the rows are in reverse order."
+        )
+    still = [name for name, pair in observed.items() if not differing(*pair)[goes_on].any()]
+    if moving := [pair for name, pair in observed.items() if name not in still]:
+        # A goal stays the same over a step, and changes from row to row if those are shuffled.
+        in_order = goes_on & ~breaks(moving)
+        goes_on = in_order if 2 * in_order.sum() > goes_on.sum() else np.zeros_like(goes_on)
+    for name in still:
+        if 10 * (breaks([observed[name]]) & goes_on).sum() > goes_on.sum():
+            raise InputError(
+                f"next_{name} equals {name} in every row, though it changes from row to row. If "
+                "the environment reuses its array, copy the observation before the step. If it "
+                "changes only between episodes, mark their ends in timeouts."
+            )
+
+
+def find_resets(
+    observed: Sequence[Pair], is_break: np.ndarray, endings: Endings, limit: int | None
+) -> np.ndarray:
+    """The rows whose next observation is the first of the following episode.
+
+    Autoreset and `next_observations = observations[1:]` both lose an episode's last one.
+    """
+    is_cut, none = endings.last & ~endings.terminated, np.zeros_like(is_break)
+    suspects = np.append(is_cut[:-1], False)
+    if not (is_marked := suspects.any()) and limit is not None:
+        suspects = (steps_so_far(endings.last | is_break) % limit == 0) & ~endings.last & ~is_break
+    if suspects.sum() < 2 or is_break[suspects].any():
+        return none
+    usual = ~(suspects | endings.last)
+    if suspects.sum() >= _FEWEST_RESETS and _jumps(observed, usual)[suspects].mean() > 0.5:
+        return suspects
+    if is_marked:
+        warnings.warn(
+            "At every timeout, next_observations holds the first observation of the following "
+            "episode. If that comes from a reset, the step bootstraps from the wrong state. Save "
+            "the episode's last observation there, or leave next_observations out.",
+            stacklevel=1,
+        )
+    return none
+
+
+def _jumps(observed: Sequence[Pair], usual: np.ndarray) -> np.ndarray:
+    """The rows in which some number changes by more than it does in any of the `usual` ones."""
+    found = np.zeros_like(usual)
+    for pair in observed:
+        most = np.zeros(pair[0][0].size, np.float32)
+        for rows in pieces(len(usual)):
+            most = np.maximum(most, _change(pair, rows)[usual[rows]].max(0, initial=0))
+        for rows in pieces(len(usual)):
+            found[rows] |= (_change(pair, rows) > 1.01 * most).any(1)
+    return found
+
+
+def _change(pair: Pair, rows: slice) -> np.ndarray:
+    change = np.subtract(pair[1][rows], pair[0][rows], dtype=np.float32)
+    return np.abs(change).reshape(len(change), -1)
