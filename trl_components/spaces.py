@@ -22,6 +22,7 @@ IS_INIT, PREVIOUS_ACTION = "is_init", "previous_action"
 RECURRENT_STATE, HISTORY, IS_LOGGED = "recurrent_state", "history", ("collector", "is_logged")
 MASK = ("collector", "mask")
 STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
+INFO, STEP_INFO = ("next", "info"), ("collector", "step_info")
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
 _RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error", IS_INIT}
 OTHER_ACTIONS = " A wrapper in env.wrappers can turn them into one Box or one Discrete space."

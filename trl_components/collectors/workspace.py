@@ -71,8 +71,10 @@ def _info_column(
     if len({array.shape for array in arrays}) > 1 or not (is_optional or len(found) == len(infos)):
         raise InputError(f"info[{'.'.join(path)!r}] must have one shape at every step.")
     values = np.array(arrays)
-    column = np.zeros((len(infos), *values.shape[1:]), values.dtype)
-    column[list(found)] = values
+    dtype = np.float32 if values.dtype.kind == "f" else values.dtype
+    column = np.zeros((len(infos), *values.shape[1:]), dtype)
+    with np.errstate(over="ignore"):
+        column[list(found)] = values
     return column
 
 

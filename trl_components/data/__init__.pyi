@@ -5,6 +5,7 @@ from .logged import MixedBuffer
 from .mixing import mixed_batches
 from .priorities import PrioritySampler
 from .reward_scaling import RewardScaler
+from .step_info import discounted_info
 from .storage import ReplayStorage
 
 __all__ = [
@@ -15,5 +16,6 @@ __all__ = [
     "ReplayBuffer",
     "ReplayStorage",
     "RewardScaler",
+    "discounted_info",
     "mixed_batches",
 ]

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 import torch
 from tensordict import TensorDictBase
+from torch.nn.functional import pad
 
 from trl_components.data.buffer import ReplayBuffer
 from trl_components.errors import InputError
-from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
-from trl_components.tensordicts import moved
+from trl_components.spaces import INFO, STEP_GAMMA, STEP_INFO, STEP_REWARDS
+from trl_components.tensordicts import leaves, moved
 
 _BATCHES_PER_GATHER, _BYTES_PER_GATHER = 20, 32 << 20
 
@@ -100,9 +101,12 @@ def _alike(parts: list[TensorDictBase]) -> list[TensorDictBase]:
         }
         if "steps_to_next_obs" in part:
             del usual["one_step"]  # Its `next` is further away.
+        elif STEP_INFO in present and INFO in part:
+            usual[STEP_INFO] = part[INFO].apply(lambda x, at=part.ndim: x.float().unsqueeze(at))
         part.update({key: x for key, x in usual.items() if key in present and key not in part})
-        if span:
-            rewards = part[STEP_REWARDS]
-            part[STEP_REWARDS] = torch.nn.functional.pad(rewards, (0, span - rewards.shape[-1]))
+        for path, steps in leaves(part).items() if span else ():
+            if path[:2] in (STEP_REWARDS, STEP_INFO):
+                inner = (0, 0) * (steps.ndim - part.ndim - 1)
+                part[path] = pad(steps, (*inner, 0, span - steps.shape[part.ndim]))
     keys = sorted(set.intersection(*(set(part.keys(True, True)) for part in parts)), key=str)
     return [part.select(*keys) for part in parts]

@@ -14,6 +14,7 @@ from trl_components import functional
 from trl_components.data.allocation import Allocator
 from trl_components.data.columns import DONE, REWARD, TERMINATED, Columns
 from trl_components.data.hindsight import Hindsight, Relabeled
+from trl_components.data.step_info import read_step_info
 from trl_components.data.windows import as_windows, window_rows
 from trl_components.errors import InputError
 from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
@@ -32,7 +33,8 @@ class ReplayStorage(TensorStorage):
         max_size: the capacity, in steps.
         n_step: samples span up to this many steps, and fewer at an episode's end or at its newest
             step. `next` is the last step's, its reward is the discounted sum, and
-            `steps_to_next_obs` is their number.
+            `steps_to_next_obs` is their number. `("collector", "step_info")` holds each step's
+            entries of info, which `discounted_info` sums.
         gamma: the discount of that sum. Samples also hold it and the steps' rewards, under
             `collector`, so our losses use their own gamma throughout if it differs.
         one_step: with n-step, also give the first step's `next` under `one_step`.
@@ -213,6 +215,7 @@ class ReplayStorage(TensorStorage):
             entries["steps_to_next_obs",] = steps
             spanned = torch.arange(self.n_step, device=steps.device) < steps[:, None]
             entries[STEP_REWARDS] = rewards.masked_fill(~spanned, 0).float()
+            entries |= read_step_info(stored, spans, spanned)
             entries[STEP_GAMMA] = torch.full(steps.shape, self._gamma, device=steps.device)
             _set_outcome(entries, "next", returns, ended.gather(1, steps[:, None] - 1))
             if self._one_step:
