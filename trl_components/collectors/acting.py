@@ -9,6 +9,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from trl_components.collectors.calling import Call, PolicyCaller
+from trl_components.collectors.moves import check_moves
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.spaces import ACTION_MASK, Entry, Key, action_bounds
 from trl_components.text import Vocabulary
@@ -35,7 +36,10 @@ Chosen = tuple[np.ndarray, np.ndarray, dict[Key, Tensor] | None]
 
 
 class ActionSource(PolicyCaller):
-    """Random or policy actions, within the action space and of its dtype."""
+    """Random or policy actions, within the action space and of its dtype.
+
+    With `checks_moves`, one that the observation's mask forbids is an error.
+    """
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class ActionSource(PolicyCaller):
         device: torch.device | str | None = None,
         policy_keys: Sequence[Key] = (),
         wrap_call: Callable[[Call], Call] | None = None,
+        checks_moves: bool = True,
     ) -> None:
         if not isinstance(action_space, spaces.Box | spaces.Discrete):
             raise InputError(f"Actions must be a Box or Discrete space, not {action_space}.")
@@ -62,6 +67,7 @@ class ActionSource(PolicyCaller):
         if noise < 0:
             raise InputError(f"exploration_noise cannot be negative, but it is {noise}.")
         self._space: Any = action_space
+        self._checks_moves = checks_moves
         self._discrete = isinstance(action_space, spaces.Discrete)
         self._noise = 0.0
         if noise:
@@ -95,6 +101,8 @@ class ActionSource(PolicyCaller):
         if at_random:
             rows = self.generator.random(count) < at_random
             actions[rows] = self.random(count, mask)[rows]
+        if mask is not None and self._checks_moves:
+            check_moves(actions, mask, self._space)
         if outputs is None:
             return actions, actions, None
         kept = self.further(outputs, torch.from_numpy(actions))
