@@ -1,6 +1,7 @@
 """Convolutional trunks, and the layout of the images that they read."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -25,34 +26,92 @@ SYMBOLS = 12
 """How many classes the symbols trunk reads."""
 
 
-Channels = Literal["auto", "first", "last"]
+Channels = Literal["auto", "first", "last", "by_last_three"] | int
+"""A number says how many axes follow the width. Only `stored_channels` gives "by_last_three"."""
+_SMALLEST_SIDE, _USUAL_CHANNELS = 3, 4
 
 
 class ImageLayout:
-    """Reads [H, W], or [C, H, W] or [H, W, C] with or without a leading stack of frames."""
+    """Height and width are neighbouring axes. All others, such as colours and stacked frames, are
+    read as channels.
+    """
 
     def __init__(self, space: spaces.Box, channels: Channels = "auto") -> None:
         top = float(space.high.max())
         self.shape, self.brightest = space.shape, top if 0 < top < 1e30 else 1.0
-        first, middle, last = (1, *space.shape)[-3:]
-        looks_last = first == middle or (middle != last and last < first)
-        self.channels_last = len(space.shape) > 2 and (
-            looks_last if channels == "auto" else channels == "last"
-        )
-        self.height, self.width = (first, middle) if self.channels_last else (middle, last)
+        self._trailing = _axes_after_width(space.shape, channels)
+        self.height, self.width = _sides(space.shape, self._trailing)
         self.channels = math.prod(space.shape) // (self.height * self.width)
 
     def planes(self, images: Tensor) -> Tensor:
         """Any batch of images as [N, C, H, W]."""
-        images = images.movedim(-1, -3) if self.channels_last else images
+        for _ in range(self._trailing):
+            images = images.movedim(-1, -2 - self._trailing)
         return images.reshape(-1, self.channels, self.height, self.width)
 
     def images(self, planes: Tensor) -> Tensor:
         """The inverse of `planes`, with one batch dimension."""
-        if not self.channels_last:
-            return planes.reshape(-1, *self.shape)
-        split = planes.reshape(-1, *self.shape[:-3], self.shape[-1], self.height, self.width)
-        return split.movedim(-3, -1)
+        end = len(self.shape) - self._trailing
+        split = planes.reshape(
+            -1, *self.shape[: end - 2], *self.shape[end:], self.height, self.width
+        )
+        return split.movedim((-2, -1), (end - 1, end))
+
+
+def stored_channels(options: Mapping[str, Any]) -> Channels:
+    """The `channels` of an encoder's description, with the meaning that it had when stored."""
+    channels = options.get("channels", "auto")
+    if options.get("reads_any_stack"):
+        return channels
+    return {"auto": "by_last_three", "last": 1}.get(channels, channels)  # type: ignore[return-value]
+
+
+def _sides(shape: tuple[int, ...], trailing: int) -> tuple[int, int]:
+    return shape[-trailing - 2], shape[-trailing - 1]
+
+
+def _axes_after_width(shape: tuple[int, ...], channels: Channels) -> int:
+    if not (type(channels) is int and channels >= 0) and channels != "by_last_three":
+        check_choice("channels", channels, ("auto", "first", "last"))
+    if len(shape) == 2 or channels == "first":
+        return 0
+    if isinstance(channels, int):
+        if channels > len(shape) - 2:
+            raise InputError(f"An image of {shape} cannot have {channels} axes after its width.")
+        return channels
+    options = {x: _sides(shape, x) for x in range(len(shape) - 1)}
+    options = {x: sides for x, sides in options.items() if min(sides) >= _SMALLEST_SIDE}
+    squares = [x for x, (height, width) in options.items() if height == width]
+    largest = next((x for x in options if _stands_out(shape, x)), None)
+    if largest is not None and set(squares) - {largest}:  # A square must be clearly outdone.
+        side, other = min(options[largest]), max(options[x][0] for x in squares if x != largest)
+        is_clear = side > _USUAL_CHANNELS if largest in squares else side >= 4 * other
+        largest, squares = largest if is_clear else None, []
+    if channels == "last":
+        return largest or 1
+    if channels == "by_last_three" or not options:  # With no options, no kernel fits anywhere.
+        first, middle, last = shape[-3:]
+        return int(first == middle or (middle != last and last < first))
+    if largest is not None:
+        return largest
+    if len(squares) == 1:
+        return squares[0]
+    names = {0: "first", 1: "last" if len(shape) == 3 else "1"}
+    ways = (
+        f"{names.get(x, x)} for {' x '.join(map(str, _sides(shape, x)))}"
+        for x in range(len(shape) - 1)
+    )
+    raise InputError(
+        f"The shape {shape} does not show which axes are an image's height and width. Set "
+        f"images.channels, or an encoder's channels, to {', or '.join(ways)}."
+    )
+
+
+def _stands_out(shape: tuple[int, ...], trailing: int) -> bool:
+    """Whether these two axes are too long to be the channels, beside the others."""
+    end = len(shape) - trailing
+    side, rest = min(_sides(shape, trailing)), max(*shape[: end - 2], *shape[end:], 0)
+    return side >= 2 * rest or (rest < side and rest <= _USUAL_CHANNELS)
 
 
 class ImageEncoder(Encoder):
@@ -64,7 +123,9 @@ class ImageEncoder(Encoder):
             layer by one pixel. "grid" is for small boards, and "symbols" for those whose cells
             hold class numbers below 12, as MiniGrid's do. "auto" is "canonical" or "grid", by size.
         key: the entry to read.
-        channels: where the channel axis is. "auto" takes the odd one out, or else the smaller end.
+        channels: where colours and stacked frames are: "first", "last", or the number of axes
+            that follow the width. "auto" takes the two axes that are clearly the longest for
+            height and width, or else two of one length, and refuses any other shape.
     """
 
     def __init__(
@@ -79,7 +140,6 @@ class ImageEncoder(Encoder):
         image_space = as_space(image_space)
         if not isinstance(image_space, spaces.Box) or len(image_space.shape) < 2:
             raise InputError(f"An image needs a Box with two axes or more, not {image_space}.")
-        check_choice("channels", channels, ("auto", "first", "last"))
         layout = ImageLayout(image_space, channels)
         if trunk == "auto":
             trunk = "grid" if min(layout.height, layout.width) < SMALL_IMAGE else "canonical"
