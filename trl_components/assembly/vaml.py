@@ -2,8 +2,10 @@
 
 import dataclasses
 import pkgutil
-from collections.abc import Callable
+from copy import deepcopy
 
+import numpy as np
+import torch
 from gymnasium import spaces
 from torch import nn
 
@@ -14,7 +16,7 @@ from trl_components.collectors import ModelCollector
 from trl_components.data import ReplayBuffer, ReplayStorage
 from trl_components.data.sizing import check_replay_fits
 from trl_components.envs import termination_rule
-from trl_components.envs.termination import never
+from trl_components.envs.termination import OwnRule, checked_rule, never
 from trl_components.errors import InputError
 from trl_components.modules import DynamicsModel
 from trl_components.objectives import CriticValues, LikelihoodLoss, VAMLLoss
@@ -30,6 +32,10 @@ def build_imagination(
     if not isinstance(observation_space, spaces.Box) or len(observation_space.shape) != 1:
         raise InputError(f"vaml needs flat vectors, not {observation_space}. Use the sac recipe.")
     rule, rollout = _termination(cfg), dataclasses.replace(cfg.rollout)
+    if rule is not None:  # Now, and not after the warm-up.
+        (space := deepcopy(observation_space)).seed(0)
+        examples = torch.from_numpy(np.array([space.sample() for _ in range(16)], np.float32))
+        checked_rule(rule, examples, f"model.termination={cfg.model.termination}")
     model = DynamicsModel(
         observation_space,
         action_space,
@@ -52,7 +58,7 @@ def build_imagination(
     return collector, ReplayBuffer(ReplayStorage(capacity, device=device, scratch_dir=scratch_dir))
 
 
-def _termination(cfg: VAMLSettings) -> Callable | None:
+def _termination(cfg: VAMLSettings) -> OwnRule | None:
     choice = cfg.model.termination
     if choice == "auto":
         # Arguments can change what is observed, and when an episode ends.

@@ -1,12 +1,13 @@
 """Collecting imagined transitions from a dynamics model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor
 
+from trl_components.envs.termination import OwnRule, Rule, checked_rule
 from trl_components.errors import InputError
 from trl_components.modules import statistics
 from trl_components.modules.actors import act
@@ -22,8 +23,8 @@ class ModelCollector:
     Args:
         model: a TensorDictModule that writes `observation` and `reward` under `next`.
         policy: it explores.
-        terminated: maps observations [N, S] to [N] flags. None needs a model that writes
-            `("next", "terminated")`.
+        terminated: maps observations [N, S] to [N] flags, in torch or in NumPy. None needs a
+            model that writes `("next", "terminated")`.
         length: steps in a rollout, or (first, last, start, end) for a length that rises from
             `first` to `last` between those two real steps.
     """
@@ -33,7 +34,7 @@ class ModelCollector:
         model: Any,
         policy: Any,
         *,
-        terminated: Callable[[Tensor], Tensor] | None = None,
+        terminated: OwnRule | None = None,
         length: int | tuple[int, int, int, int] = 1,
     ) -> None:
         if terminated is None and ("next", "terminated") not in model.out_keys:
@@ -45,6 +46,7 @@ class ModelCollector:
         if min(self._schedule[:2]) < 1:
             raise InputError(f"A rollout needs at least one step, and length is {length}.")
         self.model, self.policy, self._terminated = model, policy, terminated
+        self._rule: Rule | None = None
         self._next_id = 0
         self._statistics: list[torch.nn.Module] | None = None
 
@@ -58,6 +60,8 @@ class ModelCollector:
         """One rollout from each `observation` in `starts`. `step` counts real steps so far."""
         device = next(self.model.parameters(), starts["observation"]).device
         observation = starts.reshape(-1)["observation"].to(device)
+        if self._terminated is not None and self._rule is None:
+            self._rule = checked_rule(self._terminated, observation, "terminated")
         count, steps = len(observation), []
         alive = torch.ones(count, dtype=torch.bool, device=device)
         for _ in range(self.length_at(step)):
@@ -67,9 +71,7 @@ class ModelCollector:
             for value in (acted["action"], *predicted["next"].values()):
                 alive = alive & value.reshape(count, -1).isfinite().all(-1)
             following = predicted["next", "observation"]
-            ended = (
-                self._terminated(following) if self._terminated else predicted["next", "terminated"]
-            )
+            ended = self._rule(following) if self._rule else predicted["next", "terminated"]
             predicted["next", "terminated"] = ended.reshape(count, 1)
             steps.append(predicted.masked_fill(~alive, 0).set(("collector", "mask"), alive))
             observation, alive = steps[-1]["next", "observation"], alive & ~ended.reshape(count)
