@@ -51,6 +51,12 @@ def test_a_reward_and_a_flag_that_reset_clears_are_stored_as_step_gave_them():
         ({"pay": lambda t: np.ones(2)}, r"reward must be one number, and it is array\(\[1., 1.\]"),
         ({"pay": lambda t: None if t == 2 else 0}, "reward must be one number, and it is None"),
         ({"tell": lambda t: {"success": np.ones(2)}}, r"info\['success'\] must be true or false"),
+        ({"tell": lambda t: {"success": 0.2}}, r"true or false, and it is 0.2.*success rate"),
+        ({"tell": lambda t: {"success": -1}}, "true or false, and it is -1"),
+        (
+            {"actions": FOUR, "tell": lambda t: {"action_mask": np.ones(4)} if t else {}},
+            "reset's has none",
+        ),
         ({"tell": lambda t: None}, "info must be a dict"),
     ],
 )
@@ -99,7 +105,6 @@ def test_an_info_entry_that_starts_as_an_integer_keeps_its_later_fractions():
             {"space": spaces.Box(0, 2e9, (), np.float64), "observe": lambda t: 1.7e9 * (t == 5)},
             "float32 rounds",
         ),
-        ({"tell": lambda t: {"success": 0.2}}, r"info\['success'\] is a number other than 0 or 1"),
         (
             {"space": spaces.Dict(action_mask=spaces.MultiBinary([2, 2])), "actions": FOUR},
             r"shape \(2, 2\), does not mask actions.*\(4,\)",
@@ -241,3 +246,7 @@ def test_replay_and_the_saved_policy_agree_with_any_nested_space(tmp_path_factor
 def test_so_do_they_with_subprocesses(tmp_path_factory, space):
     make = functools.partial(Reusing, space)
     check_round_trip(space, make, tmp_path_factory.mktemp("policy"), subprocesses=True)
+
+
+def test_a_count_of_successes_is_a_success():
+    assert evaluate(Scripted(tell=lambda t: {"success": 2}), None, episodes=1).success_rate == 1

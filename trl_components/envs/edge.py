@@ -133,7 +133,10 @@ class Edge:
         elif ACTION_MASK in info and isinstance(self._action_space, spaces.Discrete):
             is_observed = any(entry.key == ACTION_MASK for entry in self._own)
             if not is_observed:
-                warnings.warn("info's action_mask is not used, as reset gives none.", stacklevel=1)
+                raise InputError(
+                    "step's info has an action_mask, and reset's has none, so illegal moves would "
+                    "be played. Give the mask in both, or give it another name."
+                )
         if self._mask_place is not None and not is_over and not arrays[self._mask_place].any():
             raise InputError("action_mask allows no action, and the episode has not ended.")
         return arrays
@@ -326,16 +329,20 @@ def flag(what: str, value: object) -> bool:
     if isinstance(value, bool | np.bool_):
         return bool(value)
     array = _numbers(value)
-    if array is None or array.size != 1 or np.isnan(array.item()):
+    # A count, such as a sum of conditions, is true. A share of progress or a -1 may be either.
+    if array is None or array.size != 1 or not (array.item() >= 0 and array.item() % 1 == 0):
         raise InputError(f"{what} must be true or false, and it is {brief(value)}.")
-    if array.item() not in (0, 1):
-        warnings.warn(f"{what} is a number other than 0 or 1. It counts as true.", stacklevel=1)
     return bool(array.item())
 
 
 def _success(info: Mapping[str, Any]) -> bool | None:
     key = "is_success" if "is_success" in info else "success"
-    return None if info.get(key) is None else flag(f"info[{key!r}]", info[key])
+    try:
+        return None if info.get(key) is None else flag(f"info[{key!r}]", info[key])
+    except InputError as error:
+        raise InputError(
+            f"{error} It gives the success rate. If it is something else, rename it in a wrapper."
+        ) from None
 
 
 def _copied(path: tuple[str, ...], value: object) -> Iterator[tuple[tuple, Any]]:
