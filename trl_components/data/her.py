@@ -34,7 +34,8 @@ class GoalHindsight(Hindsight):
         ends_on_success: for an environment without `compute_terminated`. "auto" goes by the
             successes stored so far.
         keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
-            such as the cost of a crash. Without it, such a difference gets a warning.
+            such as the cost of a crash. With "auto" such a difference is an error, and with
+            False it gets a warning.
         moving_share: this share of the samples is replaced by steps that do not start at the goal
             where their episode ends. Up to 32 steps are tried for each, so fewer are replaced
             while such steps are rare. It needs the uniform sampler.
@@ -47,11 +48,12 @@ class GoalHindsight(Hindsight):
         strategy: Literal["future", "final", "episode"] = "future",
         probability: float = 0.8,
         ends_on_success: bool | Literal["auto"] = "auto",
-        keep_reward_difference: bool = False,
+        keep_reward_difference: bool | Literal["auto"] = False,
         moving_share: float = 0.0,
     ) -> None:
         check_choice("strategy", strategy, ("future", "final", "episode"))
         check_choice("ends_on_success", ends_on_success, (True, False, "auto"))
+        check_choice("keep_reward_difference", keep_reward_difference, (True, False, "auto"))
         for name, share in {"probability": probability, "moving_share": moving_share}.items():
             if not 0 <= share <= 1:
                 raise InputError(f"{name} must lie in [0, 1], not {share}.")
@@ -64,7 +66,9 @@ class GoalHindsight(Hindsight):
         self._terminated = terminated and RowFunction(terminated)
         self._success = success and RowFunction(success)
         self._seen = {"ended": False, "went_on": False}  # What has followed a real success.
-        self._keeps_difference, self._has_warned = keep_reward_difference, False
+        self._refuses_difference = keep_reward_difference == "auto"
+        self._keeps_difference = bool(keep_reward_difference) and not self._refuses_difference
+        self._has_warned = False
         self._has_tried_terminated, self._rows_on_trial = False, 1_000
         goal = getattr(getattr(env, "observation_space", None), "spaces", {}).get("achieved_goal")
         # Replay holds whole-numbered goals as floats, and the environment gets its own type back.
@@ -113,21 +117,34 @@ class GoalHindsight(Hindsight):
                 self._terminated = None
             self._has_tried_terminated = True
 
-    def _check_rewards(self, paid: np.ndarray, *steps: np.ndarray) -> None:
-        def differing(computed: np.ndarray) -> np.ndarray:
-            return np.flatnonzero(np.abs(paid - computed) > 1e-3 * (1 + np.abs(paid)))
+    def _check_rewards(
+        self, paid: np.ndarray, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
+    ) -> None:
+        def differs(computed: np.ndarray) -> np.ndarray:
+            return np.abs(paid - computed) > 1e-3 * (1 + np.abs(paid))
 
-        if not differing(self._reward(*steps)).size:
+        if not differs(self._reward(achieved, desired, infos)).any():
             return
-        if (odd := differing(computed := self._reward.checked(*steps))).size:
-            self._has_warned = True
-            warnings.warn(
-                f"A step paid {paid[odd[0]]:.4g}, and compute_reward gives {computed[odd[0]]:.4g} "
-                "for it. Relabelled steps would lose the difference. Set her.keep_reward_difference"
-                "=true to keep it, or name what compute_reward reads in her.info_keys. A wrapper "
-                "that rescales rewards needs a compute_reward of its own instead.",
-                stacklevel=1,
-            )
+        is_odd = differs(computed := self._reward.checked(achieved, desired, infos))
+        if is_odd.any() and achieved.dtype.kind == "f" and achieved.shape == desired.shape:
+            # Rounding to float32 can carry a goal across the threshold of success.
+            nudge = 4 * np.spacing(np.maximum(abs(achieved), abs(desired)))
+            for sign in (-1, 1):
+                moved = achieved + sign * nudge * np.sign(desired - achieved)
+                is_odd &= differs(self._reward(moved, desired, infos))
+        if not is_odd.any():
+            return
+        row = is_odd.argmax()
+        message = (
+            f"A step paid {paid[row]:.4g}, and compute_reward gives {computed[row]:.4g} for it. "
+            "Relabelled steps would lose the difference. Set her.keep_reward_difference=true to "
+            "keep it, or name what compute_reward reads in her.info_keys. A wrapper that rescales "
+            "rewards needs a compute_reward of its own instead."
+        )
+        if self._refuses_difference:
+            raise InputError(message)
+        self._has_warned = True
+        warnings.warn(message, stacklevel=1)
 
     def _check_effect(self, paid: np.ndarray, relabelled: np.ndarray) -> None:
         """One reward that differs shows that compute_reward goes by the goal that it is given."""
