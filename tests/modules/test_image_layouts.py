@@ -38,6 +38,9 @@ def images(shape):
         ((8, 12, 6, 6), "auto", 2),
         ((2, 4, 48, 64, 3), "auto", 2),
         ((8, 8, 12), "auto", 0),
+        ((10, 10, 10), "auto", 0),  # MinAtar's Seaquest.
+        ((4, 10, 10, 10), "auto", 1),
+        ((4, 4, 4, 3), "auto", 1),
         ((6, 7, 2), "auto", 0),
         ((12, 48, 64), "auto", 1),
         ((6, 7, 12), "last", 0),
@@ -69,7 +72,7 @@ def test_three_colour_frames_stacked_last_are_nine_channels():
     ("shape", "channels", "message"),
     [
         ((6, 7, 12), "auto", "images.channels.*first for 7 x 12, or last for 6 x 7"),
-        ((8, 8, 8), "auto", "does not show which axes"),
+        ((10, 10, 10, 4), "auto", "does not show which axes"),
         ((4, 4, 3, 3), "auto", "first for 3 x 3, or 1 for 4 x 3, or 2 for 4 x 4"),
         ((6, 7, 3, 3), "auto", "does not show which axes"),
         ((84, 4, 84), "auto", "does not show which axes"),

@@ -96,6 +96,8 @@ def _axes_after_width(shape: tuple[int, ...], channels: Channels) -> int:
         return largest
     if len(squares) == 1:
         return squares[0]
+    if squares == [0, 1] or (squares == [1, 2] and shape[-4] <= _USUAL_CHANNELS):
+        return 1  # As many channels, or frames, as rows. Gymnasium has colours last, frames first.
     names = {0: "first", 1: "last" if len(shape) == 3 else "1"}
     ways = (
         f"{names.get(x, x)} for {' x '.join(map(str, _sides(shape, x)))}"
