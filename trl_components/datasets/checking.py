@@ -25,9 +25,9 @@ class Origin:
     """What is known of the data beside its arrays. The names are those of `load_dataset`."""
 
     logged_actions: Space | None
-    time_limit: int | None
-    limit_is_terminal: Answer
-    rescale_actions: Answer
+    time_limit: int | None = None
+    limit_is_terminal: Answer = "auto"
+    rescale_actions: Answer = "auto"
 
     @property
     def is_plain(self) -> bool:
@@ -40,10 +40,13 @@ def as_transitions(
     entries: list[Entry],
     action_space: Space,
     vocabulary: Vocabulary | None,
-    origin: Origin,
+    origin: Origin | None = None,
 ) -> TensorDict:
-    """It empties `arrays`, so that no array is held in two forms."""
-    reader = Reader(arrays)
+    """It empties `arrays`, so that no array is held in two forms.
+
+    Without an `origin`, they are a collector's steps in `action_space`.
+    """
+    reader, origin = Reader(arrays), origin or Origin(action_space)
     has_next = any(name.split("/")[0] == "next_observations" for name in arrays)
     if not has_next:
         _check_next_is_not_misnamed(arrays)
