@@ -216,9 +216,9 @@ def test_logged_goals_are_relabelled_and_keep_their_costs(env, tmp_path, monkeyp
     assert torch.equal(batch["next", "reward"], -(place != goal).float() - 10 * (place == 3))
 
 
-def test_data_without_the_info_that_judges_goals_gets_a_warning(tmp_path):
+def test_data_without_the_info_that_judges_goals_is_named_and_refused(tmp_path):
     train("sac", tmp_path, "env.id=tests.odd_envs:Walk total_steps=60")
-    with pytest.warns(match="has no infos/bump"):
+    with pytest.warns(match="has no infos/bump"), pytest.raises(ValueError, match="A step paid"):
         relabelled("tests.odd_envs:Walk", **{"data.source": str(tmp_path)})
 
 

@@ -60,8 +60,10 @@ def test_a_reward_that_ignores_the_new_goal_gets_a_warning():
         relabelled("tests.odd_envs:ToldWalk")
 
 
-def test_a_cost_that_compute_reward_does_not_know_gets_a_warning():
-    with pytest.warns(match="paid -11, and compute_reward gives -1.*keep_reward_difference"):
+def test_a_cost_that_compute_reward_does_not_know_is_refused():
+    with pytest.raises(
+        ValueError, match="paid -11, and compute_reward gives -1.*keep_reward_difference"
+    ):
         relabelled("tests.odd_envs:FinedWalk")
 
 

@@ -34,8 +34,8 @@ class GoalHindsight(Hindsight):
         ends_on_success: for an environment without `compute_terminated`. "auto" goes by the
             successes stored so far.
         keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
-            such as the cost of a crash. With "auto" such a difference is an error, and with
-            False it gets a warning.
+            such as the cost of a crash. With "refuse", as in a run that does not keep it, such
+            a difference is an error. With False it gets a warning.
         moving_share: this share of the samples is replaced by steps that do not start at the goal
             where their episode ends. Up to 32 steps are tried for each, so fewer are replaced
             while such steps are rare. It needs the uniform sampler.
@@ -48,12 +48,12 @@ class GoalHindsight(Hindsight):
         strategy: Literal["future", "final", "episode"] = "future",
         probability: float = 0.8,
         ends_on_success: bool | Literal["auto"] = "auto",
-        keep_reward_difference: bool | Literal["auto"] = False,
+        keep_reward_difference: bool | Literal["refuse"] = False,
         moving_share: float = 0.0,
     ) -> None:
         check_choice("strategy", strategy, ("future", "final", "episode"))
         check_choice("ends_on_success", ends_on_success, (True, False, "auto"))
-        check_choice("keep_reward_difference", keep_reward_difference, (True, False, "auto"))
+        check_choice("keep_reward_difference", keep_reward_difference, (True, False, "refuse"))
         for name, share in {"probability": probability, "moving_share": moving_share}.items():
             if not 0 <= share <= 1:
                 raise InputError(f"{name} must lie in [0, 1], not {share}.")
@@ -66,7 +66,7 @@ class GoalHindsight(Hindsight):
         self._terminated = terminated and RowFunction(terminated)
         self._success = success and RowFunction(success)
         self._seen = {"ended": False, "went_on": False}  # What has followed a real success.
-        self._refuses_difference = keep_reward_difference == "auto"
+        self._refuses_difference = keep_reward_difference == "refuse"
         self._keeps_difference = bool(keep_reward_difference) and not self._refuses_difference
         self._has_warned = False
         self._has_tried_terminated, self._rows_on_trial = False, 1_000
@@ -86,7 +86,7 @@ class GoalHindsight(Hindsight):
             check_sparse(self._reward, achieved, infos)
             self._must_be_sparse = False
         if not (self._keeps_difference or self._has_warned):
-            self._check_rewards(_host(stored, REWARD, slots).reshape(-1), achieved, desired, infos)
+            self._check_rewards(stored, slots, achieved, desired, infos)
         if self._terminated or self._setting is False or self._seen["went_on"]:
             return
         ended = _host(stored, TERMINATED, slots).reshape(-1)
@@ -118,14 +118,24 @@ class GoalHindsight(Hindsight):
             self._has_tried_terminated = True
 
     def _check_rewards(
-        self, paid: np.ndarray, achieved: np.ndarray, desired: np.ndarray, infos: np.ndarray
+        self,
+        stored: Columns,
+        slots: np.ndarray,
+        achieved: np.ndarray,
+        desired: np.ndarray,
+        infos: np.ndarray,
     ) -> None:
+        paid = _host(stored, REWARD, slots).reshape(-1)
+
         def differs(computed: np.ndarray) -> np.ndarray:
             return np.abs(paid - computed) > 1e-3 * (1 + np.abs(paid))
 
         if not differs(self._reward(achieved, desired, infos)).any():
             return
         is_odd = differs(computed := self._reward.checked(achieved, desired, infos))
+        if (following := ("next", *_DESIRED)) in stored.tensors:
+            # A step during which the task drew another goal may have been judged by either.
+            is_odd &= (_host(stored, following, slots) == desired).reshape(len(slots), -1).all(1)
         if is_odd.any() and achieved.dtype.kind == "f" and achieved.shape == desired.shape:
             # Rounding to float32 can carry a goal across the threshold of success.
             nudge = 4 * np.spacing(np.maximum(abs(achieved), abs(desired)))
