@@ -75,6 +75,11 @@ class Counter:
         return self.steps, self.updates
 
     @property
+    def has_moved(self) -> bool:
+        """Whether there has been a step or an update since the last whole round ended."""
+        return self.moment != (self.position.reported_steps, self.position.reported_updates)
+
+    @property
     def now(self) -> int:
         """What periods count."""
         return self.steps or self.updates

@@ -9,6 +9,7 @@ from trl_components.errors import InputError, RunError
 from trl_components.runs import rows
 from trl_components.runs.clock import Clock
 from trl_components.runs.counter import Counter
+from trl_components.runs.hook_changes import HookChanges
 from trl_components.runs.parts import Parts
 from trl_components.runs.scoring import Scoring
 from trl_components.signals import WATCH, Abandoned
@@ -23,7 +24,10 @@ class Hooks:
     single instance, they wait for its episode to end.
     """
 
-    def __init__(self, counter: Counter, clock: Clock, eval_every: int) -> None:
+    def __init__(
+        self, counter: Counter, clock: Clock, changes: HookChanges, eval_every: int
+    ) -> None:
+        self._changes = changes
         self._counter, self._clock, self._eval_every = counter, clock, eval_every
         self._added: list[tuple[int, Call]] = []
         self.has_failed = False
@@ -46,6 +50,8 @@ class Hooks:
     def call_due(self) -> bool:
         """Call those that this round still owes. Returns False if a signal cut one short."""
         position, hooks = self._counter.position, [*self._playing, *self._added]
+        if position.hooks_called is None and self._counter.has_moved:
+            self._changes.clear()
         # Hooks that are not due count too, since a resumed run may have other periods.
         for number in range(position.hooks_called or 0, len(hooks)):
             (period, hook), plays = hooks[number], number < len(self._playing)
@@ -62,14 +68,15 @@ class Hooks:
     def _turn(self) -> None:
         """The single instance is between two episodes, so the hooks that play it can have it."""
         waiting = self._counter.position.waiting
-        while waiting and self._call(self._playing[waiting[0]][1], plays=True):
-            del waiting[0]
+        with self._changes.undone() if waiting else contextlib.nullcontext():
+            while waiting and self._call(self._playing[waiting[0]][1], plays=True):
+                del waiting[0]
 
     def _call(self, hook: Call, plays: bool) -> bool:
         self._learner.check_finite()
         failure = None
         try:
-            with self._clock.paused(), WATCH.abandonable() if plays else contextlib.nullcontext():
+            with self._clock.paused(), WATCH.abandonable() if plays else self._changes.watching():
                 measured = rows.from_hook(hook())
         except Abandoned:
             return False
@@ -78,7 +85,7 @@ class Hooks:
         (self.has_failed,) = distributed.anywhere(failure is not None)
         if self.has_failed:
             raise failure or RunError("A hook failed in another process.")
-        if not plays:
+        if not self._changes.is_complete:
             self._scoring.forget()
         self._counter.position.measured.update(measured)
         self._counter.position.latest.update(measured)

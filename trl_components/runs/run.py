@@ -18,6 +18,7 @@ from trl_components.runs.clock import Clock
 from trl_components.runs.counter import Counter, Moment
 from trl_components.runs.files import check_storable
 from trl_components.runs.folder import RunFolder
+from trl_components.runs.hook_changes import HookChanges
 from trl_components.runs.hooks import Hooks
 from trl_components.runs.metrics import Row
 from trl_components.runs.parts import Parts, Score
@@ -78,8 +79,9 @@ class Run:
         counter, clock = self._counter, self._clock = Counter(schedule), Clock()
         length = stages * (schedule.total_steps + schedule.offline_updates)
         self._recorder = Recorder(self._folder, length, logger=logger, project=project)
-        self._store = Store(self._folder, counter, clock, self._recorder, keep_checkpoints)
-        self._hooks = Hooks(counter, clock, eval_every)
+        changes = self._changes = HookChanges(counter)
+        self._store = Store(self._folder, counter, clock, self._recorder, changes, keep_checkpoints)
+        self._hooks = Hooks(counter, clock, changes, eval_every)
         self._stored: dict[str, Any] | None = None
         self._is_tracking = False
         self._conditions: list[tuple[Callable[[Run], bool], str]] = []
@@ -177,10 +179,14 @@ class Run:
 
     @property
     def active(self) -> bool:
-        """Whether the loop should play another round."""
+        """Whether the loop should play another round. If not, the networks are as trained."""
         if self._counter.position.hooks_called is not None:  # It resumes among a round's hooks.
             self.report()
-        return self._counter.has_budget and self._stopped_by is None
+        if self._counter.has_budget and self._stopped_by is None:
+            self._changes.redo()
+            return True
+        self._changes.undo()
+        return False
 
     @property
     def latest(self) -> Mapping[str, float]:
@@ -208,6 +214,9 @@ class Run:
 
         Hooks run in the order they were added, after evaluation and before the checkpoint. Metrics
         that one returns get a row at once. Give `track` any state that a hook keeps.
+
+        What a hook does to the weights is for the training that follows. It is in no result or
+        saved policy until another round has been played.
         """
         self._hooks.add(steps, lambda: hook(self))
 
@@ -241,7 +250,7 @@ class Run:
             others: anything else that has `state_dict` and `load_state_dict`, such as replay.
         """
         counter = self._counter
-        if stage > self.stage:
+        if is_next := stage > self.stage:
             self._parts.shutdown()
             counter.start_stage(stage, self._clock.wall_s)
         self._sound_at = None
@@ -252,6 +261,10 @@ class Run:
         if stored is not None:
             parts.load_state_dict(stored["parts"])
             counter.check_budget()
+        self._changes.follow(policy, learner.loss)
+        self._changes.redo()
+        if is_next:
+            self._changes.clear()
         self._prepare(is_new=is_first and stored is None)
         if stored is None:
             check_storable("the settings", self._config)
@@ -336,6 +349,7 @@ class Run:
 
     def finish(self, **results: Any) -> dict[str, Any]:
         """Save, evaluate once more and write the summary, with any further `results`."""
+        self._changes.undo()
         # The checkpoint comes first, so that an extended run knows nothing of this ending.
         if self._store.is_behind:
             self._store.write_checkpoint(self._parts, self._config)

@@ -10,6 +10,7 @@ from trl_components.runs.checkpoints import Checkpoints
 from trl_components.runs.clock import Clock
 from trl_components.runs.counter import Counter, Moment, Position
 from trl_components.runs.folder import RunFolder
+from trl_components.runs.hook_changes import HookChanges
 from trl_components.runs.parts import Parts
 from trl_components.runs.recorder import Recorder
 
@@ -17,11 +18,21 @@ State = dict[str, Any]
 
 
 class Store:
-    """Every process writes its checkpoint. Only the first, whose recorder is open, writes more."""
+    """Every process writes its checkpoint. Only the first, whose recorder is open, writes more.
+
+    Every file holds the networks as they were trained. A checkpoint also holds what hooks then did.
+    """
 
     def __init__(
-        self, folder: RunFolder, counter: Counter, clock: Clock, recorder: Recorder, keep: int
+        self,
+        folder: RunFolder,
+        counter: Counter,
+        clock: Clock,
+        recorder: Recorder,
+        changes: HookChanges,
+        keep: int,
     ) -> None:
+        self._changes = changes
         self._folder, self._counter, self._clock, self._recorder = folder, counter, clock, recorder
         self.checkpoints = Checkpoints(folder.checkpoints, keep)
         self._saved_at: Moment | None = None
@@ -35,6 +46,8 @@ class Store:
         if stored is not None:
             self._counter.position = Position(**stored["position"])
             self._clock.load_state_dict(stored["clock"])
+            if "hook_changes" in stored:
+                self._changes.load_state_dict(stored["hook_changes"])
         elif self._folder.policy.exists():
             raise InputError(
                 f"{self._folder.path} has no checkpoint, and starting again would overwrite its "
@@ -65,7 +78,12 @@ class Store:
 
     def write_checkpoint(self, parts: Parts, config: State) -> None:
         self.check_folder()
-        state = {
+        with self._changes.undone():
+            self.checkpoints.save(self._counter.moment, self._state(parts, config))
+        self.mark(is_saved=True)
+
+    def _state(self, parts: Parts, config: State) -> State:
+        return {
             "config": config,
             "processes": self._counter.processes,
             "position": dataclasses.asdict(self._counter.position),
@@ -73,15 +91,15 @@ class Store:
             "recorder": self._recorder.state_dict(),
             "process": resuming.process_state(),
             "parts": parts.state_dict(),
+            "hook_changes": self._changes.state_dict(),
         }
-        self.checkpoints.save(self._counter.moment, state)
-        self.mark(is_saved=True)
 
     def write_results(self, parts: Parts, reward_factor: float | None = None) -> None:
         """The policy and the curve."""
         self.check_folder()
         if self._recorder.is_open:
-            parts.save_policy(self._folder.policy, reward_factor)
+            with self._changes.undone():
+                parts.save_policy(self._folder.policy, reward_factor)
             self._recorder.draw()
 
     def write_snapshot(self, parts: Parts) -> None:
@@ -90,4 +108,5 @@ class Store:
             self.check_folder()
             self._folder.snapshots.mkdir(exist_ok=True)
             step = counter.steps if counter.schedule.total_steps else counter.updates
-            parts.save_policy(self._folder.snapshot(step))
+            with self._changes.undone():
+                parts.save_policy(self._folder.snapshot(step))
