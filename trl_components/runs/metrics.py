@@ -20,13 +20,14 @@ class MetricsTable:
         self._columns = list(dict.fromkeys(["env_steps", *(n for row in self.rows for n in row)]))
         write_text(path, self.text())
 
-    def add(self, row: Row) -> None:
-        """Append `row`, or merge it into the last one if that is of the same step.
+    def row_at(self, steps: float, updates: float) -> Row:
+        """The last row, if it is of this step. Before the first step, updates tell rows apart."""
+        clock, now = ("env_steps", steps) if steps else ("updates", updates)
+        return dict(self.rows[-1]) if self.rows and self.rows[-1][clock] == now else {}
 
-        Before the first environment step, rows are told apart by their updates.
-        """
-        clock = "env_steps" if row["env_steps"] else "updates"
-        same_step = bool(self.rows) and self.rows[-1][clock] == row[clock]
+    def add(self, row: Row) -> None:
+        """Append `row`, or merge it into the last one if that is of the same step."""
+        same_step = bool(self.row_at(row["env_steps"], row["updates"]))
         new_columns = [name for name in row if name not in self._columns]
         self._columns += new_columns
         self.rows.append({**self.rows.pop(), **row} if same_step else row)

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from trl_components.runs.counter import Counter
 from trl_components.runs.folder import RunFolder, flatten
-from trl_components.runs.loggers import ExternalLogger, check_logger
+from trl_components.runs.loggers import ExternalLogger, Opening, check_logger
 from trl_components.runs.metrics import MetricsTable, Row
 from trl_components.runs.plots import draw_curve
 
@@ -30,9 +31,9 @@ class Recorder:
         self._logger: ExternalLogger | None = None
         self.is_open, self._drawn = False, time.monotonic()
 
-    def open(self, config: dict[str, Any], state: dict[str, Any] | None, progress: int) -> None:
+    def open(self, config: dict[str, Any], state: dict[str, Any] | None, counter: Counter) -> None:
         """`state` is an earlier `state_dict()`. Rows written after it was taken are dropped."""
-        named = flatten(config)
+        named, progress = flatten(config), counter.progress
         self._title = " on ".join(str(named[x]) for x in ("recipe", "env.id") if x in named)
         self._run_ids: dict[str, str] = {} if state is None else state["logger_ids"]
         if state is None and (kept := self._folder.set_metrics_aside()):
@@ -41,9 +42,11 @@ class Recorder:
         text = "" if state is None else state["metrics"].numpy().tobytes().decode()
         self._table = MetricsTable(self._folder.metrics, text)
         if (service := self._service) is not None:
-            known = self._run_ids.get(service)
+            known, row = self._run_ids.get(service), self._table.row_at(*counter.moment)
+            row.pop("env_steps", None)
+            opening = Opening(self._project, self._folder.path, config, known, progress, row)
             with self._logger_may_fail():
-                logger = ExternalLogger(service, self._project, self._folder.path, config, known)
+                logger = ExternalLogger(service, opening)
                 self._logger, self._run_ids[service] = logger, logger.run_id
         # In a log file, a bar that is redrawn ten times a second would drown everything else.
         interval = 0.2 if sys.stderr.isatty() else 30.0

@@ -272,7 +272,7 @@ class Run:
         if is_first and distributed.rank() == 0:
             self._write_description()
             self._folder.summary.unlink(missing_ok=True)
-            self._recorder.open(self._config, stored and stored["recorder"], counter.progress)
+            self._recorder.open(self._config, stored and stored["recorder"], counter)
         if stored is not None:
             resuming.restore_process_state(stored["process"])
         self._store.mark(is_saved=stored is not None)
