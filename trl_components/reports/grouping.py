@@ -95,4 +95,6 @@ def _differing(runs: list[StoredRun], within_env: bool) -> list[str]:
 
     names = [x for x in dict.fromkeys(x for run in runs for x in run.settings) if differs(x)]
     # A scenario's name says in one word what its tasks would.
-    return [name for name in names if name != "tasks" or "scenario" not in names]
+    pairs = {(repr(x.settings.get("scenario")), repr(x.settings.get("tasks"))) for x in runs}
+    says_all = "scenario" in names and len(dict(pairs)) == len(pairs)
+    return [name for name in names if name != "tasks" or not says_all]

@@ -19,9 +19,14 @@ from trl_components.runs.metrics import Row, parse_metrics
 from trl_components.settings.sources import is_packaged, packaged, preset, presets
 
 # These say where and how a run was made, not what was learnt.
-_INCIDENTAL = ("seed", "compile", "cuda_graphs", "threads", "rank_timeout", "replay.memmap")
-_INCIDENTAL_ENDS = ("device", "subprocesses", "float_ids")
-_INCIDENTAL_STARTS = ("log.", "checkpoint.", "eval.every")
+_INCIDENTAL = {
+    *("seed", "compile", "cuda_graphs", "threads", "rank_timeout", "device", "act_device"),
+    *("replay.device", "replay.memmap", "env.subprocesses", "eval.env.subprocesses", "eval.every"),
+    *("log.every", "log.logger", "log.project"),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.policy_every"),
+}
+# A user's setting that is named as one of the report's own columns is shown as "setting NAME".
+_OWN_COLUMNS = ("label", "seeds", "status", "processes", "script_hash")
 _NEEDED = ("seed", "recipe", "env.id")
 _USUAL_COLUMNS = ("env_steps", "updates", "eval_return", "eval_success")
 
@@ -69,16 +74,12 @@ class StoredRun:
 
     @functools.cached_property
     def settings(self) -> dict[str, Any]:
-        chosen = {
-            name: value
-            for name, value in self.config.items()
-            if name not in _INCIDENTAL
-            and not name.endswith(_INCIDENTAL_ENDS)
-            and not name.startswith(_INCIDENTAL_STARTS)
-        }
-        if self.summary is not None:
-            chosen["processes"] = self.summary.get("processes", 1)
-        return chosen
+        return {name: value for name, value in self.config.items() if name not in _INCIDENTAL}
+
+    @property
+    def has_matrix(self) -> bool:
+        """Whether it is a finished sequence of tasks. Any recipe may have a result `returns`."""
+        return (self.summary or {}).keys() >= {"tasks", "returns", "random_returns"}
 
     def last(self, name: str, progress: float = math.inf) -> float | None:
         """The last value of a column, up to `progress`."""
@@ -116,11 +117,13 @@ def read_runs(
             f"No run has logged {metric!r}.{suggest(metric, known)} They have: {', '.join(known)}."
         )
     settings = {name for run in runs for name in run.config} - {*_NEEDED}
+    ignored: dict[str, None] = {}
     for name in ignore:
-        if name not in settings:
+        meant = [x for x in settings if f"{x}.".startswith((f"{name}.", f"setting {name}."))]
+        if not meant:
             hint = suggest(name, settings)
             warnings.warn(f"{name!r} is no setting that can be ignored.{hint}", stacklevel=1)
-    ignored = dict.fromkeys(settings.intersection(ignore))
+        ignored |= dict.fromkeys(meant)
     if "preset" in ignored:  # Then what it sets has to name the groups.
         runs = [replace(run, given={}) for run in runs]
     return [replace(run, config=run.config | ignored) for run in runs]
@@ -145,6 +148,11 @@ def _read(
     folder: RunFolder, label: str | None, metric: str | None, known: dict[str, None]
 ) -> StoredRun:
     config, summary = flatten(folder.read_config()), folder.read_summary()
+    config = {f"setting {name}" if name in _OWN_COLUMNS else name: x for name, x in config.items()}
+    # To pass None for an argument is not to leave it out.
+    config |= {name: "null" for name, x in config.items() if x is None and ".kwargs." in name}
+    if folder.version() == 1:  # It had no such setting, and reading it adds one.
+        config.pop("text.float_ids", None)
     if "recipe" not in config and not config.keys() & {"env.id", "total_steps"}:
         # A `Run` without settings.
         config = {"recipe": "own", "env.id": "", "seed": str(folder.path), **config}
@@ -161,6 +169,8 @@ def _read(
         warnings.warn(f"{folder.path} is unfinished, and is reported apart.", stacklevel=1)
     elif not isinstance(summary.get("eval_return", ""), int | float | None):
         raise InputError(f"{folder.summary} has no number for eval_return.")
+    else:
+        config["processes"] = summary.get("processes", 1)
     text = ""
     with contextlib.suppress(FileNotFoundError):
         text = folder.metrics.read_text(encoding="utf-8-sig", errors="replace")

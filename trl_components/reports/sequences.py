@@ -42,7 +42,7 @@ def add_transfer(runs: list[StoredRun]) -> None:
     def experiment(of: StoredRun) -> dict[str, Any]:
         return {name: x for name, x in of.settings.items() if name not in _OF_THE_METHOD}
 
-    finished = [(run, run.summary) for run in runs if run.summary and "returns" in run.summary]
+    finished = [(run, run.summary) for run in runs if run.summary and run.has_matrix]
     from_scratch = [run for run, _ in finished if run.config.get("method") == "scratch"]
     for run, summary in finished:
         references = [other for other in from_scratch if experiment(other) == experiment(run)]
@@ -65,7 +65,7 @@ def add_transfer(runs: list[StoredRun]) -> None:
 
 def matrices(groups: list[Group]) -> list[Matrix]:
     found = []
-    for group in (group for group in groups if group.runs[0].result("returns")):
+    for group in (group for group in groups if group.runs[0].has_matrix):
         by_seed = np.stack([run.result("returns") for run in group.runs], -1)
         returns = interquartile_mean(by_seed[..., None, :])
         found.append(Matrix(group.name, group.env, group.runs[0].result("tasks"), returns))

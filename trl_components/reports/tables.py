@@ -33,7 +33,7 @@ def group_rows(groups: list[Group], metric: str | None) -> list[Row]:
         for name in dict.fromkeys((*_SCORES, metric or "eval_return")):
             results = _results(group, name)
             if (lacking := _first_without(group, results)) is None:
-                column = f"logged {name}" if name in taken else name
+                column = f"logged {name}" if taken & {name, f"{name}_low", f"{name}_high"} else name
                 row |= _with_interval(column, interquartile_mean, np.array([results], float))
             elif any(x is not None for x in results):
                 _warn(f"{lacking} has no finite {name}, so its group has no such score.")

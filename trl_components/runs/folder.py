@@ -115,6 +115,10 @@ class RunFolder:
             del config["format_version"]
         return config
 
+    def version(self) -> int:
+        """The format in which the config was written."""
+        return plain(read_yaml(self.config))["format_version"]
+
     def read_settings(self) -> dict[str, Any]:
         """The config of a recipe's run. Defaults must not stand in for a part that was cut off."""
         config = self.read_config()
