@@ -18,6 +18,7 @@ _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#
 _MARKERS = "os^Dv"
 _POINTS = 8
 _QUANTITIES = {"eval_return": "return", "eval_success": "success rate"}
+_QUANTITIES |= {f"normalized {name}": f"normalized {x}" for name, x in _QUANTITIES.items()}
 
 
 def _grid(
@@ -49,9 +50,9 @@ def draw_curves(curves: list[Curve]) -> "Figure":
         )
         if curve.low is not None and curve.high is not None:
             axes.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
-        quantity = " ".join(_QUANTITIES.get(word, word) for word in curve.metric.split())
+        quantity = _QUANTITIES.get(curve.metric, curve.metric)
         title = "all tasks, interquartile mean" if curve.panel == ALL_TASKS else curve.panel
-        plots.label_axes(axes, title, plots.literal(quantity), curve.axis)
+        plots.label_axes(axes, title, quantity, curve.axis)
         axes.tick_params(labelsize=_POINTS - 1)
         for text in (axes.title, axes.xaxis.label, axes.yaxis.label):
             text.set_fontsize(_POINTS)

@@ -11,6 +11,7 @@ from trl_components.reports.figures import draw_curves, draw_matrices
 from trl_components.reports.tables import Row
 from trl_components.runs import plots
 from trl_components.runs.formats import write_text
+from trl_components.runs.metrics import as_cell
 
 _NOTES = {
     "report": "Each score is the interquartile mean over seeds, with its 95% bootstrap interval. "
@@ -32,13 +33,12 @@ def write_report(report: Report, out: str | Path) -> str:
             write_text(out / f"{name}.csv", _csv(rows))
             shown.append(_markdown(rows, report.implied if name == "report" else ()))
             page += [shown[-1], _NOTES[name]]
-    figure = draw_curves(report.curves)
-    for name in ("curves.png", "curves.pdf"):
-        plots.save_figure(figure, out / name)
-    page.append("![Learning curves](curves.png)")
-    (out / "matrices.png").unlink(missing_ok=True)
-    if report.matrices:
-        plots.save_figure(draw_matrices(report.matrices), out / "matrices.png")
+    png, pdf, matrices = (out / name for name in ("curves.png", "curves.pdf", "matrices.png"))
+    for path in (png, pdf, matrices):
+        path.unlink(missing_ok=True)
+    if plots.save_figure(lambda: draw_curves(report.curves), png, pdf):
+        page.append("![Learning curves](curves.png)")
+    if report.matrices and plots.save_figure(lambda: draw_matrices(report.matrices), matrices):
         page.append("![Returns on each task after each stage](matrices.png)")
     write_text(out / "report.md", "\n\n".join(page) + "\n")
     return "\n\n".join(shown)
@@ -55,9 +55,10 @@ def _columns(rows: list[Row]) -> list[str]:
 
 def _markdown(rows: list[Row], hidden: Collection[str]) -> str:
     names = _columns(rows)
-    bounds = {f"{name}_{side}" for name in names for side in ("low", "high")}
-    names = [name for name in names if name not in bounds and name not in hidden]
+    names = [name for name in names if name not in hidden]
     first_score = names.index("seeds" if "seeds" in names else "beats") + 1
+    bounds = {f"{name}_{side}" for name in names[first_score:] for side in ("low", "high")}
+    names[first_score:] = [name for name in names[first_score:] if name not in bounds]
     lines = [[_as_text(name) for name in names]]
     for row in rows:
         settings = [_as_text(row.get(name, "")) for name in names[:first_score]]
@@ -85,12 +86,7 @@ def _score(row: Row, name: str) -> str:
 
 def _csv(rows: list[Row]) -> str:
     buffer = io.StringIO()
-    writer = csv.DictWriter(buffer, _columns(rows))
-    writer.writeheader()
-    writer.writerows({name: _not_a_formula(x) for name, x in row.items()} for row in rows)
+    names = _columns(rows)
+    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    csv.writer(buffer).writerows(map(as_cell, line) for line in lines)
     return buffer.getvalue()
-
-
-def _not_a_formula(value: object) -> object:
-    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value

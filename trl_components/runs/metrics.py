@@ -2,12 +2,19 @@
 
 import csv
 import io
+import re
 from pathlib import Path
 
 from trl_components.errors import InputError
 from trl_components.runs.formats import write_text
 
 Row = dict[str, float]
+_FORMULA = re.compile(r"'*(\s*[=+\-@]|[\t\r])")
+
+
+def as_cell(value: object) -> object:
+    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
+    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
 class MetricsTable:
@@ -40,7 +47,7 @@ class MetricsTable:
     def text(self) -> str:
         buffer = io.StringIO()
         writer = csv.DictWriter(buffer, self._columns)
-        writer.writeheader()
+        writer.writerow({name: as_cell(name) for name in self._columns})
         writer.writerows(self.rows)
         return buffer.getvalue()
 
@@ -50,10 +57,17 @@ def parse_metrics(text: str, path: Path) -> list[Row]:
     try:
         if text and "env_steps" not in (reader.fieldnames or ()):
             raise ValueError("the comma-separated header has no env_steps")
-        rows = [{name: _number(cell) for name, cell in row.items() if cell} for row in reader]
+        rows = [{_name(x): _number(cell) for x, cell in row.items() if cell} for row in reader]
     except (TypeError, ValueError, AttributeError) as error:
         raise InputError(f"Cannot read line {reader.line_num} of {path}: {error}.") from error
     return [row for row in rows if row]
+
+
+def _name(cell: str | None) -> str:
+    """The inverse of `as_cell`."""
+    if cell is None:
+        raise ValueError("it has more cells than the header")
+    return cell.removeprefix("'") if _FORMULA.match(cell) else cell
 
 
 def _number(cell: str) -> float:

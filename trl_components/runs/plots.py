@@ -1,6 +1,7 @@
 """Pictures of runs. Figures are made without pyplot, so that no display or backend is touched."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +17,9 @@ _CLOCKS = {
     "env_steps": "environment steps",
     "cpu_minutes": "CPU minutes",
 }
+# These override a matplotlibrc. TeX may be missing, and would read % & # in users' text as markup.
+# `literal` relies on parse_math. Publishers refuse the Type 3 fonts that are the default.
+_FIXED = {"text.usetex": False, "text.parse_math": True, "pdf.fonttype": 42}
 
 
 def new_figure(width: float, height: float) -> "Figure":
@@ -24,12 +28,20 @@ def new_figure(width: float, height: float) -> "Figure":
     return Figure(figsize=(width, height), dpi=130, layout="constrained")
 
 
-def save_figure(figure: "Figure", path: Path) -> None:
-    import matplotlib
+def save_figure(draw: Callable[[], "Figure"], *paths: Path) -> bool:
+    """Returns whether it worked. A figure is not worth a run or a table, so a failure warns."""
+    try:
+        import matplotlib
 
-    # Publishers refuse the Type 3 fonts that are the default.
-    with atomic(path) as partial, matplotlib.rc_context({"pdf.fonttype": 42}):
-        figure.savefig(partial, format=path.suffix[1:], dpi=figure.dpi)
+        with matplotlib.rc_context(_FIXED):  # type: ignore[arg-type]
+            figure = draw()
+            for path in paths:
+                with atomic(path) as partial:
+                    figure.savefig(partial, format=path.suffix[1:], dpi=figure.dpi)
+    except Exception as error:
+        warnings.warn(f"Cannot draw {paths[0]}: {error!r}. No number is affected.", stacklevel=1)
+        return False
+    return True
 
 
 def literal(text: str) -> str:
@@ -38,7 +50,7 @@ def literal(text: str) -> str:
 
 
 def label_axes(axes: "Axes", title: str, quantity: str, clock: str = "env_steps") -> None:
-    axes.set(title=literal(title), xlabel=_CLOCKS.get(clock, clock), ylabel=quantity)
+    axes.set(title=literal(title), xlabel=_CLOCKS.get(clock, clock), ylabel=literal(quantity))
     axes.xaxis.set_major_formatter(lambda x, _: f"{x / 1000:,g}k" if abs(x) >= 1000 else f"{x:g}")
     axes.locator_params(axis="x", nbins=5)
     axes.grid(alpha=0.25)
@@ -56,7 +68,7 @@ def series(rows: Sequence[Row], name: str) -> tuple[list[float], list[float]]:
     return [row[clock] for row in measured], [row[name] for row in measured]
 
 
-def draw_curve(rows: Sequence[Row], title: str, path: Path) -> None:
+def draw_curve(rows: Sequence[Row], title: str) -> "Figure":
     """One run's returns, and its success rates if the environment reports them."""
     quantities = ["return", *(["success"] if any("eval_success" in row for row in rows) else [])]
     figure = new_figure(5.6 * len(quantities), 3.6)
@@ -66,4 +78,4 @@ def draw_curve(rows: Sequence[Row], title: str, path: Path) -> None:
         axes.plot(*series(rows, f"eval_{quantity}"), "o-", markersize=3, label="evaluation")
         label_axes(axes, title, quantity, clock_of(rows))
         axes.legend(frameon=False)
-    save_figure(figure, path)
+    return figure

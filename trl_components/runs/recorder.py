@@ -15,7 +15,7 @@ from trl_components.runs.counter import Counter
 from trl_components.runs.folder import RunFolder, flatten
 from trl_components.runs.loggers import ExternalLogger, Opening, check_logger
 from trl_components.runs.metrics import MetricsTable, Row
-from trl_components.runs.plots import draw_curve
+from trl_components.runs.plots import draw_curve, save_figure
 
 # Drawing takes a quarter of a second, so a new row waits for this long after the last picture.
 _EVALUATED_S, _LOGGED_S = 3.0, 30.0
@@ -79,7 +79,7 @@ class Recorder:
 
     def draw(self) -> None:
         self._drawn = time.monotonic()
-        draw_curve(self._table.rows, self._title, self._folder.curve)
+        save_figure(lambda: draw_curve(self._table.rows, self._title), self._folder.curve)
         gc.collect()  # A figure is a megabyte in reference cycles, and full collections are rare.
 
     def state_dict(self) -> dict[str, Any] | None:
