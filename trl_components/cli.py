@@ -281,12 +281,13 @@ def _dataset(options: argparse.Namespace) -> None:
 
 def _report(options: argparse.Namespace) -> None:
     from trl_components.reports import compare, write_report
-    from trl_components.yaml_files import plain, read_yaml
+    from trl_components.settings.spelling import as_declared
+    from trl_components.yaml_files import read_yaml
 
     labels = dict(map(_label, options.label))
     if len(labels) < len(options.label):
         raise InputError("Each label can have one path. Put its runs, or links, in one folder.")
-    references = options.references and plain(read_yaml(options.references))
+    references = options.references and as_declared(read_yaml(options.references), Any, "")
     chosen = {"metric": options.metric, "x": options.x, "ignore": options.ignore}
     report = compare(options.run_dir, labels=labels, references=references, **chosen)
     print(write_report(report, options.out))

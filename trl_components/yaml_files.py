@@ -8,12 +8,13 @@ from typing import Any
 
 import yaml
 
+from trl_components import numerals
 from trl_components.errors import InputError
 
 MAX_BYTES, MAX_VALUES, MAX_DEPTH = 1_000_000, 20_000, 24
 NOT_A_LITERAL = (ValueError, SyntaxError, TypeError, MemoryError, RecursionError)
 """What `ast.literal_eval` raises."""
-_TUPLE, _NONE, _TAG = "!tuple", "!none", "tag:yaml.org,2002:"
+_TUPLE, _NONE, _GROUPED, _TAG = "!tuple", "!none", "!grouped", "tag:yaml.org,2002:"
 
 
 class Typed:
@@ -40,29 +41,62 @@ class _TooManyValues(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    _nodes = 0
+    _nodes, what = 0, ""
 
     def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         """It stops at the limit, since reading a megabyte of values would take half a minute."""
         self._nodes += 1
         if self._nodes > MAX_VALUES:
             raise _TooManyValues
+        if self.check_event(yaml.AliasEvent):  # Its node has been checked.
+            return super().compose_node(parent, index)
         node = super().compose_node(parent, index)
         in_brackets = isinstance(parent, yaml.CollectionNode) and parent.flow_style
         is_bare = in_brackets and isinstance(node, yaml.ScalarNode) and not node.style
         if is_bare and re.fullmatch(r"\([^)]*", node.value):
             problem = "a comma inside [] or {} splits this tuple. Write it as a list"
             raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        if node.tag == _TUPLE or (isinstance(node, yaml.CollectionNode) and node.flow_style):
+            text = node.value if node.tag == _TUPLE else _spelled(node)
+            numerals.check_commas(text, f"{self.what}, at line {node.start_mark.line + 1},")
         return node
+
+    def construct_list(self, node: yaml.SequenceNode) -> object:
+        items = self.construct_sequence(node, deep=True)
+        return with_text(items, _spelled(node)) if node.flow_style else items
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
-            if key.tag == self.DEFAULT_SCALAR_TAG and key.value in seen:
+            if key.tag != f"{_TAG}merge" and str(key.value) in seen:
                 problem = f"found duplicate key {key.value}"
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             seen.add(str(key.value))
         return {_name(key): x for key, x in super().construct_mapping(node, deep).items()}
+
+
+def with_text(items: list[object], text: str) -> object:
+    """A list keeps its text where only its setting's type can say what a comma in it means."""
+    is_doubtful = all(type(x) is int for x in items) and numerals.NARROW.search(text)
+    return Typed(items, text) if is_doubtful else items
+
+
+def _spelled(node: yaml.Node) -> str:
+    """What stands between a pair of brackets, with a letter for anything but plain scalars."""
+
+    def word(part: yaml.Node) -> str:
+        return part.value if isinstance(part, yaml.ScalarNode) and not part.style else "x"
+
+    pieces, end = [], None
+    for entry in node.value:
+        parts = [x for x in (entry if isinstance(entry, tuple) else [entry]) if word(x)]
+        if parts and end is not None:
+            start = parts[0].start_mark
+            is_tight = start.index == end.index + 1
+            pieces.append(",\n" if start.line != end.line else "," if is_tight else ", ")
+        pieces.append(": ".join(map(word, parts)))
+        end = parts[-1].end_mark if parts else end
+    return "".join(pieces)
 
 
 def _name(key: object) -> object:
@@ -74,8 +108,8 @@ def _name(key: object) -> object:
 
 def _scalar(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> object:
     text, value = node.value, node.value
-    if node.tag == _NONE:
-        return Typed(None, text)
+    if node.tag in (_NONE, _GROUPED):
+        return Typed(None if node.tag == _NONE else text, text)
     with contextlib.suppress(*NOT_A_LITERAL, KeyError):
         if node.tag == _TUPLE:
             value = found if isinstance(found := ast.literal_eval(text), tuple) else text
@@ -83,11 +117,8 @@ def _scalar(loader: yaml.SafeLoader, node: yaml.ScalarNode) -> object:
             value = int(text, 10)  # Not octal.
         elif node.tag != f"{_TAG}timestamp" and ":" not in text:  # Nor a date, nor base 60.
             value = yaml.SafeLoader.yaml_constructors[node.tag](loader, node)
-    return (
-        value
-        if value is text or (str(value) == text and node.tag != _TUPLE)
-        else Typed(value, text)
-    )
+    says_all = str(value) == text and node.tag != _TUPLE and not numerals.DOTTED.fullmatch(text)
+    return value if value is text or says_all else Typed(value, text)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -100,13 +131,20 @@ def _dump_tuple(dumper: yaml.SafeDumper, value: tuple) -> yaml.Node:
 
 
 _Dumper.add_representer(tuple, _dump_tuple)
-for _tag in (_TUPLE, _NONE, *(_TAG + kind for kind in ("int", "float", "bool", "timestamp"))):
+_Loader.add_constructor(f"{_TAG}seq", _Loader.construct_list)
+for _tag in (
+    _TUPLE,
+    _NONE,
+    _GROUPED,
+    *(_TAG + kind for kind in ("int", "float", "bool", "timestamp")),
+):
     _Loader.add_constructor(_tag, _scalar)
 for _side in (_Loader, _Dumper):  # So the dumper quotes text that the loader would not keep.
-    _number = r"^[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"
+    _number = r"^[-+]?((\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+|\.\d+)$"
     _side.add_implicit_resolver(f"{_TAG}float", re.compile(_number), list("-+0123456789."))
     _side.add_implicit_resolver(f"{_TAG}int", re.compile(r"^[-+]?0\d+$"), list("-+0"))
     _side.add_implicit_resolver(_TUPLE, re.compile(r"^\(.*\)$"), ["("])
+    _side.add_implicit_resolver(_GROUPED, numerals.GROUPED, list("-+0123456789"))
     _side.add_implicit_resolver(_NONE, re.compile("^None$"), ["N"])
 
 
@@ -117,6 +155,7 @@ def dump_yaml(value: object) -> str:
 def parse_yaml(content: bytes | str, what: str) -> object:
     try:
         loader = _Loader(content)
+        loader.what = what
         node = loader.get_single_node()
         _check_size(node, what)
         return node and loader.construct_document(node)

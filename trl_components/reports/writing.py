@@ -87,6 +87,6 @@ def _score(row: Row, name: str) -> str:
 def _csv(rows: list[Row]) -> str:
     buffer = io.StringIO()
     names = _columns(rows)
-    lines = [names, *([row.get(name) for name in names] for row in rows)]
+    lines: list[list] = [names, *([row.get(name) for name in names] for row in rows)]
     csv.writer(buffer).writerows(map(as_cell, line) for line in lines)
     return buffer.getvalue()

@@ -15,9 +15,11 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, QuotedString, RangeSweep
 from hydra.errors import HydraException
 
+from trl_components import numerals
 from trl_components.errors import InputError, brief
+from trl_components.settings.base import updated
 from trl_components.settings.checking import setting_types
-from trl_components.yaml_files import MAX_DEPTH, NOT_A_LITERAL, Typed, parse_yaml
+from trl_components.yaml_files import MAX_DEPTH, NOT_A_LITERAL, Typed, parse_yaml, with_text
 
 MAX_SWEEP_RUNS, MAX_CHARACTERS = 10_000, 50_000
 _WORDS = {"yes": True, "on": True, "no": False, "off": False}
@@ -45,13 +47,15 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
     parser = Parser(add_help=False, allow_abbrev=False)
     parser.add_argument("-h", "--help", action="store_true")
     parser.add_argument("-m", "--multirun", action="store_true")
-    parser.add_argument("--config", "--config-name", "-cn")
-    parser.add_argument("--config-path", "--config-dir", "-cp", "-cd", default=".")
+    parser.add_argument("--config", "--config-name", "-cn", action="append")
+    parser.add_argument("--config-path", "--config-dir", "-cp", "-cd")
     parser.add_argument("overrides", nargs="*")
     options = parser.parse_intermixed_args(argv)
     arguments = Arguments(multirun=options.multirun, help=options.help)
+    if len(options.config or ()) > 1 or (options.config_path and not options.config):
+        raise InputError("Name one file of settings, with --config FILE.")
     if options.config is not None:
-        file = Path(options.config_path).expanduser() / Path(options.config).expanduser()
+        file = Path(options.config_path or ".").expanduser() / Path(options.config[0]).expanduser()
         arguments.file = file if file.suffix or file.exists() else file.with_suffix(".yaml")
     text_settings = {
         name for name, type_ in setting_types(kind).items() if type_ in (str, str | None)
@@ -73,16 +77,19 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
         if name in text_settings and not (may_sweep and text.startswith("choice(")):
             values = [_text(part) for part in (text.split(",") if may_sweep else [text])]
         else:
-            values = _values(name, text)
-        arguments.swept.pop(name, None)  # The last argument of a name wins.
+            numerals.check_commas(text, name)
+            values = [_with_spelling(value, text) for value in _values(name, text)]
+        # The last argument wins, also over one that sets the same thing under another name.
+        arguments.swept.pop(name, None)
         if len(values) == 1:
-            arguments.overrides[name] = values[0]
+            earlier = {name: arguments.overrides.pop(name, None)}
+            arguments.overrides |= updated(earlier, {name: values[0]})
         elif arguments.multirun:
             arguments.swept[name] = values
         else:
             raise InputError(
                 f"{name}={text} gives several values. Add -m to sweep them, write a list in "
-                "brackets, and write a number as 100000, 100_000 or 1e5."
+                "brackets, and write a number as 100000, 100_000 or 1e5, with a point for decimals."
             )
     if (runs := math.prod(map(len, arguments.swept.values()))) > MAX_SWEEP_RUNS:
         raise InputError(
@@ -145,6 +152,8 @@ def _as_meant(value: Any) -> Any:
         return value
     if value.lower() in _WORDS:
         return Typed(_WORDS[value.lower()], value)
+    if numerals.GROUPED.match(value):
+        return Typed(value, value)
     return None if value == "None" else int(value) if re.fullmatch(r"[-+]?0\d+", value) else value
 
 
@@ -160,7 +169,23 @@ def _beyond_hydra(name: str, text: str) -> list[Any]:
         return [parse_yaml(text, f"The value of {name}")]
     if text.startswith("(") and text.endswith(")") and "," in text:
         raise InputError(f"Cannot read {name}={text}. Put quotes around any text in a tuple.")
-    return [text]
+    return [_as_meant(text)]
+
+
+def _with_spelling(value: Any, text: str) -> Any:
+    """Parsing forgets how a number was typed, and its setting may have to know."""
+    if isinstance(value, dict):
+        return {name: _with_spelling(inner, text) for name, inner in value.items()}
+    if isinstance(value, list):
+        items = [_with_spelling(item, text) for item in value]
+        tight = ",".join(map(str, value))
+        return with_text(items, tight if tight in text else "")
+    if isinstance(value, tuple):
+        return Typed(value, text)
+    if isinstance(value, float):
+        spellings = (x for x in numerals.DOTTED.findall(text) if float(x) == value)
+        return next((Typed(value, typed) for typed in spellings), value)
+    return value
 
 
 def _is_bracketed(node: ast.Tuple, text: str) -> bool:

@@ -322,7 +322,7 @@ class Settings(Section):
     def for_evaluation(self, episodes: int | None = None, as_in_training: bool = False) -> Self:
         """These settings, with a few environments, which `eval.env` may change."""
         own, changes = dataclasses.asdict(self.env), dataclasses.asdict(self.eval.env)
-        changes["kwargs"] = _updated(own["kwargs"], changes["kwargs"])
+        changes["kwargs"] = updated(own["kwargs"], changes["kwargs"])
         changes = {
             name: value
             for name, value in changes.items()
@@ -385,6 +385,6 @@ class Settings(Section):
         self.for_evaluation().env.check("eval.env")
 
 
-def _updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    both = {k: _updated(old[k], x) for k, x in new.items() if type(x) is type(old.get(k)) is dict}
+def updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    both = {k: updated(old[k], x) for k, x in new.items() if type(x) is type(old.get(k)) is dict}
     return {**old, **new, **both}

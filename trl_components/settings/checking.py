@@ -12,7 +12,7 @@ import pydantic
 from trl_components.errors import InputError, brief, suggest
 from trl_components.settings.base import Layer
 from trl_components.settings.section import is_checked
-from trl_components.yaml_files import Typed, plain
+from trl_components.settings.spelling import as_declared
 
 T = TypeVar("T")
 MAX_CHAINED_REFERENCES = 18
@@ -36,25 +36,11 @@ def _setting_types(kind: type, prefix: str) -> dict[str, Any]:
 def validated(kind: type[T], values: Layer) -> T:
     token = is_checked.set(True)
     try:
-        return _adapter(kind).validate_python(_as_declared(values, kind))  # type: ignore[arg-type]
+        return _adapter(kind).validate_python(as_declared(values, kind, ""))  # type: ignore[arg-type]
     except pydantic.ValidationError as error:
         raise InputError(_explained(kind, error)) from None
     finally:
         is_checked.reset(token)
-
-
-def _as_declared(value: Any, hint: Any) -> Any:
-    """Where a setting is text, it gets what was typed. Anywhere else it gets the value."""
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, dict):
-        hints = typing.get_type_hints(hint)
-        return {name: _as_declared(inner, hints.get(name)) for name, inner in value.items()}
-    if typing.get_origin(hint) is list and isinstance(value, list):
-        return [_as_declared(item, typing.get_args(hint)[0]) for item in value]
-    if isinstance(value, Typed) and (
-        hint is str or (hint == str | None and plain(value) is not None)
-    ):
-        return value.text
-    return plain(value)
 
 
 def check_references(values: Any) -> None:

@@ -7,6 +7,7 @@ import inspect
 import re
 import typing
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -169,15 +170,65 @@ def _with_preset(kind: type[Settings], layer: Layer) -> list[Layer]:
 def _file_layers(kind: type[Settings], layer: Layer, path: Path) -> list[Layer]:
     layer = _without_header(kind, layer, path)
     listed = plain(layer.pop("defaults", None)) or []
-    parents = [
-        name for name in (listed if isinstance(listed, list) else [listed]) if name != "_self_"
-    ]
-    if unknown := [name for name in parents if not is_packaged(name)]:
+    names = listed if isinstance(listed, list) else [listed]
+    names = names if "_self_" in names else [*names, "_self_"]
+    if unknown := [name for name in names if name != "_self_" and not is_packaged(name)]:
         raise InputError(
             f"The defaults list in {path} can name only the library's files, not {unknown}. "
             "To start from a preset, write `preset: NAME`."
         )
-    return _with_preset(kind, _merged(kind, [*(packaged(name) for name in parents), layer]))
+    _check_given_once(layer, setting_types(kind), path)
+    layers = [layer if name == "_self_" else packaged(name) for name in names]
+    return _with_preset(kind, _merged(kind, layers))
+
+
+def _check_given_once(layer: Layer, types: dict[str, Any], path: Path) -> None:
+    leaves = list(_leaves(layer, types))
+    headings = {names[:end] for names, _ in leaves for end in range(1, len(names))}
+    seen: set[tuple[str, ...]] = set()
+    for names, value in leaves:
+        dotted = ".".join(map(str, names))
+        if _is_blank(value) and (names in headings or _is_group(dotted, types)):
+            continue
+        if names in seen or names in headings:
+            raise InputError(
+                f"{path} gives {dotted} twice, under a dotted name and nested. Keep one of them."
+            )
+        seen.add(names)
+
+
+def _leaves(
+    layer: Layer, types: dict[str, Any], above: tuple[str, ...] = ()
+) -> Iterator[tuple[tuple[str, ...], Any]]:
+    """Each value with the names that lead to it. Inside a setting's own dict, a dot is a letter."""
+    splits = not above or _is_group(".".join(map(str, above)), types)
+    for name, value in layer.items():
+        names = (*above, *(str(name).split(".") if splits else [name]))
+        if isinstance(value, dict) and value:
+            yield from _leaves(value, types, names)
+        else:
+            yield names, value
+
+
+def _undotted(layer: Layer, types: dict[str, Any]) -> Layer:
+    nested: Layer = {}
+    for (*above, last), value in _leaves(layer, types):
+        group = nested
+        for name in above:
+            if not isinstance(group.get(name), dict):
+                group[name] = {}
+            group = group[name]
+        if not (isinstance(group.get(last), dict) and _is_blank(value)):
+            group[last] = {} if isinstance(value, dict) else value
+    return nested
+
+
+def _is_blank(value: object) -> bool:
+    return not value if isinstance(value, dict) else plain(value) is None
+
+
+def _is_group(dotted: str, types: dict[str, Any]) -> bool:
+    return any(other.startswith(f"{dotted}.") for other in types)
 
 
 def _without_header(kind: type[Settings], layer: Layer, path: Path) -> Layer:
@@ -210,9 +261,7 @@ def _merged(kind: type[Settings], layers: list[Layer], resolve: bool = False) ->
     parts = []
     for layer in layers:
         for name, value in layer.items():
-            for inner in reversed(str(name).split(".")):
-                value = {inner: value}
-            parts.append(_without_empty_groups(value, types))
+            parts.append(_without_empty_groups(_undotted({name: value}, types), types))
             check_names(parts[-1], list(types))
     given = {name: value for part in parts for name, value in flatten(part).items()}
     if resolve and (missing := [name for name in types if given.get(name) == MISSING]):
@@ -243,7 +292,7 @@ def _without_empty_groups(layer: Layer, types: dict[str, Any], prefix: str = "")
     kept = {}
     for name, value in layer.items():
         dotted = f"{prefix}{name}"
-        is_group = any(other.startswith(f"{dotted}.") for other in types)
+        is_group = _is_group(dotted, types)
         if is_group and isinstance(value, dict):
             kept[name] = _without_empty_groups(value, types, f"{dotted}.")
         elif plain(value) is not None or not (

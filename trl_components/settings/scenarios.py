@@ -35,7 +35,7 @@ _Indices = Annotated[
 class Task:
     """`kwargs` go to `make_env`, and the rest to `change_env`."""
 
-    __pydantic_config__ = Section.__pydantic_config__ | {"extra": "forbid"}
+    __pydantic_config__ = Section.__pydantic_config__
 
     name: str = ""
     kwargs: dict[str, Any] = field(default_factory=dict)

@@ -29,7 +29,9 @@ class Section:
     """A dataclass of settings. It notes which were read, so that one that nothing applied shows."""
 
     __slots__ = ("__dict__", "_read")
-    __pydantic_config__ = pydantic.ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True)
+    __pydantic_config__ = pydantic.ConfigDict(
+        allow_inf_nan=False, coerce_numbers_to_str=True, extra="forbid"
+    )
     _read: Reads
 
     def __new__(cls, *arguments: object, **values: object) -> Self:
