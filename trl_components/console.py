@@ -16,8 +16,9 @@ class _Forgiving:
         return getattr(self._stream, name)
 
     def write(self, text: str) -> int:
+        encoding = getattr(self._stream, "encoding", None) or "utf-8"
         with self._forgiving():
-            self._stream.write(text)
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
         return len(text)
 
     def close(self) -> None:
@@ -39,7 +40,10 @@ class _Forgiving:
 
 @contextlib.contextmanager
 def forgiving_output() -> Iterator[None]:
-    """Inside, what is printed to a closed pipe or terminal is dropped."""
+    """Inside, what is printed to a closed pipe or terminal is dropped.
+
+    A letter that the output's encoding lacks is escaped.
+    """
     out, err = (stream and _Forgiving(stream) for stream in (sys.stdout, sys.stderr))
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         try:

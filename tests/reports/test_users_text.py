@@ -1,6 +1,7 @@
 """Users' names and values stay text, and only whole names are matched."""
 
 import csv
+import io
 
 import matplotlib
 import pytest
@@ -8,7 +9,7 @@ from matplotlib.backends.backend_agg import RendererAgg
 
 from tests.helpers import summary, train
 from tests.reports.folders import fake_run, logged
-from trl_components import reports
+from trl_components import cli, reports
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.metrics import MetricsTable, parse_metrics
 from trl_components.runs.recorder import Recorder
@@ -117,6 +118,14 @@ def test_nor_is_a_metrics_name_and_it_is_read_back_as_it_was(tmp_path):
     MetricsTable(path).add(row)
     assert path.read_text().splitlines() == ["env_steps,updates,'=2+2,''=x,'y", "1,0,-1,2,3"]
     assert parse_metrics(path.read_text(), path) == [row]
+
+
+def test_a_letter_that_the_terminal_lacks_is_escaped_only_there(tmp_path, monkeypatch):
+    fake_run(tmp_path / "run")
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252"))
+    cli.main(["report", "--label", f"λ={tmp_path}", "--out", str(tmp_path)])
+    assert rb"\u03bb" in out.buffer.getvalue()
+    assert "λ" in (tmp_path / "report.md").read_text(encoding="utf-8")
 
 
 @pytest.fixture
