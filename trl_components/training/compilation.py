@@ -16,7 +16,6 @@ from torch.utils import _pytree as pytree
 
 from trl_components.training import onednn, pooling
 from trl_components.training.products import fuse_small_products, split_products, use_onednn
-from trl_components.training.threads import THREADS
 
 T = TypeVar("T")
 
@@ -32,17 +31,6 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Call the kernels from C++ and not from Python. We have tested that on Linux only.
     "cpp_wrapper": sys.platform == "linux",
 }
-
-
-@torch.library.custom_op("trl_components::embedding_backward", mutates_args=())
-def _embedding_backward(grad: Tensor, ids: Tensor, rows: int, padding: int, scale: bool) -> Tensor:
-    """Hidden from the compiler, whose version adds from several threads in no fixed order."""
-    return torch.ops.aten.embedding_dense_backward(grad, ids, rows, padding, scale)
-
-
-@_embedding_backward.register_fake
-def _(grad: Tensor, ids: Tensor, rows: int, padding: int, scale: bool) -> Tensor:
-    return grad.new_empty(rows, grad.shape[-1])
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -70,7 +58,7 @@ def compile_step(
     """
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    device, threads = inputs[0].device, threads or THREADS.most
+    device, threads = inputs[0].device, threads or torch.get_num_threads()
     saved = [tensor.detach().clone() for tensor in state]
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -89,8 +77,8 @@ def compile_step(
         split_products(graph, threads)
     graph, captured = _lift_captured_tensors(graph)
     allocation = pooling.pooled() if is_pooled else contextlib.nullcontext(dict[str, bool]())
-    with torch.no_grad(), _for_threads(threads) as threading, allocation as allocating:
-        on_cpu = _CPU_OPTIONS | threading | allocating
+    with torch.no_grad(), allocation as allocating:
+        on_cpu = _CPU_OPTIONS | {"cpp.threads": threads} | allocating
         # Unlike `torch._inductor.compile`, this finds a cached graph without tracing it again.
         compiled = torch._inductor.standalone_compile(
             graph,
@@ -101,26 +89,6 @@ def compile_step(
 
     call, nest = _Shortcut(compiled, captured), _nester(nesting)
     return lambda tensors: nest(iter(call(tensors)))
-
-
-@contextlib.contextmanager
-def _for_threads(threads: int) -> Iterator[dict[str, Any]]:
-    """The compiler's options, which are also in the key of its cache.
-
-    If the number of threads adapts, kernels must follow it. Those for all of a machine's CPUs do
-    by default. Others can be told to, which costs small kernels a little.
-    """
-    before = torch.get_num_threads()
-    if not THREADS.adapts or threads == 1:
-        yield {"cpp.threads": threads}
-    elif threads != os.cpu_count():
-        yield {"cpp.threads": threads, "cpp.dynamic_threads": True}
-    else:
-        torch.set_num_threads(threads)
-        try:
-            yield {"cpp.threads": -threads}  # Below 1 means torch's number.
-        finally:
-            torch.set_num_threads(before)
 
 
 def _nester(nesting: pytree.TreeSpec) -> Callable[[Iterator[Tensor]], Any]:
@@ -211,8 +179,6 @@ def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tens
         elif node not in renamed:
             renamed[node] = graph.node_copy(node, renamed.__getitem__)
             renamed[node].meta = {}
-            if node.target is torch.ops.aten.embedding_dense_backward.default:
-                renamed[node].target = torch.ops.trl_components.embedding_backward.default
     return torch.fx.GraphModule(torch.nn.Module(), graph), captured
 
 

@@ -1,5 +1,6 @@
 """The Learner: one gradient update of any LossModule."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -39,7 +40,7 @@ from trl_components.training.optimizer_state import (
 from trl_components.training.python_values import PythonValues, host_draws
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step, Traceable
 from trl_components.training.targets import TargetStep
-from trl_components.training.threads import THREADS
+from trl_components.training.threads import THREADS, adding_in_order
 
 T = TypeVar("T")
 _IS_CPU, _REQUIRES_GRAD = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")
@@ -96,6 +97,7 @@ class Learner:
         ]
         self._device = next(iter(groups.values())).parameters[0].device
         self._on_cpu = self._device.type == "cpu"
+        self._in_order = adding_in_order if self._on_cpu else contextlib.nullcontext
         if cuda_graphs and self._device.type != "cuda":
             raise InputError("cuda_graphs needs the networks on a CUDA device.")
         scheduled = [g.optimizer for g in groups.values() if g.scheduler is not None]
@@ -149,7 +151,7 @@ class Learner:
         Returns the losses that were trained, diagnostics, `grad_norm_<group>`, and the
         per-sample `td_error` if the loss writes one, all detached.
         """
-        THREADS.adapt()
+        THREADS.mind_load()
         found = leaves(batch)
         tensors = list(found.values())
         if not (self._on_cpu and all(map(_IS_CPU, tensors))):
@@ -177,8 +179,10 @@ class Learner:
             work = GradientPass(
                 self.loss, self.groups, trained, *layout, self._watch, self._untrained
             )
-            step = self._steps[signature] = self._build(work, soft, tensors)
-        totals, metrics = step(tensors)
+            with self._in_order():
+                step = self._steps[signature] = self._build(work, soft, tensors)
+        with self._in_order():
+            totals, metrics = step(tensors)
         self.updates += 1
         for target in others:
             target.step()
