@@ -66,6 +66,7 @@ def trained(name, extra):
     return outputs, learner.state_dict()["loss"]
 
 
+@pytest.mark.filterwarnings("error:Training without compilation")
 @pytest.mark.parametrize(
     "name",
     [
@@ -97,6 +98,7 @@ def test_compiled_agrees_with_eager(name, request):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:Acting without compilation")
 def test_compiled_acting_follows_the_weights_and_gives_way_to_a_hook():
     collected = []
     for compile in ("true", "false"):

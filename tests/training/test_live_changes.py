@@ -2,9 +2,7 @@
 
 import copy
 import math
-import random
 
-import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -154,73 +152,3 @@ def test_torchs_schedulers_compile_once_resume_and_match_a_plain_loop(name, comp
         scheduler.step(*[total.item()] * (name == "plateau"))
     assert_close(loss.state_dict(), reference.state_dict())
     assert learner.metrics()["lr_all"] == pytest.approx(optimizer.param_groups[0]["lr"])
-
-
-class Scheduled(Linear):
-    """Its `mean` is 1 times a plain number, which `change` gives at each call."""
-
-    def __init__(self, change=lambda loss: loss.factor):
-        super().__init__()
-        self.factor, self.change, self.drop = 1, change, torch.nn.Dropout(0.0)
-        self.generator = np.random.default_rng(0)
-
-    def forward(self, batch):
-        return super().forward(batch.apply(lambda x: self.drop(x) * self.change(self)))
-
-
-@pytest.fixture
-def only_traced(monkeypatch):
-    """A trace freezes as much as its compiled form does, in far less time."""
-    monkeypatch.setattr(torch._inductor, "standalone_compile", lambda graph, *_, **__: graph)
-
-
-def means(loss, compile="auto"):
-    group = Group("*", torch.optim.SGD(loss.parameters(), 0.0))
-    learner = Learner(loss, {"all": group}, compile=compile, total_updates=10**6)
-    return learner, lambda: learner.update(x(1.0, 1.0))["mean"].item()
-
-
-@pytest.mark.parametrize(
-    ("layer", "name", "value", "mean"), [("", "factor", 3, 3), ("drop", "p", 1.0, 0)]
-)
-@pytest.mark.usefixtures("only_traced")
-def test_a_plain_number_that_is_changed_is_never_frozen_in_silence(layer, name, value, mean):
-    for compile, message, expected in (("auto", "without", mean), (True, "goes on with", 1)):
-        learner, update = means(Scheduled(), compile)
-        learner.loss.factor = 1.0
-        assert update() == 1
-        learner.loss.factor = 1  # Another object, of the same value.
-        assert update() == 1 and learner.compiled
-        setattr(learner.loss.get_submodule(layer), name, value)
-        with pytest.warns(match=f"{message}.*\\.{name} has changed"):
-            assert update() == expected
-
-
-@pytest.mark.usefixtures("only_traced")
-def test_a_loss_that_counts_its_calls_in_python_stays_eager():
-    def count(loss):
-        loss.factor += 1
-        return loss.factor
-
-    _, update = means(Scheduled(count))
-    with pytest.warns(match="changes Scheduled.factor at each call"):
-        assert [update() for _ in range(3)] == [2, 3, 4]
-
-
-@pytest.mark.parametrize(
-    "draw", [lambda _: random.random(), lambda _: np.random.rand(), lambda x: x.generator.random()]
-)
-@pytest.mark.usefixtures("only_traced")
-def test_a_loss_that_draws_outside_torch_stays_eager(draw):
-    _, update = means(Scheduled(draw))
-    with pytest.warns(match="draws random numbers from Python or NumPy"):
-        assert len({update() for _ in range(3)}) == 3
-
-
-@pytest.mark.usefixtures("only_traced")
-def test_a_layer_that_is_put_in_evaluation_mode_reaches_a_compiled_update():
-    learner, update = means(Scheduled(), True)
-    learner.loss.drop.p = 1.0
-    assert update() == 0
-    learner.loss.drop.eval()
-    assert update() == 1

@@ -1,6 +1,8 @@
 """What every encoder is."""
 
-from collections.abc import Sequence
+import contextlib
+import contextvars
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from trl_components.errors import InputError
 from trl_components.spaces import Key, Observation
 from trl_components.text import Vocabulary
+
+_AS_IF_TRACING = contextvars.ContextVar("as_if_tracing", default=False)
 
 
 class Encoder(TensorDictModuleBase):
@@ -83,4 +87,15 @@ def share_text(policy: nn.Module, key: str | None, vocabulary: Vocabulary) -> No
 
 def is_tracing() -> bool:
     """Whether operations are being recorded, so that no value may be read."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or get_proxy_mode() is not None
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return is_recorded or get_proxy_mode() is not None or _AS_IF_TRACING.get()
+
+
+@contextlib.contextmanager
+def as_if_tracing() -> Iterator[None]:
+    """Inside, networks take the path that they take in a trace."""
+    token = _AS_IF_TRACING.set(True)
+    try:
+        yield
+    finally:
+        _AS_IF_TRACING.reset(token)

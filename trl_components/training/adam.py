@@ -66,9 +66,8 @@ class TraceableAdam:
     def _listed(self) -> list[Tensor]:
         return list(itertools.chain(*map(dict.values, self._optimizer.state.values())))
 
-    def state(self) -> list[Tensor]:
-        """Every tensor that `step` changes. Missing state is created as torch would."""
-        tensors = []
+    def create_state(self) -> None:
+        """Create any that is missing, as torch would."""
         for group in self._optimizer.param_groups:
             for parameter in filter(lambda p: p.requires_grad, group["params"]):
                 if parameter not in self._held:
@@ -77,10 +76,8 @@ class TraceableAdam:
                         "exp_avg": torch.zeros_like(parameter),
                         "exp_avg_sq": torch.zeros_like(parameter),
                     }
-                tensors += [parameter, *self._held[parameter].values()]
         self._seen = [None]
         self.refresh()
-        return tensors
 
     @torch.no_grad()
     def step(self, gradients: dict[Tensor, Tensor]) -> None:

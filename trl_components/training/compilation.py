@@ -44,6 +44,12 @@ def missing_compiler(device: torch.device) -> str | None:
     return None
 
 
+def summary_of(error: Exception) -> str:
+    """The compiler's errors run to pages."""
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line}"
+
+
 def compile_step(
     step: Callable[[list[Tensor]], T],
     inputs: list[Tensor],
@@ -60,6 +66,7 @@ def compile_step(
 
     device, threads = inputs[0].device, threads or torch.get_num_threads()
     saved = [tensor.detach().clone() for tensor in state]
+    inputs = [tensor.clone() for tensor in inputs]  # `step` may change them in place.
     try:
         with torch.random.fork_rng([device] if device.type == "cuda" else []):
             # Losses build some parts on first use, which must not be traced.
@@ -180,20 +187,6 @@ def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tens
             renamed[node] = graph.node_copy(node, renamed.__getitem__)
             renamed[node].meta = {}
     return torch.fx.GraphModule(torch.nn.Module(), graph), captured
-
-
-@contextlib.contextmanager
-def buffers_kept_in_place(module: nn.Module) -> Iterator[None]:
-    """Undo, and refuse, any assignment to a buffer inside. A graph would go on with the old one."""
-    before = [(x._buffers, name, b) for x in module.modules() for name, b in x._buffers.items()]
-    try:
-        yield
-    finally:
-        replaced = [(store, name, old) for store, name, old in before if store[name] is not old]
-        for store, name, old in replaced:
-            store[name] = old
-    if replaced:
-        raise ValueError(f"the loss replaces its buffer {replaced[0][1]!r}; use copy_() on it")
 
 
 class TensorCensus:

@@ -39,9 +39,6 @@ class FiniteWatch:
         self._first_bad = torch.zeros(len(self._labels), dtype=torch.long, device=device)
         self._count = torch.zeros((), dtype=torch.long, device=device)
 
-    def state(self) -> list[Tensor]:
-        return [self._first_bad, self._count]
-
     def note(self, totals: Mapping[str, Tensor], norms: Mapping[str, Tensor]) -> None:
         fine = next(iter(norms.values())).new_zeros(())
         values = [x.get(name, fine) for name in self._groups for x in (totals, norms)]

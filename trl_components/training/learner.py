@@ -20,24 +20,23 @@ from torchrl.objectives import LossModule
 from trl_components import distributed, protocols
 from trl_components.errors import InputError, RunError, check_choice
 from trl_components.modules import ValueHead
-from trl_components.modules.base import is_tracing
 from trl_components.tensordicts import flat, leaves, moved
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.compilation import (
     TensorCensus,
-    buffers_kept_in_place,
     compile_step,
     missing_compiler,
+    summary_of,
 )
 from trl_components.training.gradients import FiniteWatch, GradientPass
 from trl_components.training.groups import Group
+from trl_components.training.guard import Changed, FirstCallDiffers, Guard, Unrepeatable
 from trl_components.training.optimizer_state import (
     DROP_PERIOD,
     drop_vanishing_moments,
     load_optimizer_state,
     optimizer_state,
 )
-from trl_components.training.python_values import PythonValues, host_draws
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step, Traceable
 from trl_components.training.targets import TargetStep
 from trl_components.training.threads import THREADS, adding_in_order
@@ -45,7 +44,6 @@ from trl_components.training.threads import THREADS, adding_in_order
 T = TypeVar("T")
 _IS_CPU, _REQUIRES_GRAD = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")
 _LAYOUT, _TRAINING = operator.attrgetter("shape", "dtype"), operator.attrgetter("training")
-_HOW_TO_CHANGE = "keep it in a buffer, and change that in place"
 
 BREAK_EVEN_UPDATES = 8_000
 """About where the time that compiling saves a 2 x 256 SAC on a CPU has repaid a cold compile."""
@@ -68,9 +66,9 @@ class Learner:
         target_updaters: objects with `step()`, such as TorchRL's `SoftUpdate`. Write
             `(updater, period)` for one that steps only at every `period`-th update.
         compile: "auto" compiles if that will repay its cost, and stays eager, with a warning,
-            if compiling is impossible. Compiling freezes the loss's Python values, so anything
-            scheduled must be a tensor that is changed in place. Learning rates are not frozen.
-            If a plain attribute changes all the same, "auto" turns eager, and True warns.
+            if compiling is impossible. A Python value that the loss reads may change at any time,
+            and the update is then compiled again. If that happens often, updates turn eager, with
+            a warning. A tensor that is changed in place costs nothing, nor does a learning rate.
         total_updates: the planned number, for "auto". Without it, "auto" compiles once the run
             has proved long.
         cuda_graphs: replay each update as a CUDA graph. Optimisers must be `capturable`, and a
@@ -107,7 +105,8 @@ class Learner:
             raise InputError(f"Cannot compile: {reason}. Install one, or set compile=false.")
         self._compile, self._cuda_graphs = compile, cuda_graphs
         self._compile_from = _first_compiled_update(compile, total_updates)
-        self._cannot_compile = False
+        self._cannot_compile = self._is_unrepeatable = False
+        self._changed_at: int | None = None
         self.updates = 0
         self.compile_seconds = 0.0
         self._latest: dict[str, Tensor] = {}
@@ -119,17 +118,16 @@ class Learner:
         distributed.broadcast(self._weights().values())
 
     def _forget_steps(self) -> None:
-        self._steps: dict[tuple, Step] = {}
+        self._steps: dict[tuple, tuple[Step, list[Guard]]] = {}
         self._adams: dict[str, TraceableAdam] = {}
         self._parameters, self._layers = list(self.loss.parameters()), list(self.loss.modules())
-        self._frozen: PythonValues | None = None
         self._census = self._take_census()
         for target in self._targets:
             target.find_tensors()
 
     def _take_census(self) -> TensorCensus:
         optimizers = (group.optimizer for group in self.groups.values())
-        return TensorCensus(self.loss, optimizers, buffers=self.compiled or self._cuda_graphs)
+        return TensorCensus(self.loss, optimizers, buffers=self.compiled or self._records)
 
     def _weights(self) -> dict[str, Tensor]:
         return {k: v for k, v in self.loss.state_dict().items() if isinstance(v, Tensor)}
@@ -143,7 +141,8 @@ class Learner:
     @property
     def compiled(self) -> bool:
         """Whether the next update runs compiled."""
-        return self.updates >= self._compile_from and not self._cannot_compile
+        is_possible = not (self._cannot_compile or self._is_unrepeatable)
+        return self.updates >= self._compile_from and is_possible
 
     def update(self, batch: TensorDictBase) -> TensorDict:
         """Train on `batch`, without waiting for the device.
@@ -159,29 +158,17 @@ class Learner:
         tensors = list(map(Tensor.contiguous, tensors))
         if self._census.has_changed or self.updates == self._compile_from:
             self._forget_steps()
-        if self._frozen is not None and (name := self._frozen.changed()):
-            self._notice_change(name)
         due, soft, others = self._plan()
-        signature = (
-            due,
-            soft,
-            batch.batch_size,
-            *map(_TRAINING, self._layers),
-            *map(_REQUIRES_GRAD, self._parameters),
-            *found,
-            *map(_LAYOUT, tensors),
-        )
-        step = self._steps.get(signature)
-        if step is None:
-            THREADS.plan(self.loss, batch.numel())
-            layout = list(found), batch.batch_size
-            trained = self._not_frozen(due)
-            work = GradientPass(
-                self.loss, self.groups, trained, *layout, self._watch, self._untrained
-            )
-            with self._in_order():
-                step = self._steps[signature] = self._build(work, soft, tensors)
+        shape = (due, soft, batch.batch_size, *found, *map(_LAYOUT, tensors))
         with self._in_order():
+            if (step := self._kept_step(shape, tensors)) is None:
+                THREADS.plan(self.loss, batch.numel())
+                layout = list(found), batch.batch_size
+                trained = self._not_frozen(due)
+                work = GradientPass(
+                    self.loss, self.groups, trained, *layout, self._watch, self._untrained
+                )
+                step = self._new_step(shape, work, soft, tensors)
             totals, metrics = step(tensors)
         self.updates += 1
         for target in others:
@@ -220,85 +207,98 @@ class Learner:
             warnings.warn(f"{', '.join(frozen)} is frozen, and does not train.", stacklevel=3)
         return [name for name in due if name not in frozen]
 
-    def _build(
-        self, work: GradientPass, moving: Sequence[TargetStep], example: list[Tensor]
+    def _signature(self, shape: tuple) -> tuple:
+        return (shape, *map(_TRAINING, self._layers), *map(_REQUIRES_GRAD, self._parameters))
+
+    def _kept_step(self, shape: tuple, tensors: list[Tensor]) -> Step | None:
+        """The step that was made for such an update, if it still does what an eager one would."""
+        step, guards = self._steps.get(self._signature(shape), (None, ()))
+        try:
+            for guard in guards:
+                guard.check(tensors, self.updates + 1)
+        except Changed as name:
+            last, self._changed_at = self._changed_at, self.updates
+            if last is not None and self.updates - last < BREAK_EVEN_UPDATES:
+                self._give_up_graphs(f"{name} has changed, too soon after the last change")
+            self._forget_steps()
+            return None
+        except Unrepeatable as reason:
+            self._give_up_graphs(str(reason))
+            return None
+        return step
+
+    def _new_step(
+        self,
+        shape: tuple,
+        work: GradientPass,
+        moving: Sequence[TargetStep],
+        example: list[Tensor],
     ) -> Step:
-        compile = functools.partial(self._compiled, example)
+        guards: list[Guard] = []
+        compile = functools.partial(self._compiled, example, guards)
         optimizers = {name: group.optimizer for name, group in self.groups.items()}
+        uncompiled = DistributedStep if distributed.world_size() > 1 else EagerStep
+        step: Step
         try:
             if self.compiled and (missing := missing_compiler(self._device)):
                 raise _CannotCompile(missing)
-            if distributed.world_size() > 1:
-                return DistributedStep(work, moving, compile, self._graphed)
-            if self.compiled and all(map(TraceableAdam.supports, optimizers.values())):
+            is_whole = all(map(TraceableAdam.supports, optimizers.values()))
+            if self.compiled and is_whole and uncompiled is EagerStep:
                 self._adams = self._adams or {n: TraceableAdam(x) for n, x in optimizers.items()}
-                return CompiledStep(work, moving, self._adams, compile, self._graphed)
-            return EagerStep(work, moving, compile, self._graphed)
+                step = CompiledStep(work, moving, self._adams, compile, self._graphed)
+            else:
+                step = uncompiled(work, moving, compile, self._graphed)
+        except FirstCallDiffers:
+            return uncompiled(work, moving, _as_it_is, _as_it_is)
+        except Unrepeatable as reason:
+            self._give_up_graphs(str(reason))
         except _CannotCompile as reason:
             if self._compile is True:
                 raise RunError(f"Cannot compile the update ({reason}).") from reason.__cause__
-            self._turn_eager(str(reason))
-            return self._build(work, moving, example)
+            warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=1)
+            self._cannot_compile = True
+            self._forget_steps()
+        else:
+            self._steps[self._signature(shape)] = step, guards
+            return step
+        return self._new_step(shape, work, moving, example)
 
-    def _turn_eager(self, reason: str) -> None:
-        warnings.warn(f"Training without compilation, which is slower: {reason}.", stacklevel=1)
-        self._cannot_compile = True
+    def _give_up_graphs(self, reason: str) -> None:
+        warnings.warn(
+            f"Training without compilation, which is slower. A graph cannot follow the loss: "
+            f"{reason}. Keep whatever changes in a buffer, and change that in place.",
+            stacklevel=1,
+        )
+        self._is_unrepeatable = True
         self._forget_steps()
 
-    def _notice_change(self, name: str) -> None:
-        reason, self._frozen = f"{name} has changed; {_HOW_TO_CHANGE}", None
-        if self._compile is True:
-            _warn_of_frozen(reason)
-        else:
-            self._turn_eager(reason)
-
-    def _watched(self, function: Traceable[T]) -> Traceable[T]:
-        """`function`, which when traced objects to Python that a graph would not repeat."""
-
-        def watched(tensors: list[Tensor]) -> T:
-            if not is_tracing():  # The call before the trace may set things up.
-                return function(tensors)
-            values, draws = PythonValues(self.loss), host_draws(self.loss)
-            result = function(tensors)
-            if name := values.changed():
-                reason = f"the loss changes {name} at each call; {_HOW_TO_CHANGE}"
-            elif host_draws(self.loss) != draws:
-                reason = "the loss draws random numbers from Python or NumPy; draw them from torch"
-            else:
-                return result
-            if self._compile is not True:
-                raise _CannotCompile(reason)
-            _warn_of_frozen(reason)
-            return result
-
-        return watched
-
     def _compiled(
-        self, example: list[Tensor], function: Traceable[T], state: Sequence[Tensor] = ()
+        self, example: list[Tensor], guards: list[Guard], function: Traceable[T]
     ) -> Traceable[T]:
+        """`function`, compiled if that is due. If any graph will hold it, `guards` gets one."""
         if not self.compiled:
+            if self._records:
+                guards.append(Guard(self.loss, function, example))
             return function
-        start, before = time.perf_counter(), PythonValues(self.loss)
+        start = time.perf_counter()
         try:
-            changed = [*state, *self.loss.buffers(), *self._watch.state()]
-            with buffers_kept_in_place(self.loss):
-                compiled = compile_step(self._watched(function), example, changed)
-        except _CannotCompile:
-            before.restore()
-            raise
-        except InputError:
+            guards.append(guard := Guard(self.loss, function, example))
+            compiled = compile_step(function, example, guard.written)
+        except (InputError, FirstCallDiffers, Unrepeatable):
             raise
         except Exception as error:
-            first_line = str(error).strip().partition("\n")[0]
-            raise _CannotCompile(f"{type(error).__name__}: {first_line}") from error
+            raise _CannotCompile(summary_of(error)) from error
         finally:
             self.compile_seconds += time.perf_counter() - start
         self._census = self._take_census()  # A loss may build parts of itself on first use.
-        self._frozen = PythonValues(self.loss)
         return compiled
 
-    def _graphed(self, function: Traceable[T], state: Sequence[Tensor] = ()) -> Traceable[T]:
-        return CudaGraphModule(function, device=self._device) if self._cuda_graphs else function
+    @property
+    def _records(self) -> bool:
+        return self._cuda_graphs and not self._is_unrepeatable
+
+    def _graphed(self, function: Traceable[T]) -> Traceable[T]:
+        return CudaGraphModule(function, device=self._device) if self._records else function
 
     def check_finite(self) -> None:
         """Raise `NonFiniteError` if a loss or gradient has ever been NaN or infinite."""
@@ -338,6 +338,8 @@ class Learner:
             "target_counters": [getattr(t.updater, "counter", None) for t in self._targets],
             "updates": self.updates,
             "compile_from": self._compile_from,
+            "changed_at": self._changed_at,
+            "is_unrepeatable": self._is_unrepeatable,
             # Copies, since a metric can be a view into a graph's pool of bytes.
             "latest": {name: value.clone() for name, value in self._latest.items()},
         }
@@ -366,6 +368,8 @@ class Learner:
         self.updates = state["updates"]
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
+        self._changed_at = state.get("changed_at")
+        self._is_unrepeatable = state.get("is_unrepeatable", False)
         if self._compile == "auto":
             self._compile_from = state["compile_from"]
             total, left = self._total_updates, self._total_updates - self.updates
@@ -380,9 +384,8 @@ class Learner:
         self._forget_steps()
 
 
-def _warn_of_frozen(reason: str) -> None:
-    message = f"The compiled update goes on with the value that it was traced with: {reason}."
-    warnings.warn(message, stacklevel=1)
+def _as_it_is(function: Traceable[T]) -> Traceable[T]:
+    return function
 
 
 def _first_compiled_update(compile: bool | str, total_updates: int | None) -> float:

@@ -17,9 +17,9 @@ Traceable = Callable[[list[Tensor]], T]
 
 
 class Wrap(Protocol):
-    """Makes a function of a batch's tensors faster. A call may change the tensors in `state`."""
+    """Makes a function of a batch's tensors faster."""
 
-    def __call__(self, function: Traceable[T], state: Sequence[Tensor] = ()) -> Traceable[T]: ...
+    def __call__(self, function: Traceable[T]) -> Traceable[T]: ...
 
 
 class Outcome(NamedTuple):
@@ -92,7 +92,9 @@ class CompiledStep(Step):
         super().__init__(work, targets)
         self._adams = {name: adams[name] for name in work.groups}
         self._inside: list[TraceableAdam | TargetStep] = [*self._adams.values(), *targets]
-        self._update = graph(compile(self._whole, [x for p in self._inside for x in p.state()]))
+        for adam in self._adams.values():
+            adam.create_state()
+        self._update = graph(compile(self._whole))
 
     def _whole(self, tensors: list[Tensor]) -> Outcome:
         gradients = self._work.clip(self._work.compute(tensors))

@@ -44,10 +44,6 @@ class TargetStep:
     def is_traceable(self) -> bool:
         return type(self.updater) is SoftUpdate
 
-    def state(self) -> list[Tensor]:
-        """Every tensor that a step changes."""
-        return [*self._weights[0], *self._buffers[0]]
-
     def refresh(self) -> None:
         """Hand any change of tau to the graph."""
         updater: SoftUpdate = self.updater
