@@ -1,5 +1,6 @@
 """Text as arrays: instructions as token ids, and other text as bytes."""
 
+import functools
 import unicodedata
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -23,6 +24,13 @@ def bytes_as_text(encoded: np.ndarray) -> str:
     return encoded.tobytes().rstrip(b"\0").decode()
 
 
+@functools.lru_cache(10_000)
+def _words_of(text: str) -> tuple[str, ...]:
+    folded = unicodedata.normalize("NFKC", text).casefold()
+    joined = folded.replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "")
+    return tuple("".join(" " if unicodedata.category(c)[0] == "P" else c for c in joined).split())
+
+
 class Vocabulary:
     """Maps text to token ids, and learns its words from the instructions that it meets.
 
@@ -38,7 +46,6 @@ class Vocabulary:
         self.agree: Callable[[set[str]], set[str]] | None = None
         """Set in data-parallel training, to merge the new words of all processes."""
         self._ids: dict[str, int] = {}
-        self._encoded: dict[str, np.ndarray] = {}
 
     @property
     def size(self) -> int:
@@ -55,27 +62,20 @@ class Vocabulary:
             )
         for word in sorted(words):
             self._ids[word] = len(self._ids) + 2
-            self._encoded.clear()
 
     def encode(self, text: str) -> np.ndarray:
         """The ids [max_length] of `text`, padded at the end. It adds no word."""
-        if text not in self._encoded:
-            if len(self._encoded) > 10_000:
-                self._encoded.clear()
-            ids = [self._ids.get(word, UNKNOWN) for word in self._split(text)]
-            self._encoded[text] = np.array(ids + [PADDING] * (self.max_length - len(ids)), np.int64)
-        return self._encoded[text].copy()
+        ids = [self._ids.get(word, UNKNOWN) for word in self._split(text)]
+        return np.array(ids + [PADDING] * (self.max_length - len(ids)), np.int64)
 
     def decode(self, ids: Iterable[int]) -> str:
         words = dict(enumerate(self._ids, start=2))
         return " ".join(words.get(int(id_), "?") for id_ in ids if id_ != PADDING)
 
-    def _split(self, text: str) -> list[str]:
+    def _split(self, text: str) -> tuple[str, ...]:
         if not isinstance(text, str):
             raise InputError(f"An instruction must be a string here, not {text!r}.")
-        folded = unicodedata.normalize("NFKC", text).casefold()
-        joined = folded.replace("'", "").replace("\N{RIGHT SINGLE QUOTATION MARK}", "")
-        words = "".join(" " if unicodedata.category(c)[0] == "P" else c for c in joined).split()
+        words = _words_of(text)
         if len(words) > self.max_length:
             raise InputError(
                 f"The instruction {text[:200]!r} has {len(words)} words, and the limit is "
@@ -90,4 +90,3 @@ class Vocabulary:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.max_length, self.max_words = state["max_length"], state["max_words"]
         self._ids = {word: id_ for id_, word in enumerate(state["words"], start=2)}
-        self._encoded.clear()
