@@ -248,11 +248,11 @@ def test_a_change_that_alters_no_operation_keeps_the_graph(traces):
 
 
 def test_a_counter_that_costs_a_check_at_every_update_turns_updates_eager():
-    learner, found = learner_of(Scaled(lambda loss: 1.0 if loss.step < 28 else 3.0)), []
+    learner, found = learner_of(Scaled(lambda loss: 1.0 if loss.step < 208 else 3.0)), []
     with pytest.warns(match="Scaled.step keeps changing"):
-        for learner.loss.step in range(30):
+        for learner.loss.step in range(210):
             found += moves(learner, 1)
-    assert found == [1] * 28 + [3] * 2
+    assert found == [1] * 208 + [3] * 2
 
 
 def test_an_equal_value_that_is_assigned_again_costs_no_check(rehearsals):
@@ -473,6 +473,17 @@ def test_the_recipes_updates_raise_no_alarm_on_other_batches(name, rehearsals, m
     for batch in drawn[4:]:
         learner.update(batch)
     assert rehearsals and learner.compiled
+
+
+def test_a_new_sentence_of_known_words_costs_no_check(rehearsals, monkeypatch):
+    monkeypatch.setattr("trl_components.training.learner.compile_step", lambda step, *_: step)
+    cfg, actor, learner = build("language", "compile=true")
+    (batch,) = batches(cfg, actor, 1)
+    learner.update(batch)
+    rehearsals.clear()
+    actor.encoder.vocabulary.encode("the the the")
+    learner.update(batch)
+    assert not rehearsals
 
 
 def actions(compile, change):

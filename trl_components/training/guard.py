@@ -14,8 +14,8 @@ from trl_components.training.python_values import PythonValues
 from trl_components.training.rehearsal import Rehearsal, rehearse
 
 CHECK_PERIOD = 100
-_MOST_CHECKS = 20
-"""In a period. More would take longer than the graph saves."""
+_MOST_CHECKS, _WINDOW = 200, 1_000
+"""So many checks in so many updates. More would take longer than the graph saves."""
 
 
 class Unrepeatable(Exception):
@@ -57,7 +57,7 @@ class Guard:
         self.written = [*second.written, *self._traced.written]
         """The tensors that a call changes in place."""
         self._checked_at: int | None = None
-        self._period = self._checks = 0
+        self._window = self._checks = 0
 
     def check(self, inputs: list[Tensor], update: int) -> None:
         """Call it before each use of the graph but the first, with the number of the update.
@@ -69,8 +69,8 @@ class Guard:
         is_due = self._checked_at is None or update - self._checked_at >= CHECK_PERIOD
         if name is None and (self._values.sees_all or not is_due):
             return
-        if update // CHECK_PERIOD != self._period:
-            self._period, self._checks = update // CHECK_PERIOD, 0
+        if update // _WINDOW != self._window:
+            self._window, self._checks = update // _WINDOW, 0
         self._checks += 1
         if self._checks > _MOST_CHECKS:
             raise Unrepeatable(f"{name} keeps changing")
