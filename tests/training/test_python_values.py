@@ -462,8 +462,9 @@ def test_the_recipes_updates_raise_no_alarm_on_other_batches(name, rehearsals, m
     monkeypatch.setattr("trl_components.training.learner.compile_step", lambda step, *_: step)
     cfg, actor, learner = build(name, "compile=true")
     drawn = batches(cfg, actor, 6)
-    for batch in drawn[:2]:
-        learner.update(batch)
+    learner.update(drawn[0])
+    assert learner._steps  # An eager first update would keep a resumed run from being exact.
+    learner.update(drawn[1])
     rehearsals.clear()
     for batch in drawn[2:4]:
         learner.update(batch)

@@ -115,4 +115,5 @@ def _change_of(name: str) -> str:
 
 def _have_same_effect(this: Rehearsal, that: Rehearsal) -> bool:
     sizes = [(len(x.written), len(x.results)) for x in (this, that)]
-    return sizes[0] == sizes[1] and all(map(torch.equal, this.results, that.results))
+    results = [map(torch.nan_to_num, x.results) for x in (this, that)]
+    return sizes[0] == sizes[1] and all(map(torch.equal, *results))
