@@ -1,8 +1,10 @@
 """What the library's parts ask of each other. Any object that has these members will do."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol, runtime_checkable
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+import numpy as np
 from gymnasium import spaces
 from tensordict import TensorDictBase
 from torch import Tensor
@@ -16,6 +18,9 @@ __all__ = [
     "Constrained",
     "Critic",
     "JointBatch",
+    "RunningStatistics",
+    "ScalesObservations",
+    "Scaling",
     "Stateful",
     "StochasticActor",
     "Updater",
@@ -65,6 +70,40 @@ class Stateful(Protocol):
     def state_dict(self) -> Mapping[str, Any]: ...
 
     def load_state_dict(self, state: State, /) -> object: ...
+
+
+Learnt = Literal["observations", "rewards"]
+
+
+@runtime_checkable
+class RunningStatistics(Protocol):
+    """A wrapper or a transform that scales what passes through it, by statistics that it learns."""
+
+    learns_from: Collection[Learnt]
+    frozen: bool
+    """The library sets this while the statistics must stand still."""
+
+    def statistics(self) -> Mapping[str, Any]:
+        """Arrays, tensors and numbers, which do not depend on the number of environments."""
+
+    def load_statistics(self, statistics: State, /) -> None: ...
+
+
+class Scaling(NamedTuple):
+    """Takes x to (x - mean) / std, clipped to lie from `low` to `high`."""
+
+    mean: np.ndarray | Tensor | float = 0.0
+    std: np.ndarray | Tensor | float = 1.0
+    low: np.ndarray | Tensor | float = -math.inf
+    high: np.ndarray | Tensor | float = math.inf
+
+
+@runtime_checkable
+class ScalesObservations(Protocol):
+    """A wrapper or a transform that says all that it does to observations."""
+
+    def observation_scaling(self) -> Mapping[Key, Scaling]:
+        """For each entry that it changes. An observation of one array is "observation"."""
 
 
 @runtime_checkable

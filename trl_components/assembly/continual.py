@@ -1,5 +1,7 @@
 """A sequence of tasks, from settings."""
 
+import contextlib
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +13,7 @@ from torchrl.objectives import LossModule
 from trl_components import distributed, modules, objectives
 from trl_components.assembly.command import MakePolicy
 from trl_components.assembly.devices import learner_device
-from trl_components.assembly.envs import env_maker
+from trl_components.assembly.envs import env_maker, spaces_of
 from trl_components.assembly.learners import build_learner
 from trl_components.assembly.networks import build_networks
 from trl_components.assembly.parts import build_collector, build_control, scorer
@@ -20,7 +22,7 @@ from trl_components.data import ReplayBuffer
 from trl_components.errors import InputError
 from trl_components.modules.base import share_text
 from trl_components.runs import transfer
-from trl_components.runs.warm_start import same_spaces
+from trl_components.runs.warm_start import go_on_scaling, same_spaces
 from trl_components.seeding import derive_seed
 from trl_components.settings import ContinualSettings
 from trl_components.training.continual import ContinualLearner
@@ -71,7 +73,10 @@ class TaskSequence(ContinualLearner):
         """New optimisers, replay and environments for `task`, as arguments of `Run.track`."""
         cfg, env = self._cfg, env_maker(self._cfg, task)
         self.begin(task)
+        scale = None
         if self._replay is not None:
+            if self._keeps_critics and self._replay.reward_scaler is not None:
+                scale = copy.deepcopy(self._replay.reward_scaler.state_dict())
             self._replay.empty()  # The recipe still holds it, and the next one needs the room.
         learner = build_learner(cfg, self.loss, further_updates=self.finetune_planned)
         collector = build_collector(
@@ -82,8 +87,9 @@ class TaskSequence(ContinualLearner):
             exploration_noise=cfg.exploration_noise if cfg.algorithm == "td3" else 0.0,
         )
         share_text(self._plain, collector.text_key, collector.vocabulary)
-        vars(self._plain)["observation_statistics"] = collector.observation_statistics
         self._replay = build_replay(cfg, collector)
+        if scale is not None and self._replay.reward_scaler is not None:
+            go_on_scaling(self._replay.reward_scaler, scale)
         return {
             "policy": self.actor,
             "collector": collector,
@@ -111,7 +117,7 @@ class TaskSequence(ContinualLearner):
             "returns": self.returns,
             "random_returns": [self._return_on(task, None) for task in range(len(tasks))],
             **measures,
-            "stored_size": transfer.tensor_bytes(weights)
+            "stored_size": transfer.tensor_bytes({**weights, "statistics": []})
             / transfer.tensor_bytes(plain.state_dict()),
         }
 
@@ -120,8 +126,8 @@ def _common_spaces(cfg: ContinualSettings) -> tuple[Space, Space]:
     """This makes every task's environment, so a mistake in the last shows before training."""
     found = []
     for task in range(len(cfg.tasks)):
-        with env_maker(cfg, task)() as env:
-            found.append((env.observation_space, env.action_space))
+        with contextlib.closing(env_maker(cfg, task)()) as env:
+            found.append(spaces_of(env))
         if not same_spaces(found[0], found[-1]):
             raise InputError(f"Task {task} has the spaces {found[-1]}, and task 0 has {found[0]}.")
     return found[0]

@@ -10,9 +10,10 @@ from trl_components import distributed
 from trl_components.assembly.devices import resolve_device
 from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import build_vocabulary
+from trl_components.assembly.statistics import fit_normalizers
 from trl_components.collectors import Evaluation, GymCollector, evaluate
 from trl_components.errors import InputError
-from trl_components.modules import ObservationNormalizer, RainbowNetwork
+from trl_components.modules import RainbowNetwork
 from trl_components.modules.base import share_text, text_use
 from trl_components.seeding import derive_seed
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
@@ -40,7 +41,8 @@ def schedule_of(cfg: Settings) -> Schedule:
 def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymCollector:
     """`options` go to `GymCollector`, and take the place of what the settings would give.
 
-    If the policy has a normaliser, the collector shows it every workspace.
+    The collector shows every workspace to the policy's normalisers, and to those of the loss once a
+    run tracks both.
     """
     schedule, declared = schedule_of(cfg), text_use(policy)
     usual = {
@@ -61,9 +63,7 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
     if collector.num_envs != cfg.env.num_envs and not options.keys() & {"env", "num_envs"}:
         raise InputError(f"The environment is a batch: set env.num_envs={collector.num_envs}.")
     share_text(policy, collector.text_key, collector.vocabulary)
-    for module in policy.modules():
-        if isinstance(module, ObservationNormalizer):
-            collector.post_collect_hook = module.update
+    fit_normalizers(collector, policy)
     return collector
 
 

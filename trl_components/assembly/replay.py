@@ -11,6 +11,7 @@ from tensordict import TensorDict
 
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import env_maker
+from trl_components.assembly.statistics import fit_to_logged, scaled_in_source
 from trl_components.assembly.warm_start import init_from
 from trl_components.collectors import GymCollector
 from trl_components.data import (
@@ -23,10 +24,13 @@ from trl_components.data import (
     sizing,
 )
 from trl_components.data.hindsight import Hindsight
-from trl_components.data.logged import ROWS_AT_ONCE
 from trl_components.datasets import load_dataset
+from trl_components.datasets.arrays import is_wanted_info
+from trl_components.datasets.checking import Origin, as_transitions
+from trl_components.datasets.runs import read_replay
+from trl_components.envs.statistics import scaled_kinds
 from trl_components.errors import InputError
-from trl_components.modules import ImageEncoder, MemoryEncoder, ObservationNormalizer
+from trl_components.modules import ImageEncoder, MemoryEncoder
 from trl_components.modules.base import text_use
 from trl_components.runs.checkpoints import Checkpoints
 from trl_components.runs.folder import RunFolder
@@ -34,7 +38,7 @@ from trl_components.runs.warm_start import take_words
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.settings.usage import unnoted
-from trl_components.spaces import ACTION_MASK, INSTRUCTION
+from trl_components.spaces import ACTION_MASK, INSTRUCTION, observation_entries
 from trl_components.tensordicts import leaves
 from trl_components.text import UTF8
 
@@ -49,8 +53,8 @@ def build_replay(
     """A buffer for what `collector` yields. One that will not fit is refused now.
 
     With `one_step`, n-step samples also hold their first step, as auxiliary losses may ask too.
-    With `data.source` it is a `MixedBuffer`, and the policy's normaliser is shown the data,
-    unless `init_from` gave it its statistics.
+    With `data.source` it is a `MixedBuffer`, and the policy's normalisers are shown the data,
+    unless they have statistics already, as from `init_from`.
     """
     cfg = as_library_sees(cfg)
     # It is the loss that applies gamma. Ours would use their own, whatever replay is given.
@@ -77,6 +81,10 @@ def build_replay(
         text_length=collector.vocabulary.max_length,
         frames=frames,
     )
+    if "observations" in scaled_kinds(collector.carried.now):  # Both are also kept raw.
+        step_bytes += sum(
+            8 * math.prod(x.space.shape) for x in collector.entries if x.kind == "vector"
+        )
     if cfg.total_steps:
         sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
     if isinstance(cfg, ActorCriticSettings | RainbowSettings) and replay.n_step > 1:
@@ -117,7 +125,7 @@ def build_replay(
     if device.type != "cpu":
         sizing.check_replay_fits(logged.bytes(), device, None, "the amount of data")
     options["scratch_dir"] = None
-    return MixedBuffer(
+    mixed = MixedBuffer(
         storage,
         logged,
         batch_size=batch_size,
@@ -126,6 +134,8 @@ def build_replay(
         sampler=sampler,
         reward_scaler=scaler,
     )
+    fit_to_logged(collector, mixed.logged)
+    return mixed
 
 
 def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: bool) -> TensorDict:
@@ -134,14 +144,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
     if any(entry.kind == "text" for entry in collector.entries):
         _restore_words(cfg, collector)
     info_keys = collector.info_keys if needs_info else []
-    logged = load_dataset(
-        source,
-        collector.observation_space,
-        collector.action_space,
-        info_keys=[*info_keys, *[ACTION_MASK] * has_mask],
-        text_key=collector.text_key,
-        vocabulary=collector.vocabulary,
-    )
+    logged = _read(cfg, source, collector, [*info_keys, *[ACTION_MASK] * has_mask])
     found = {path[2].removesuffix(UTF8) for path in leaves(logged) if path[:2] == ("next", "info")}
     if missing := [f"infos/{key}" for key in info_keys if key not in found]:
         warnings.warn(
@@ -157,13 +160,25 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         logged[ACTION_MASK] = torch.ones_like(logged["next", ACTION_MASK])  # No loss reads it.
     if isinstance(cfg, RainbowSettings) and cfg.clips_rewards:
         logged["next", "reward"].clamp_(-1, 1)
-    # Trained networks would act differently at once if their statistics jumped to the data's.
-    is_new = collector.policy is not None and init_from(unnoted(cfg)) is None
-    for layer in collector.policy.modules() if is_new else ():
-        if isinstance(layer, ObservationNormalizer):
-            for rows in logged.split(ROWS_AT_ONCE):
-                layer.update(rows)
     return logged
+
+
+def _read(cfg: Settings, source: str, collector: GymCollector, info_keys: list[str]) -> TensorDict:
+    """In the units that the environment's normalisers give."""
+    space, actions = collector.observation_space, collector.action_space
+    text = {"text_key": collector.text_key, "vocabulary": collector.vocabulary}
+    if not (scaled := scaled_in_source(cfg, source, collector)):
+        return load_dataset(source, space, actions, info_keys=info_keys, **text)  # type: ignore[arg-type]
+    arrays, _, logged_actions = read_replay(Path(source).expanduser(), scaled)
+    for name in [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]:
+        del arrays[name]
+    entries = observation_entries(space, collector.text_key)
+    try:
+        return as_transitions(
+            arrays, entries, actions, collector.vocabulary, Origin(logged_actions)
+        )
+    except InputError as error:
+        raise InputError(f"Cannot use {source}. {error}") from None
 
 
 def _restore_words(cfg: Settings, collector: GymCollector) -> None:

@@ -12,8 +12,7 @@ from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
 from trl_components.data.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import from_transitions
-from trl_components.datasets.runs import Replay
-from trl_components.envs.normalizers import Normalizers
+from trl_components.datasets.runs import Replay, unscaled
 from trl_components.errors import InputError
 from trl_components.runs import Policy
 from trl_components.seeding import derive_seed
@@ -35,18 +34,17 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     info_keys = build_her(cfg)[1] if has_her else []  # type: ignore[arg-type]
     env = env_maker(played, policy.task if isinstance(cfg, ContinualSettings) else None)()
     torch.manual_seed(seed)
-    with Normalizers(env).held(policy.observation_statistics):
-        collector = GymCollector(
-            TimeLimit(env, cfg.eval.max_steps) if isinstance(env, gym.Env) else env,
-            policy.actor if explore else policy,
-            frames_per_batch=_batch_of(env),
-            seed=seed,
-            exploration_noise=_noise_of(cfg) if explore else 0,
-            info_keys=info_keys,
-            text_key=policy.text_key,
-            vocabulary=policy.vocabulary,
-        )
-        workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
+    collector = GymCollector(
+        TimeLimit(env, cfg.eval.max_steps) if isinstance(env, gym.Env) else env,
+        policy.actor if explore else policy,
+        frames_per_batch=_batch_of(env),
+        seed=seed,
+        exploration_noise=_noise_of(cfg) if explore else 0,
+        info_keys=info_keys,
+        text_key=policy.text_key,
+        vocabulary=policy.vocabulary,
+    )
+    workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
     collector.shutdown()
     SINGLE.close()
     replay = ReplayBuffer(sum(x.numel() for x in workspaces))  # It evens out rare entries of info.
@@ -55,7 +53,8 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     steps = replay[:]
     steps = steps[torch.isin(steps[TRAJ_IDS], torch.tensor(chosen))]
     spaces = collector.observation_space, collector.action_space
-    return Replay(from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary), *spaces)
+    arrays = from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary)
+    return unscaled(Replay(arrays, *spaces), collector.carried.now, policy.text_key)
 
 
 def _noise_of(cfg: Settings) -> float:

@@ -14,8 +14,13 @@ from trl_components import distributed
 from trl_components.assembly import launch
 from trl_components.assembly.envs import env_maker, spaces_of
 from trl_components.assembly.parts import schedule_of, scorer
+from trl_components.assembly.statistics import fit_normalizers, fit_to_logged, take_statistics
 from trl_components.assembly.unapplied import Unapplied
 from trl_components.assembly.warm_start import apply_init_from, init_from
+from trl_components.collectors import GymCollector
+from trl_components.data import MixedBuffer
+from trl_components.envs.normalizers import Normalizers
+from trl_components.envs.statistics import check_alike
 from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder, ObservationEncoder
 from trl_components.modules.base import share_text
@@ -116,22 +121,35 @@ class _RecipeRun(Run):
             apply_init_from(cfg, parts.learner.loss)
             if parts.collector is not None:
                 take_words(folder, parts.collector.vocabulary)
-            take_reward_scale(folder, parts.learner.loss, parts.reward_scaler)
+        if isinstance(parts.collector, GymCollector):
+            self._follow_statistics(parts.collector, is_new)
+        if folder is not None and is_new:
+            statistics = parts.statistics() or []
+            take_reward_scale(folder, parts.learner.loss, parts.reward_scaler, statistics)
         self._config = self._settings()  # Builders may have filled some in.
         if self._launch is not None and not self._recorder.is_open:
             has_image = any(isinstance(x, ImageEncoder) for x in parts.learner.loss.modules())
             self._unapplied.check_start(self._launch.sources(), has_image, is_new)
 
+    def _follow_statistics(self, collector: GymCollector, is_new: bool) -> None:
+        if is_new:
+            take_statistics(self._cfg, collector)
+        fit_normalizers(collector, self._parts.policy, self._parts.learner.loss)
+        for replay in (x for x in self._parts.others.values() if isinstance(x, MixedBuffer)):
+            fit_to_logged(collector, replay.logged)
+
     def _try_evaluation_env(self) -> None:
         """Whatever is wrong with it shows now, and not after training."""
         played, collector = self._cfg.for_evaluation(), self._parts.collector
         with preserved_random_state(), contextlib.closing(env_maker(played)()) as env:
-            found = spaces_of(env)
+            found, normalizers = spaces_of(env), Normalizers(env).statistics()
         is_changed = any(x not in (None, {}) for x in values_of(self._cfg.eval.env).values())
         if collector is not None and is_changed:
             trained = collector.observation_space, collector.action_space
             if not same_spaces(found, trained):
                 raise InputError(f"eval.env has the spaces {found}, and training has {trained}.")
+        if isinstance(collector, GymCollector):
+            check_alike(collector.carried.now, normalizers, "Training", "eval.env")
 
     def _write_description(self) -> None:
         self._folder.write_config(self._unapplied.recorded(self._config))

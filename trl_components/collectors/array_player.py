@@ -15,7 +15,6 @@ from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players import Acting
 from trl_components.collectors.runners import LocalRunner, Runner
 from trl_components.collectors.workspace import Step, build_workspace
-from trl_components.envs.normalizers import Statistics
 from trl_components.envs.single import Turn
 from trl_components.errors import InputError, NonFiniteError, RunError
 from trl_components.seeding import derive_seed
@@ -30,7 +29,7 @@ class ArrayPlayer:
 
     def __init__(self, runner: Runner, acting: Acting, vocabulary: Vocabulary) -> None:
         self._runner, self._acting, self.vocabulary = runner, acting, vocabulary
-        self.count = runner.count
+        self.count, self.normalizers = runner.count, runner.normalizers
         self.observation_space, self.action_space = runner.observation_space, runner.action_space
         self.caller = ActionSource(
             acting.policy,
@@ -50,9 +49,6 @@ class ArrayPlayer:
     @property
     def entries(self) -> list[Entry]:
         return self._runner.entries
-
-    def observation_statistics(self) -> Statistics:
-        return self._runner.observation_statistics()
 
     def start(self, seed: int) -> None:
         self._seed = seed

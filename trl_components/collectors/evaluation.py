@@ -17,6 +17,8 @@ from trl_components.collectors.runners import Runner
 from trl_components.collectors.sources import Env, EnvSource, open_envs
 from trl_components.collectors.tensor_player import TensorPlayer
 from trl_components.envs.edge import Wanted
+from trl_components.envs.normalizers import holding
+from trl_components.envs.statistics import carried_by
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.modules.base import text_use
 from trl_components.seeding import derive_seed, preserved_random_state
@@ -62,8 +64,8 @@ def evaluate(
     """Play whole episodes with the deterministic policy, or at random if `policy` is None.
 
     Each environment plays a fixed share of them, since keeping the first to finish would favour
-    short ones. The global random state is left as it was. Returns are those from before any of
-    Gymnasium's reward normalisers.
+    short ones. The global random state is left as it was. The environment's normalisers are frozen
+    at the statistics that the policy was trained with, and returns are those from before them.
 
     Args:
         env: as for `GymCollector`. An environment that is passed in is left open.
@@ -86,11 +88,10 @@ def evaluate(
         torch.manual_seed(seed)
         runner = open_envs(env, num_envs, subprocesses, Wanted(text_key), policy)
         try:
-            if not isinstance(runner, Runner):
-                player = TensorPlayer(runner, Acting(policy, 0, 0.0, None, ()), explore=False)
-                return Evaluation(_play_tensors(player, seed, epsilon, episodes, max_steps))
-            # Statistics that a `NormalizeObservation` wrapper learnt in training, if any.
-            with runner.holding(getattr(policy, "observation_statistics", [])):
+            with holding(runner.normalizers, carried_by(policy)):
+                if not isinstance(runner, Runner):
+                    player = TensorPlayer(runner, Acting(policy, 0, 0.0, None, ()), explore=False)
+                    return Evaluation(_play_tensors(player, seed, epsilon, episodes, max_steps))
                 runner.reset(seed)
                 actions = ActionSource(
                     policy, runner.action_space, explore=False, count=runner.count

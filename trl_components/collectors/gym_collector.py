@@ -16,9 +16,19 @@ from trl_components.collectors.runners import Runner
 from trl_components.collectors.sources import EnvSource, open_envs
 from trl_components.collectors.tensor_player import TensorPlayer
 from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
-from trl_components.envs.normalizers import Statistics
+from trl_components.envs.normalizers import hold_for
+from trl_components.envs.statistics import (
+    Carried,
+    Statistics,
+    as_arrays,
+    as_tensors,
+    carried_by,
+    carry,
+    scale_alike,
+)
 from trl_components.errors import InputError
 from trl_components.modules.base import text_use
+from trl_components.modules.normalizer import ObservationNormalizer
 from trl_components.spaces import Key
 from trl_components.tensordicts import nested
 from trl_components.text import Vocabulary
@@ -105,15 +115,46 @@ class GymCollector(BaseCollector):
                 "policy_keys would describe the policy's action, and with warm-up or noise another "
                 "is taken. Leave out init_random_frames and exploration_noise."
             )
+        goes_on = self._take_statistics(carried_by(policy))
         self.set_seed(int(np.random.default_rng().integers(2**31)) if seed is None else seed)
+        if not goes_on:  # Some normalisers have no statistics before their first observation.
+            self._share_statistics()
         self.entries = self._player.entries
-        self.observation_statistics: Statistics = self._player.observation_statistics()
-        """Those of a `NormalizeObservation` wrapper. The list is kept up to date."""
-        if self.observation_statistics and policy is not None:  # For whatever evaluates it.
-            vars(policy)["observation_statistics"] = self.observation_statistics
+        self.normalizers: list[ObservationNormalizer] = []
+        """Normalisers inside networks. Each is shown every workspace."""
+
+    def _take_statistics(self, known: Carried | None) -> bool:
+        """From here the policy carries the environments' statistics.
+
+        Returns whether they go on from some that it had.
+        """
+        envs, goes_on = self._player.normalizers, False
+        self.carried = Carried([]) if known is None or known.is_final else known
+        """The statistics of the first environment's normalisers, as of the latest workspace."""
+        if known is not None and known.is_final:
+            hold_for(envs, known)
+        elif known is not None and known.now and scale_alike(known.now, envs.statistics()):
+            envs.load(known.now)
+            goes_on = True
+        self.carried.now = envs.statistics()
+        self._has_statistics = bool(self.carried.now)
+        if self._has_statistics and self.policy is not None and not (known and known.is_final):
+            carry(self.policy, self.carried)
+        return goes_on
+
+    def go_on_from(self, statistics: Statistics) -> None:
+        """Start the episodes again, with these statistics in the environments' normalisers."""
+        self._player.normalizers.load(statistics)
+        self.carried.now = self._player.normalizers.statistics()
+        self._player.start(self._seed)
+
+    def check_statistics(self) -> None:
+        """Refuse environments whose statistics could not be saved."""
+        self._player.normalizers.check_reach()
 
     def set_seed(self, seed: int, static_seed: bool = False) -> int:
         """Start new episodes from `seed`."""
+        self._seed = seed
         self._player.start(seed)
         return seed
 
@@ -127,8 +168,8 @@ class GymCollector(BaseCollector):
         return self._player.take_turns(take_turn)
 
     def _share_statistics(self) -> None:
-        if self.observation_statistics:
-            self.observation_statistics[:] = self._player.observation_statistics()
+        if self._has_statistics:
+            self.carried.now = self._player.normalizers.statistics()
 
     def iterator(self) -> Iterator[TensorDict]:
         while self.total_frames < 0 or self.frames < self.total_frames:
@@ -152,6 +193,9 @@ class GymCollector(BaseCollector):
         workspace = self._player.play(length, self.frames, self.init_random_frames)
         self.frames += length * self.num_envs
         self._share_statistics()
+        for normalizer in self.normalizers:
+            if self.post_collect_hook != normalizer.update:  # Or it would count these twice.
+                normalizer.update(workspace)
         if self.post_collect_hook is not None:
             self.post_collect_hook(workspace)
         return workspace
@@ -182,18 +226,21 @@ class GymCollector(BaseCollector):
     def state_dict(self) -> dict[str, Any]:
         """Counters, random state, and what it takes to play the open episodes again."""
         own = {"frames": self.frames, "vocabulary": self.vocabulary.state_dict()}
-        return own | self._player.state_dict()
+        return own | {"statistics": as_tensors(self.carried.now)} | self._player.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Continue the stored episodes. One that does not replay is restarted, with a warning."""
+        envs, statistics = self._player.normalizers, as_arrays(state.get("statistics", []))
+        envs.load(statistics)  # For environments whose own state was lost in a failure.
         self._player.load_state_dict(state)
         self.frames = state["frames"]
         self.vocabulary.load_state_dict(state["vocabulary"])
-        self._share_statistics()
+        self.carried.now = envs.statistics(statistics)
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
     ) -> None:
+        self._player.normalizers.release()
         if close_env:
             self._player.close()
 

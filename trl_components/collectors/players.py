@@ -10,7 +10,7 @@ from tensordict import TensorDict
 
 from trl_components.collectors.calling import Call, PolicyCaller
 from trl_components.collectors.episodes import Episode
-from trl_components.envs.normalizers import Statistics
+from trl_components.envs.normalizers import Normalizing
 from trl_components.spaces import Entry, Key
 
 
@@ -30,6 +30,7 @@ class Player(Protocol):
     count: int
     observation_space: Space
     action_space: Space
+    normalizers: Normalizing
 
     @property
     def entries(self) -> list[Entry]: ...
@@ -44,8 +45,6 @@ class Player(Protocol):
         """`length` steps of each environment, after `frames` in all. Up to `warm_up`, at random."""
 
     def take_turns(self, between_episodes: Callable[[], None]) -> bool: ...
-
-    def observation_statistics(self) -> Statistics: ...
 
     def pop_episodes(self) -> list[Episode]: ...
 

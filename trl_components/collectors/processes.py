@@ -20,9 +20,8 @@ import numpy as np
 import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from trl_components.collectors.runners import SeededRunner
+from trl_components.collectors.runners import EachNormalizers, SeededRunner
 from trl_components.envs.edge import Arrays, Wanted
-from trl_components.envs.normalizers import Statistics
 from trl_components.envs.played import PlayedEnv
 from trl_components.errors import InputError, RunError
 from trl_components.seeding import derive_seed
@@ -35,6 +34,7 @@ class ProcessRunner(SeededRunner):
     def __init__(self, factory: Callable[[], gym.Env], count: int, wanted: Wanted) -> None:
         self.count, context = count, multiprocessing.get_context("spawn")
         self._pipes: list[Connection] = []
+        self.normalizers = _InWorkers(weakref.proxy(self))
         workers: list[BaseProcess] = []
         self._stop = weakref.finalize(self, _stop_workers, self._pipes, workers)
         for index in range(count):
@@ -63,12 +63,13 @@ class ProcessRunner(SeededRunner):
                 raise failure
         return [answer[0] for answer in answers]
 
-    def holding(self, statistics: Statistics) -> contextlib.AbstractContextManager:
-        self._each("hold", statistics)
-        return contextlib.nullcontext()
-
     def close(self) -> None:
         self._stop()
+
+
+class _InWorkers(EachNormalizers):
+    def release(self) -> None:
+        """Nobody else has these environments, and a worker that has died could not answer."""
 
 
 class _InWorker(PlayedEnv):

@@ -1,6 +1,5 @@
 """Stepping several environments behind one interface, whoever resets them."""
 
-import contextlib
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,8 +8,9 @@ import gymnasium as gym
 import numpy as np
 
 from trl_components.envs.edge import Arrays, Wanted
-from trl_components.envs.normalizers import Statistics
+from trl_components.envs.normalizers import Normalizing
 from trl_components.envs.played import Advance, PlayedEnv
+from trl_components.envs.statistics import Statistics
 from trl_components.spaces import Entry
 
 
@@ -23,6 +23,7 @@ class Runner:
     entries: list[Entry]
     """Known once the environments have been reset."""
     observations: list[Arrays]
+    normalizers: Normalizing
 
     def reset(self, seed: int) -> None:
         raise NotImplementedError
@@ -48,14 +49,6 @@ class Runner:
 
     def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
         """Play `open_episodes()` again. Returns the environments that had to start anew."""
-        raise NotImplementedError
-
-    def observation_statistics(self) -> Statistics:
-        """Those of the first environment's normalisers."""
-        raise NotImplementedError
-
-    def holding(self, statistics: Statistics) -> contextlib.AbstractContextManager:
-        """Inside, the environments' normalisers use `statistics`, and learn nothing."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -85,9 +78,6 @@ class SeededRunner(Runner):
     def restart(self, chosen: list[int]) -> None:
         for index, fresh in zip(chosen, self.call("reset", dict.fromkeys(chosen, ())), strict=True):
             self.observations[index] = fresh
-
-    def observation_statistics(self) -> Statistics:
-        return self.call("observation_statistics", {0: ()})[0]
 
     def open_episodes(self) -> dict[str, Any]:
         return {"records": self._each("record"), "observations": list(self.observations)}
@@ -126,9 +116,34 @@ class SeededRunner(Runner):
         return lost
 
 
+class EachNormalizers:
+    """`Normalizing`, over the environments of a `SeededRunner`."""
+
+    def __init__(self, runner: SeededRunner) -> None:
+        self._runner = runner
+
+    def _ask(self, count: int, *request: object) -> Any:
+        return self._runner.call("ask_normalizers", dict.fromkeys(range(count), request))[0]
+
+    def statistics(self, values: Statistics | None = None) -> Statistics:
+        return self._ask(1, "statistics", values)
+
+    def load(self, statistics: Statistics) -> None:
+        self._ask(self._runner.count, "load", statistics)
+
+    def hold(self, statistics: Statistics) -> None:
+        self._ask(self._runner.count, "hold", statistics)
+
+    def release(self) -> None:
+        self._ask(self._runner.count, "release")
+
+    def check_reach(self) -> None:
+        """These are single environments, so they have no workers."""
+
+
 class LocalRunner(SeededRunner):
     def __init__(self, envs: list[gym.Env], wanted: Wanted) -> None:
-        self.count = len(envs)
+        self.count, self.normalizers = len(envs), EachNormalizers(self)
         self.envs = [PlayedEnv(env, index, len(envs), wanted) for index, env in enumerate(envs)]
         self.observation_space, self.action_space, self.entries = self.envs[0].description()
 
@@ -157,12 +172,6 @@ class LocalRunner(SeededRunner):
                 "The single instance was used during an episode, which is cut.", stacklevel=3
             )
         return [0] * lost_steps
-
-    def holding(self, statistics: Statistics) -> contextlib.ExitStack:
-        stack = contextlib.ExitStack()
-        for env in self.envs:
-            stack.enter_context(env.normalizers.held(statistics))
-        return stack
 
     def close(self) -> None:
         self._each("close")

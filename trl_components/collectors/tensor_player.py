@@ -14,7 +14,8 @@ from trl_components.collectors.acting import ActionSource
 from trl_components.collectors.calling import PolicyCaller
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players import Acting
-from trl_components.envs.normalizers import Statistics
+from trl_components.envs.normalizers import RAW_REWARD, Normalizing, flag_of
+from trl_components.envs.statistics import as_arrays, as_tensors
 from trl_components.envs.tensor_envs import TensorEnv, Tensors
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.seeding import derive_seed
@@ -30,6 +31,7 @@ class TensorPlayer:
     def __init__(self, env: TensorEnv, acting: Acting, explore: bool = True) -> None:
         self._env, self._acting, self.count = env, acting, env.count
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.normalizers: Normalizing = env.normalizers
         options = {"device": acting.policy_device, "policy_keys": acting.policy_keys}
         self.caller = PolicyCaller(
             acting.policy,
@@ -97,15 +99,17 @@ class TensorPlayer:
         """One step of each environment, inside `caller.acting()`."""
         shown = self._env.observations
         action, stored, outputs = self._choose(shown, at_random)
+        self._env.normalizers.begin_step()
         step = self._env.step(action)
+        unscaled = self._unscaled()
         done, is_real = step.terminated | step.truncated, step.is_real
         row: Leaves = {path_of(key): x for key, x in {**shown, **outputs}.items()}
         row |= {("next", *path_of(key)): x for key, x in step.following.items()}
-        row |= {("next", "info", *path_of(key)): x for key, x in step.info.items()}
+        row |= {("next", "info", *path_of(key)): x for key, x in (step.info | unscaled).items()}
         ends = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
         row |= {("next", name): x[:, None] for name, x in {**ends, "done": done}.items()}
         row |= {("action",): stored, ("collector", "traj_ids"): self._ids}
-        gained = torch.stack([step.reward, torch.ones_like(step.reward)])
+        gained = torch.stack([unscaled.get(RAW_REWARD, step.reward), torch.ones_like(step.reward)])
         if is_real is not None:
             row[MASK], done, gained = is_real, done & is_real, gained.masked_fill(~is_real, 0)
         totals = self._totals + gained
@@ -115,6 +119,14 @@ class TensorPlayer:
         self._steps += 1
         self._forget(done if is_real is None else done | ~is_real)
         return row
+
+    def _unscaled(self) -> Tensors:
+        found = self._env.normalizers.unscaled(self.entries)
+        info: Tensors = {}
+        for path, value in found.items():
+            info[path] = moved(torch.as_tensor(value).float(), self._device)
+            info[flag_of(path)] = torch.ones(self.count, dtype=torch.bool, device=self._device)
+        return info
 
     def _choose(self, shown: Tensors, at_random: float) -> tuple[Tensor, Tensor, Tensors]:
         """The action to take, the one to store, and what else is to be stored."""
@@ -189,15 +201,13 @@ class TensorPlayer:
     def take_turns(self, between_episodes: Callable[[], None]) -> bool:
         return False
 
-    def observation_statistics(self) -> Statistics:
-        return []
-
     def state_dict(self) -> dict[str, Any]:
         self._read()
         return {
             "seed": self._seed,
             "next_id": self._first_id + self._steps * self.count,
             "finished": [(x.total_reward, x.length, x.success) for x in self._finished],
+            "normalizers": as_tensors(self._env.normalizers.state()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -208,6 +218,7 @@ class TensorPlayer:
         )
         self._first_id, self._steps = state["next_id"], 0
         self._finished, self._unread = [Episode(*fields) for fields in state["finished"]], []
+        self._env.normalizers.restore(as_arrays(state.get("normalizers", [])))
         self.start(derive_seed(state["seed"], "resume", state["frames"]))
 
     def close(self) -> None:

@@ -1,6 +1,5 @@
 """A runner over a Gymnasium vector environment, which does its own resetting."""
 
-import contextlib
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -14,8 +13,8 @@ from torch import Tensor
 from trl_components.collectors.runners import Runner
 from trl_components.envs.edge import Arrays, Edge, Wanted
 from trl_components.envs.make import own_copy
-from trl_components.envs.normalizers import Normalizers, Statistics
-from trl_components.envs.played import Advance
+from trl_components.envs.normalizers import Normalizers
+from trl_components.envs.played import Advance, with_unscaled
 from trl_components.errors import InputError, brief
 from trl_components.seeding import derive_seed
 
@@ -23,8 +22,10 @@ from trl_components.seeding import derive_seed
 class VectorRunner(Runner):
     """In any autoreset mode."""
 
+    normalizers: Normalizers
+
     def __init__(self, env: VectorEnv, wanted: Wanted) -> None:
-        self.count, self._normalizers = env.num_envs, Normalizers(env)
+        self.count, self.normalizers = env.num_envs, Normalizers(env)
         self.observation_space, self.action_space = (
             env.single_observation_space,
             env.single_action_space,
@@ -98,11 +99,13 @@ class VectorRunner(Runner):
         self._resetting[:] = False
 
     def step(self, actions: np.ndarray) -> list[Advance | None]:
+        self.normalizers.begin_step()
         batched, rewards, terminated, truncated, infos = self._env.step(actions.copy())
         for name, x in (("rewards", rewards), ("terminated", terminated), ("truncated", truncated)):
             if _length(x) != self.count:
                 raise InputError(f"{name} should have {self.count} values, and is {brief(x)}.")
-        done, tap = np.logical_or(np.ravel(terminated), np.ravel(truncated)), self._normalizers.tap
+        done = np.logical_or(np.ravel(terminated), np.ravel(truncated))
+        unscaled = self.normalizers.unscaled(self.entries)
         outcomes, before, self.observations = [], self.observations, []
         for i, raw in enumerate(self._rows(batched)):
             info, outcome = self._info(infos, i), None
@@ -133,7 +136,7 @@ class VectorRunner(Runner):
         elif self._mode == AutoresetMode.NEXT_STEP:
             self._resetting = done
         return [
-            x and (x, x.reward if tap is None else tap.reward[i].item(), self.observations[i])
+            x and (*with_unscaled(x, unscaled, i), self.observations[i])
             for i, x in enumerate(outcomes)
         ]
 
@@ -143,14 +146,8 @@ class VectorRunner(Runner):
             "reset. Give the environment a time limit, or pass an id or a factory."
         )
 
-    def observation_statistics(self) -> Statistics:
-        return self._normalizers.of_observations()
-
-    def holding(self, statistics: Statistics) -> contextlib.AbstractContextManager:
-        return self._normalizers.held(statistics)
-
     def open_episodes(self) -> dict[str, Any]:
-        return {"records": None, "normalizers": self._normalizers.state()}
+        return {"records": None, "normalizers": self.normalizers.state()}
 
     def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
         warnings.warn(
@@ -158,7 +155,7 @@ class VectorRunner(Runner):
             "New episodes start. Pass an id or a factory to resume exactly.",
             stacklevel=3,
         )
-        self._normalizers.restore(episodes.get("normalizers", []))
+        self.normalizers.restore(episodes.get("normalizers", []))
         self.reset(fallback_seed)
         return list(range(self.count))
 
@@ -173,6 +170,9 @@ def autoreset_mode(env: VectorEnv) -> AutoresetMode:
 
 
 class _CopyingLast(gym.Wrapper):
+    def observation_scaling(self) -> dict:
+        return {}
+
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:

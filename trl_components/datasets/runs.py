@@ -1,17 +1,22 @@
 """The replay that a run folder holds."""
 
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Space, spaces
 
 from trl_components.datasets.arrays import SIDES, Arrays, check_room, from_columns, name_of
+from trl_components.envs.normalizers import RAW_REWARD, RAW_SIDES, UNSCALED, flag_of
+from trl_components.envs.statistics import Statistics, as_arrays, in_words, names_of, scaled_kinds
 from trl_components.errors import InputError
+from trl_components.protocols import Learnt
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.migrations import load_checkpoint
-from trl_components.runs.policy import read_policy
+from trl_components.runs.policy import read_policy, stored_statistics
 from trl_components.spaces import Entry, observation_entries, space_from_json
+from trl_components.tensordicts import path_of
 from trl_components.text import Vocabulary
 
 
@@ -21,8 +26,12 @@ class Replay(NamedTuple):
     action_space: Space
 
 
-def read_replay(run_dir: Path) -> Replay:
-    """That of the newest checkpoint, over all of the run's processes."""
+def read_replay(run_dir: Path, scaled: Collection[Learnt] = ()) -> Replay:
+    """That of the newest checkpoint, over all of the run's processes.
+
+    Observations and rewards are from before the environment's normalisers, unless `scaled` names
+    them.
+    """
     first, interface = RunFolder(run_dir).newest_checkpoint(), read_policy(run_dir)["interface"]
     if first is None or interface is None:
         raise InputError(f"{run_dir} has no checkpoint, or did not store its spaces.")
@@ -38,7 +47,64 @@ def read_replay(run_dir: Path) -> Replay:
             blanks = (np.zeros((count, *known.shape[1:]), known.dtype) for count in rows)
             parts = zip((arrays, shard), blanks, strict=True)
             arrays[name] = np.concatenate([each.pop(name, blank) for each, blank in parts])
-    return Replay(arrays, *sides)
+    statistics = replay_statistics(run_dir)
+    return unscaled(Replay(arrays, *sides), statistics, interface["text_key"], scaled)
+
+
+def replay_statistics(run_dir: Path) -> Statistics:
+    """What the environment's normalisers had learnt when the newest checkpoint was taken."""
+    path = RunFolder(run_dir).newest_checkpoint()
+    parts = {} if path is None else load_checkpoint(path)["parts"]
+    statistics = as_arrays(parts.get("collector", {}).get("statistics", []))
+    if any(layer["values"] == {} for layer in statistics):  # Format 2 has them with the policy.
+        others = [layer for layer in statistics if layer["values"]]
+        return [*(stored_statistics(read_policy(run_dir)) or ()), *others]
+    return statistics
+
+
+def unscaled(
+    replay: Replay, statistics: Statistics, text_key: str | None, scaled: Collection[Learnt] = ()
+) -> Replay:
+    """With what a collector noted in info in the place of what the normalisers made of it."""
+    arrays, space = replay.arrays, replay.observation_space
+    prefix = f"infos/{UNSCALED}/"
+    noted = {name: arrays.pop(name) for name in list(arrays) if name.startswith(prefix)}
+    entries = observation_entries(space, text_key)
+    places: dict[Learnt, dict[str, tuple[str, ...]]] = {
+        "rewards": {"rewards": RAW_REWARD},
+        "observations": {
+            name_of(side, entry): (*group, *path_of(entry.key))
+            for entry in entries
+            for side, group in RAW_SIDES.items()
+        },
+    }
+    for kind in (kind for kind in scaled_kinds(statistics) if kind not in scaled):
+        found = {name: x for name, x in places[kind].items() if _in_infos(x) in noted}
+        if not found or not all(noted[_in_infos(flag_of(x))].all() for x in found.values()):
+            raise InputError(
+                f"These steps hold their {kind} only as {in_words(names_of(statistics, kind))} "
+                "scaled them at the time. Either an earlier release stored them, and new episodes "
+                "will do (the dataset command's --episodes), or a layer outside the normaliser "
+                "changes their shape. A run with the same normalisers can take them as data.source."
+            )
+        arrays |= {name: noted[_in_infos(path)] for name, path in found.items()}
+        for entry in (x for x in entries if name_of("observations", x) in found):
+            space = _unbounded(space, entry.path)
+    return Replay(arrays, space, replay.action_space)
+
+
+def _in_infos(path: tuple[str, ...]) -> str:
+    return "/".join(["infos", *path])
+
+
+def _unbounded(space: Any, path: tuple) -> Space:
+    """The bounds of the entry at `path` were those of scaled values."""
+    if not path:
+        return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+    is_dict = isinstance(space, spaces.Dict)
+    parts: dict = dict(space.items() if is_dict else enumerate(space))
+    parts[path[0]] = _unbounded(parts[path[0]], path[1:])
+    return spaces.Dict(list(parts.items())) if is_dict else spaces.Tuple(parts.values())
 
 
 def _shard(file: Path, entries: list[Entry]) -> Arrays:

@@ -7,9 +7,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trl_components.envs.edge import Arrays, Edge, Outcome, Wanted, check_interface, number
-from trl_components.envs.normalizers import Normalizers, Statistics
+from trl_components.envs.edge import Arrays, Edge, Outcome, Wanted, check_interface
+from trl_components.envs.normalizers import RAW_REWARD, Normalizers, flag_of
 from trl_components.envs.single import Turn
+from trl_components.envs.statistics import Path
 from trl_components.errors import InputError
 from trl_components.seeding import derive_seed
 
@@ -21,8 +22,8 @@ Record = dict[str, Any]
 
 
 Advance = tuple[Outcome, float, Arrays]
-"""An outcome, its reward before any of Gymnasium's reward normalisers, and what the environment
-shows now, which is after a reset if the episode ended."""
+"""An outcome, its reward before any normaliser, and what the environment shows now,
+which is after a reset if the episode ended."""
 
 
 class PlayedEnv:
@@ -62,8 +63,13 @@ class PlayedEnv:
 
     def advance(self, action: Any) -> Advance:
         """One step, and a reset if it ends the episode."""
-        outcome, tap = self._step(action), self.normalizers.tap
-        raw = outcome.reward if tap is None else number("The reward", tap.reward)
+        if self.normalizers.taps:
+            self.normalizers.begin_step()
+            outcome = self._step(action)
+            outcome, raw = with_unscaled(outcome, self.normalizers.unscaled(self.edge.entries), 0)
+        else:
+            outcome = self._step(action)
+            raw = outcome.reward
         if not (outcome.terminated or outcome.truncated):
             return outcome, raw, outcome.following
         if self.between_episodes is not None:
@@ -100,13 +106,8 @@ class PlayedEnv:
         observation, self._before = self.reset(), before
         return observation, False
 
-    def observation_statistics(self) -> Statistics:
-        return self.normalizers.of_observations()
-
-    def hold(self, statistics: Statistics) -> None:
-        """`Normalizers.held`, for as long as the environment lives."""
-        self._held = self.normalizers.held(statistics)
-        self._held.__enter__()
+    def ask_normalizers(self, method: str, *arguments: object) -> Any:
+        return getattr(self.normalizers, method)(*arguments)
 
     def record(self) -> Record:
         """The open episode. If that has no step yet, also the one before, to check rewards by."""
@@ -116,6 +117,8 @@ class PlayedEnv:
         """Gives later what `record` gives now."""
         record, before, seed = dict(self._record), self._before, self._seed
         length = len(record["actions"] or ())
+        if record["actions"] is None:  # Nothing will lead from the episode's start to here.
+            record["normalizers"] = self.normalizers.state()
 
         def recorded() -> Record:
             actions = record["actions"] and record["actions"][:length]
@@ -143,6 +146,16 @@ class PlayedEnv:
 
     def close(self) -> None:
         self.env.close()
+
+
+def with_unscaled(outcome: Outcome, unscaled: dict[Path, Any], row: int) -> tuple[Outcome, float]:
+    """The outcome with one environment's part of `unscaled` in its info, and its raw reward."""
+    if not unscaled:
+        return outcome, outcome.reward
+    info = {path: np.asarray(x[row], np.float32) for path, x in unscaled.items()}
+    raw = float(unscaled[RAW_REWARD][row]) if RAW_REWARD in info else outcome.reward
+    info |= {flag_of(path): np.array(True) for path in info}
+    return outcome._replace(info={**outcome.info, **info}), raw
 
 
 def checked_spaces(env: gym.Env) -> tuple[gym.Space, gym.Space]:

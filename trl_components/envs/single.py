@@ -55,5 +55,8 @@ class Turn(gym.Wrapper):
         self._single.player = self
         return env.reset(**options)
 
+    def observation_scaling(self) -> dict:
+        return {}
+
     def close(self) -> None:
         pass

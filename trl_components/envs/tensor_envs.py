@@ -16,17 +16,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tensordict import TensorDictBase
 from torch import Tensor
 from torchrl.data import Composite, NonTensor
-from torchrl.envs import (
-    AutoResetTransform,
-    EnvBase,
-    GymLikeEnv,
-    TransformedEnv,
-    VecNorm,
-    VecNormV2,
-)
+from torchrl.envs import AutoResetTransform, EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
+from trl_components.envs.normalizers import Normalizers
 from trl_components.errors import InputError, brief
 from trl_components.seeding import preserved_random_state
 from trl_components.spaces import (
@@ -67,6 +61,7 @@ class TensorEnv:
 
     action_key: Key = "action"
     observations: Tensors
+    normalizers: Normalizers
 
     def __init__(self, count: int, sides: tuple[Space, Space], wanted: Wanted) -> None:
         self.count, (self.observation_space, self.action_space) = count, sides
@@ -174,6 +169,7 @@ class TorchRLEnv(TensorEnv):
                 "TorchRL takes this vector environment's resets for steps. In place of "
                 "GymEnv(num_envs=...), pass a SerialEnv, a ParallelEnv or Gymnasium's own."
             )
+        self.normalizers = Normalizers(env)
         # Isaac Lab's and mjlab's wrappers have this mode, in which `reset` must not be called.
         self._resets_natively = vars(env).get("_torchrl_native_autoreset", False)
         # Asking whether any episode has ended would wait, so a simulator on a device gets a reset
@@ -183,7 +179,8 @@ class TorchRLEnv(TensorEnv):
             and env.device.type != "cpu"
             and bool(env.batch_size)
             and not (self._resets_natively or isinstance(base, BatchedEnvBase | GymLikeEnv))
-            and not any(isinstance(x, AutoResetTransform | VecNorm | VecNormV2) for x in transforms)
+            and not any(isinstance(x, AutoResetTransform) for x in transforms)
+            and not self.normalizers.learns
         )
 
     def reset(self, seed: int) -> None:
@@ -272,7 +269,7 @@ class TensorVectorEnv(TensorEnv):
     def __init__(self, env: VectorEnv, mode: AutoresetMode, wanted: Wanted) -> None:
         sides = env.single_observation_space, env.single_action_space
         super().__init__(env.num_envs, sides, wanted)
-        self._env, self._mode = env, mode
+        self._env, self._mode, self.normalizers = env, mode, Normalizers(env)
 
     def reset(self, seed: int) -> None:
         observation, info = self._env.reset(seed=seed)

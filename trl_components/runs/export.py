@@ -11,6 +11,7 @@ from trl_components.collectors.memory import carried_keys
 from trl_components.errors import InputError, RunError, import_extra
 from trl_components.modules.actors import act
 from trl_components.modules.images import SYMBOLS, ImageEncoder
+from trl_components.modules.scaling import FixedScalings
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
@@ -24,12 +25,13 @@ _TRIAL_ROWS = 64
 class _Positional(nn.Module):
     """It takes the entries and then any state. It gives the action and then the next state."""
 
-    def __init__(self, policy: Policy, keys: list[Key]) -> None:
+    def __init__(self, policy: Policy, keys: list[Key], scalings: FixedScalings) -> None:
         super().__init__()
         self.policy, self._keys, self._carried = policy, keys, carried_keys(policy)
+        self.scalings = scalings
 
     def forward(self, *entries: Tensor) -> Tensor | tuple[Tensor, ...]:
-        inputs = dict(zip([*self._keys, *self._carried], entries, strict=False))
+        inputs = self.scalings(dict(zip([*self._keys, *self._carried], entries, strict=False)))
         if not self._carried:
             return act(self.policy.actor, inputs, explore=False)
         inputs[IS_INIT] = entries[0].new_zeros((entries[0].shape[0], 1), dtype=torch.bool)
@@ -39,25 +41,36 @@ class _Positional(nn.Module):
         return tuple(outputs[key] for key in self.policy.out_keys)
 
 
-def export_policy(policy: Policy, path: str | Path) -> list[str]:
+def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list[str]:
     """Write the deterministic policy, for any batch size. Returns a line on each of its inputs.
 
     A name that ends in .onnx gives ONNX, which is first checked against onnxruntime. Any other
     gives a `torch.export` program. A policy with memory also takes its state, which is zero at an
     episode's first step, and returns the next one after the action.
+
+    The file takes observations from before the environment's normalisers, and applies those itself.
+    With `raw=False` it takes what `policy.act` does.
     """
     path = Path(path).expanduser()
     if any(x.policy.exists() and x.holds(path) for x in map(RunFolder, path.resolve().parents)):
         raise InputError(f"{path} is one of a run's own files. Choose another name.")
     entries = [entry for entry in policy.entries if entry.key in (*policy.in_keys, ACTION_MASK)]
     carried = carried_keys(policy)
-    names = [".".join(path_of(key)) for key in (*(entry.key for entry in entries), *carried)]
-    module = _Positional(policy, [entry.key for entry in entries]).eval()
+    keys = [*(entry.key for entry in entries), *carried]
+    names = [".".join(path_of(key)) for key in keys]
+    try:
+        scalings = policy.raw_scalings() if raw else FixedScalings({})
+    except InputError as error:
+        raise InputError(
+            f"The file could not take raw observations. {error} Or, for a file that takes what "
+            "the outermost wrapper gives, call export_policy with raw=False."
+        ) from None
+    module = _Positional(policy, [entry.key for entry in entries], scalings).eval()
     rows = trial_rows(entries, _TRIAL_ROWS, policy.vocabulary.max_length)
     for layer in policy.modules():  # MiniGrid's space goes up to 255, and its classes do not.
         if isinstance(layer, ImageEncoder) and layer.trunk == "symbols":
             rows[layer.in_keys[0]] %= SYMBOLS
-    trials = tuple(map(torch.from_numpy, rows.values()))
+    trials = tuple(scalings.undone({key: torch.from_numpy(x) for key, x in rows.items()}).values())
     if carried:  # A first step shows the state's shapes.
         trials += tuple(state.clone() for state in module(*trials)[1:])
     examples, batch = tuple(each[:2].clone() for each in trials), torch.export.Dim("batch")
@@ -74,7 +87,8 @@ def export_policy(policy: Policy, path: str | Path) -> list[str]:
         partial.write_bytes(content.getvalue())
     return [
         f"{name}: {str(example.dtype).removeprefix('torch.')} {['batch', *example.shape[1:]]}"
-        for name, example in zip(names, examples, strict=True)
+        + (", raw: the file normalises it" if key in scalings.in_keys else "")
+        for key, name, example in zip(keys, names, examples, strict=True)
     ]
 
 

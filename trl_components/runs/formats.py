@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trl_components.errors import InputError, RunError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 def check_version(version: object, path: Path) -> None:

@@ -14,6 +14,8 @@ def load_checkpoint(path: Path) -> Tree:
     if stored_version(path) == 1:
         state["config"] = from_first_config(state["config"])
         state["clock"]["cpu_s"] = float("nan")  # It was not measured.
+    if stored_version(path) <= 2:
+        _name_statistics(state["parts"])
     return state
 
 
@@ -28,7 +30,43 @@ def load_stored_policy(path: Path) -> Tree:
             "vocabulary": actor["encoder"]["vocabulary"],
         }
         stored |= {"layers": None, "interface": interface, "critics": None, "in_checkpoint": True}
+    if stored_version(path) <= 2:
+        learnt = (stored["interface"] or {}).pop("observation_statistics", None)
+        last = learnt and [_layer("observations", values) for values in learnt]
+        # Of several tasks, only the last one's were kept.
+        stored["statistics"] = [None] * (len(stored["weights"]["own"]) - 1) + [last]
     return stored
+
+
+def _layer(kind: str, values: Tree) -> Tree:
+    """One of Gymnasium's normalisers, which were all that format 2 knew."""
+    name = "NormalizeReward" if kind == "rewards" else "NormalizeObservation"
+    known = {"name": name, "learns_from": [kind], "is_fixed": False, "values": values}
+    return {**known, "scalings": {} if kind == "rewards" else None}
+
+
+def _name_statistics(parts: Tree) -> None:
+    """Format 2 listed the normalisers' states without names, and only as episodes began."""
+    for part in (part for part in parts.values() if isinstance(part, dict)):
+        if {"packnet", "finished", "returns"} <= part.keys():
+            part["statistics"] = [None] * len(part["returns"])
+        episodes = part.get("episodes")
+        if not (isinstance(episodes, dict) and "records" in episodes):
+            continue
+        records = episodes["records"] or [episodes]
+        first = records[0].get("normalizers", [])
+        # Without values, a collector takes those that playing its episode again arrives at.
+        part["statistics"] = [
+            _layer("rewards", {k: x for k, x in values.items() if k != "sum"})
+            if "sum" in values
+            else _layer("observations", {})
+            for values in first
+        ]
+        for record in filter(None, [*records, *(x.get("before") for x in records)]):
+            record["normalizers"] = [
+                ("NormalizeReward" if "sum" in values else "NormalizeObservation", values)
+                for values in record.get("normalizers", [])
+            ]
 
 
 def from_first_checkpoint(folder: RunFolder, actor: Tree | None) -> tuple[Tree | None, Tree | None]:

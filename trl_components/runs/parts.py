@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 
 from trl_components import distributed, protocols
-from trl_components.collectors import Evaluation
+from trl_components.collectors import Evaluation, GymCollector
 from trl_components.data import ReplayBuffer, RewardScaler
+from trl_components.envs.statistics import Statistics, as_tensors, carried_by, carry
 from trl_components.errors import InputError
 from trl_components.modules.packnet import TaskWeights
 from trl_components.runs.files import check_storable
@@ -43,6 +44,12 @@ class Parts:
                 "This collector does not follow protocols.Collector. Track it under another "
                 "name, and count its steps with run.add_steps."
             )
+        if isinstance(self.collector, GymCollector):
+            self.collector.check_statistics()
+            if self.collector.carried.now:  # The collector may play another module than this.
+                carry(self.policy, self.collector.carried)
+        if self.control is not None:
+            self.control.policy = self.policy
 
     def check_storable(self) -> None:
         """Try the user's own parts now, as the first checkpoint may be hours away."""
@@ -52,6 +59,7 @@ class Parts:
                 with contextlib.suppress(Exception):  # It may have no state before its first use.
                     state = part.state_dict()
             check_storable(name, state)
+        check_storable("the statistics of the environment", as_tensors(self.statistics()))
 
     def frames(self) -> int:
         return 0 if self.collector is None else self.collector.frames
@@ -76,7 +84,14 @@ class Parts:
     def save_policy(self, path: Path, reward_factor: float | None = None) -> None:
         actor, weights = self.task_weights() if self.task_weights else (self.policy, None)
         critics = stored_critics(self.learner.loss, reward_factor or self.reward_factor)
-        save_policy(path, actor, weights, self.collector, critics)
+        save_policy(path, actor, weights, self.collector, critics, self.statistics())
+
+    def statistics(self) -> Statistics | None:
+        """Those of the environment's normalisers, if they are known."""
+        if isinstance(self.collector, GymCollector):
+            return self.collector.carried.now
+        carried = carried_by(self.policy)
+        return None if carried is None else carried.now
 
     def shutdown(self) -> None:
         if self.collector is not None:

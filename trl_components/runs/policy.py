@@ -13,19 +13,29 @@ import torch
 from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction_type
-from torch import nn
-from torch.utils._pytree import tree_map_only
+from torch import Tensor, nn
 
 from trl_components import protocols
 from trl_components.collectors.acting import ActionSource, stack_observations
 from trl_components.collectors.memory import Memory, carried_keys
 from trl_components.envs.edge import Edge, Wanted, read_mask
+from trl_components.envs.statistics import (
+    Carried,
+    Statistics,
+    as_arrays,
+    carried_by,
+    carry,
+    layers_of,
+    scalings_of,
+)
 from trl_components.errors import InputError
 from trl_components.modules.actors import act
 from trl_components.modules.base import text_use
 from trl_components.modules.critics import CriticList
 from trl_components.modules.description import build_network, stock_layers
+from trl_components.modules.normalizer import normalizers_in
 from trl_components.modules.packnet import weights_of
+from trl_components.modules.scaling import FixedScalings
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.migrations import from_first_checkpoint, load_stored_policy
 from trl_components.runs.saving import Tree, interface_of
@@ -44,6 +54,7 @@ class Policy(TensorDictModuleBase):
         task: int,
         interface: Tree | None,
         load_critics: Callable[[], tuple[nn.Module | None, float]],
+        statistics: Statistics | None = None,
     ) -> None:
         super().__init__()
         self.task = task
@@ -58,9 +69,16 @@ class Policy(TensorDictModuleBase):
         if interface.get("vocabulary"):
             self.vocabulary.load_state_dict(interface["vocabulary"])
         self._has_info_mask = interface.get("has_info_mask", False)
-        self.observation_statistics = tree_map_only(
-            torch.Tensor, np.asarray, interface.get("observation_statistics", [])
-        )
+        self._statistics = statistics or []
+        self.observation_statistics = [
+            layer["values"] for layer in layers_of(self._statistics, "observations")
+        ]
+        """What each of the environment's observation normalisers had learnt, outermost first."""
+        if statistics is not None:
+            for module in (actor, self):
+                carry(module, Carried(statistics, is_final=True))
+        for normalizer in normalizers_in(actor):
+            normalizer.frozen = True
         stored = [interface.get(name) for name in ("observation_space", "action_space")]
         found: list[Any] = [each and space_from_json(each) for each in stored]
         self.observation_space, self.action_space = found
@@ -87,24 +105,38 @@ class Policy(TensorDictModuleBase):
         with set_interaction_type(InteractionType.DETERMINISTIC):
             return tensordict.update(self.actor(tensordict.copy()).select(*self.out_keys))
 
-    def reset(self, rows: Sequence[int] | np.ndarray | None = None) -> None:
+    def raw_scalings(self) -> FixedScalings:
+        """What takes observations from before the environment's normalisers to the actor's."""
+        return FixedScalings(scalings_of(self._statistics, self._edge.entries))
+
+    @functools.cached_property
+    def _from_raw(self) -> Callable[[dict[Key, Tensor]], dict[Key, Tensor]]:
+        return self.raw_scalings().forward
+
+    def reset(self, rows: Sequence[int] | np.ndarray | Tensor | None = None) -> None:
         """Forget the episode. Of a batch, `rows` picks some, by their numbers or by a flag each."""
         if rows is None or self._memory is None:
             self._memory = None
-        elif len(
-            chosen := np.arange(self._memory.count)[np.asarray(rows, None if len(rows) else int)]
-        ):
-            self._memory.reset(chosen.tolist())
+        elif chosen := _chosen_rows(rows, self._memory.count):
+            self._memory.reset(chosen)
 
-    def act(self, observation: Any, *, deterministic: bool = True, action_mask: Any = None) -> Any:
-        """Take a raw Gymnasium observation, and return what `env.step` takes.
+    def act(
+        self,
+        observation: Any,
+        *,
+        deterministic: bool = True,
+        action_mask: Any = None,
+        raw: bool = False,
+    ) -> Any:
+        """Take an observation as the run's outermost wrapper gave it, and return its action.
 
+        With `raw`, take it as it was before the environment's normalisers, and apply those here.
         A batch, as a list of observations or as a vector environment gives it, gets an array of
         actions. With `deterministic=False` the actor samples, from torch's generator.
         `action_mask` is for an environment that gives its mask in info. A policy with memory keeps
         its state from call to call, until `reset()`.
         """
-        arrays, count = self._read(observation)
+        arrays, count = self._read(observation, raw)
         if action_mask is not None:
             if not isinstance(self.action_space, spaces.Discrete):
                 raise InputError("Only discrete actions have a mask.")
@@ -138,18 +170,18 @@ class Policy(TensorDictModuleBase):
         return int(actions[0]) if is_discrete else np.array(actions[0])
 
     @torch.no_grad()
-    def q_values(self, observation: Any, action: Any = None) -> np.ndarray:
+    def q_values(self, observation: Any, action: Any = None, *, raw: bool = False) -> np.ndarray:
         """The values that the run learnt, in the units of the environment's rewards.
 
         With continuous actions there is one for each critic, of `action` or by default of the
         policy's own. With discrete ones there is one for each action, or that of `action`. For a
-        batch of observations, a batch axis comes first.
+        batch of observations, a batch axis comes first. `raw` is as for `act`.
         """
         if len(self.out_keys) > 1:
             raise InputError(
                 "With memory, a value depends on a whole history, not one observation."
             )
-        (arrays, count), (critics, scale) = self._read(observation), self._critics
+        (arrays, count), (critics, scale) = self._read(observation, raw), self._critics
         batch = TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, [count or 1])
         chosen = None if action is None else self._checked(action, count)
         if critics is not None:
@@ -171,7 +203,7 @@ class Policy(TensorDictModuleBase):
             raise InputError(f"Each observation needs one action of {space}, not {action!r}.")
         return torch.from_numpy(actions)
 
-    def _read(self, observation: Any) -> tuple[dict[Key, np.ndarray], int | None]:
+    def _read(self, observation: Any, raw: bool) -> tuple[dict[Key, np.ndarray], int | None]:
         """The entries with a batch axis, and its length, which is None for one observation."""
         edge = self._edge
         try:
@@ -185,7 +217,32 @@ class Policy(TensorDictModuleBase):
                 f"them. {error}"
             ) from error
         arrays = stack_observations(edge.entries, rows, self.vocabulary)
+        if raw:
+            scaled = self._from_raw({key: torch.from_numpy(x) for key, x in arrays.items()})
+            arrays = {key: x.numpy() for key, x in scaled.items()}
         return arrays, None if singles is None else len(rows)
+
+
+def _chosen_rows(rows: Sequence[int] | np.ndarray | Tensor, count: int) -> list[int]:
+    """Zeros and ones, one for each row, are flags, unless they could as well be row numbers."""
+    given = np.ravel(rows.cpu() if isinstance(rows, Tensor) else rows)
+    values, is_whole = given.tolist(), given.dtype.kind in "iu"
+    are_flags = len(values) == count and set(values) <= {0, 1}
+    are_numbers = not values or (is_whole and all(-count <= x < count for x in values))
+    repeats = len(set(values)) < len(values)
+    if are_flags and are_numbers and not repeats:
+        raise InputError(
+            f"{values} could be a flag for each of the {count} episodes, or their numbers. Give "
+            "flags as booleans, and call reset() without rows for all."
+        )
+    if are_flags:
+        return np.flatnonzero(given).tolist()
+    if not are_numbers or (repeats and set(values) <= {0, 1}):
+        raise InputError(
+            f"The policy remembers {count} episodes. reset takes a flag for each, or the numbers "
+            f"of some, not {values}."
+        )
+    return [x % count for x in values]
 
 
 def _unbatched(observation: Any, space: spaces.Space, entries: list[Entry]) -> list[Any] | None:
@@ -257,8 +314,27 @@ def load_policy(
     if stored.get("trial"):
         space = space_from_json(interface["action_space"])
         check_trial(stored["trial"], actor, space, f"The policy in {run_dir}")
+    statistics = stored_statistics(stored, task)
     # A copy, so that the caller's module stays trainable, and can be loaded into again.
-    return Policy(copy.deepcopy(actor), last if task is None else task, interface, load)
+    policy = Policy(
+        copy.deepcopy(actor), last if task is None else task, interface, load, statistics
+    )
+    if statistics or (statistics is not None and carried_by(actor)):
+        carry(actor, Carried(statistics))
+    return policy
+
+
+def stored_statistics(policy: Tree, task: int | None = None) -> Statistics | None:
+    """Those of the environment's normalisers, or None if the run did not know its environment."""
+    each = policy["statistics"]
+    own = each[-1 if task is None else min(task, len(each) - 1)]
+    if own is None and each[-1] and layers_of(each[-1], "observations"):
+        warnings.warn(
+            f"An earlier release trained task {task}, and did not keep its observation statistics. "
+            "The last task's stand in for them, so the policy may act worse than it did.",
+            stacklevel=3,
+        )
+    return as_arrays(each[-1] if own is None else own)
 
 
 def _load_critics(

@@ -3,13 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from gymnasium import spaces
 from torch import nn
-from torch.utils._pytree import tree_map_only
 
 from trl_components import protocols
+from trl_components.envs.statistics import Statistics, as_tensors
 from trl_components.modules.base import text_use
 from trl_components.modules.description import describe_network, stock_layers
 from trl_components.modules.heads import ScalarHead, ValueHead
@@ -29,12 +27,20 @@ def save_policy(
     weights: TaskWeights | None,
     collector: protocols.Collector | None,
     critics: Tree | None,
+    statistics: Statistics | None = None,
 ) -> None:
-    """`weights` are those of several tasks. By default they are the actor's own."""
+    """`weights` are those of several tasks. By default they are the actor's own.
+
+    `statistics` are the environment's, if they are known. Those of earlier tasks are in `weights`.
+    """
+    alone: Tree = {"shared": {}, "owners": {}, "own": [actor.state_dict()], "count": 1}
+    packed = dict(weights or alone)
+    earlier = packed.pop("statistics", [statistics] * len(packed["own"]))[:-1]
     stored = {
         "actor": describe_network(actor),
         "layers": stock_layers(actor),
-        "weights": weights or {"shared": {}, "owners": {}, "own": [actor.state_dict()], "count": 1},
+        "weights": packed,
+        "statistics": as_tensors([*earlier, statistics]),
         "interface": interface_of(actor, collector),
         "critics": critics,
     }
@@ -49,10 +55,8 @@ def interface_of(actor: nn.Module, collector: protocols.Collector | None = None)
     """How raw observations reach the actor: as the collector passed them, or as it declares."""
     if collector is not None:
         sides = collector.observation_space, collector.action_space
-        statistics = getattr(collector, "observation_statistics", [])
         return _interface(*sides, collector.text_key, collector.vocabulary) | {
             "has_info_mask": any(x.kind == "info_mask" for x in getattr(collector, "entries", ())),
-            "observation_statistics": tree_map_only(np.ndarray, torch.tensor, statistics),
         }
     observation_space = getattr(getattr(actor, "encoder", None), "observation_space", None)
     action_space, text = getattr(actor, "action_space", None), text_use(actor)

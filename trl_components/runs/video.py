@@ -7,7 +7,8 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from trl_components.envs.normalizers import Normalizers
+from trl_components.envs.normalizers import Normalizers, holding
+from trl_components.envs.statistics import carried_by
 from trl_components.errors import InputError, import_extra, missing_extra
 from trl_components.runs.formats import atomic
 from trl_components.runs.policy import Policy
@@ -28,7 +29,7 @@ def record_video(make: Callable[..., gym.Env], policy: Policy, path: Path, seed:
     imageio = import_extra("imageio.v2", "Video", "video")
     path.parent.mkdir(parents=True, exist_ok=True)
     env = make(render_mode="rgb_array")
-    with env, Normalizers(env).held(policy.observation_statistics), atomic(path) as partial:
+    with env, holding(Normalizers(env), carried_by(policy)), atomic(path) as partial:
         fps = env.metadata.get("render_fps") or 30
         gif = path.suffix.lower() == ".gif"
         # Players slow down GIF frames shorter than 20 ms.

@@ -9,13 +9,14 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from trl_components.data import RewardScaler
+from trl_components.envs.statistics import Statistics, names_of
 from trl_components.errors import InputError
 from trl_components.modules.base import text_use
 from trl_components.modules.packnet import weights_of
 from trl_components.runs.files import load_tree
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.migrations import returned_weights
-from trl_components.runs.policy import fill, read_policy
+from trl_components.runs.policy import fill, read_policy, stored_statistics
 from trl_components.runs.saving import Tree, head_of, stored_critics
 from trl_components.spaces import observation_entries, space_from_json
 from trl_components.text import Vocabulary
@@ -56,15 +57,29 @@ def take_words(run_dir: str | Path, vocabulary: Vocabulary | None) -> None:
     vocabulary.load_state_dict({**theirs, "words": ours} if is_extended else theirs)
 
 
-def take_reward_scale(run_dir: str | Path, loss: nn.Module, scaler: RewardScaler | None) -> None:
-    """Critics keep their meaning only if rewards are scaled as they were."""
+def go_on_scaling(scaler: RewardScaler, state: Tree) -> None:
+    """Take another scaler's statistics, without its open episodes."""
+    scaler.load_state_dict({**state, "returns": torch.zeros(0)})
+
+
+def take_reward_scale(
+    run_dir: str | Path, loss: nn.Module, scaler: RewardScaler | None, statistics: Statistics
+) -> None:
+    """Critics keep their meaning only if rewards are scaled as they were.
+
+    `statistics` are those of the new environment.
+    """
     path, critics = RunFolder(run_dir).newest_checkpoint(), read_policy(run_dir)["critics"]
     parts = load_tree(path)["parts"].values() if path and scaler else ()
     for part in parts:
         if scaler and "storage" in part and "rewards" in part:
-            scaler.load_state_dict({**part["rewards"], "returns": torch.zeros(0)})
+            go_on_scaling(scaler, part["rewards"])
             return
-    if (critics and critics["scale"] != stored_critics(loss, 1.0)["scale"]) or scaler:
+    trained = stored_statistics(read_policy(run_dir))
+    is_other = trained is not None and names_of(trained, "rewards") != names_of(
+        statistics, "rewards"
+    )
+    if (critics and critics["scale"] != stored_critics(loss, 1.0)["scale"]) or scaler or is_other:
         warnings.warn(
             f"init_from={run_dir} scaled its rewards differently, so its critics start wrong.",
             stacklevel=1,

@@ -9,6 +9,14 @@ from torch import nn
 from torchrl.objectives import LossModule
 
 from trl_components.data import ReplayBuffer
+from trl_components.envs.statistics import (
+    Carried,
+    Statistics,
+    as_arrays,
+    as_tensors,
+    carried_by,
+    carry,
+)
 from trl_components.errors import check_choice
 from trl_components.modules import PackNet
 from trl_components.modules.base import text_use
@@ -59,6 +67,7 @@ class ContinualLearner:
         temperature = dict(self._main.named_parameters(recurse=False)).get("log_alpha")
         self._log_alpha = (temperature, math.nan if temperature is None else temperature.item())
         self._finished: list[dict[str, Any]] = []  # The policies of `scratch`.
+        self._statistics: list[Statistics | None] = []  # The environment's, after each task.
         self._task = 0
         self.returns: list[list[float]] = []
         """The return on each task, after each finished one."""
@@ -73,13 +82,23 @@ class ContinualLearner:
         if self._packnet is not None:
             self._packnet.start_task()
 
+    @property
+    def _keeps_critics(self) -> bool:
+        return not self._reset_critics and self._method != "scratch"
+
     def _reset_networks(self) -> None:
         from_scratch, in_actor = self._method == "scratch", set(self.actor.modules())
         layers = list(self.actor.modules()) if from_scratch else []
-        if from_scratch or self._reset_critics:
+        if not self._keeps_critics:
             layers += [x for x in self._main.qvalue_network.modules() if x not in in_actor]
         for layer in layers:
             getattr(layer, "reset_parameters", lambda: None)()
+        if (carried := carried_by(self.actor)) is not None:
+            # Statistics go on for as long as the networks that were trained with them.
+            kept = [
+                x for x in carried.now if self._keeps_critics or x["learns_from"] != ["rewards"]
+            ]
+            carried.now = [] if from_scratch else kept
         temperature, initial = self._log_alpha
         if temperature is not None:
             nn.init.constant_(temperature, initial)
@@ -116,10 +135,14 @@ class ContinualLearner:
             self._packnet.finish_task()
         if self._method == "scratch":
             self._finished[self._task :] = [copy.deepcopy(self.actor.state_dict())]
+        self._statistics[self._task :] = [self._latest_statistics()]
         (plain, weights), row = self.task_weights(), []
         for task in range(self._tasks):
             # A task that is still to come gets the latest policy.
             plain.load_state_dict(weights_of(weights, min(task, self._task)))
+            statistics = weights["statistics"][min(task, len(weights["own"]) - 1)]
+            if statistics is not None:
+                carry(plain, Carried(statistics))
             row.append(self._score(task, plain))
         self.returns.append(row)
 
@@ -129,12 +152,19 @@ class ContinualLearner:
         packed = (
             self._packnet.packed() if self._packnet else {"shared": {}, "owners": {}, "own": own}
         )
-        return self._plain, {**packed, "count": self._task + 1}
+        # Tasks that share one policy share its statistics too.
+        statistics = [*self._statistics[: len(packed["own"]) - 1], self._latest_statistics()]
+        return self._plain, {**packed, "count": self._task + 1, "statistics": statistics}
+
+    def _latest_statistics(self) -> Statistics | None:
+        carried = carried_by(self.actor)
+        return None if carried is None else carried.now
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "packnet": self._packnet and self._packnet.state_dict(),
             "finished": self._finished,
+            "statistics": as_tensors(self._statistics),
             "returns": self.returns,
             "finetune_left": self.finetune_left,
         }
@@ -144,3 +174,4 @@ class ContinualLearner:
             self._packnet.load_state_dict(state["packnet"])
         self._finished, self.returns = copy.deepcopy(state["finished"]), state["returns"]
         self.finetune_left = state["finetune_left"]
+        self._statistics = as_arrays(state["statistics"])

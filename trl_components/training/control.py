@@ -7,10 +7,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from trl_components.collectors import Evaluation
+from trl_components.envs.statistics import Statistics, as_arrays, as_tensors, carried_by
 
 
 class ControlRollouts:
     """Scores the policy now and then, and keeps the weights that scored best.
+
+    The statistics of the environment's normalisers are kept with them.
 
     The best score is a maximum over noisy ones, so it is biased. Report a fresh evaluation.
 
@@ -37,6 +40,9 @@ class ControlRollouts:
         self.best_return, self.best_step = -math.inf, 0
         self._last_step, self._finished = -1, False
         self._best: dict[str, Tensor] = {}
+        self._best_statistics: Statistics | None = None
+        self.policy = networks
+        """The module that is scored, or one that holds it. A `Run` puts its policy here."""
 
     def rollout(self, step: int) -> float:
         result = self._play()
@@ -44,6 +50,8 @@ class ControlRollouts:
         if result.mean_return > self.best_return:
             self.best_return, self.best_step = result.mean_return, step
             self._best = {name: x.to("cpu", copy=True) for name, x in self._tensors().items()}
+            carried = carried_by(self.policy)
+            self._best_statistics = None if carried is None else carried.now
         return result.mean_return
 
     def finish(self, step: int) -> None:
@@ -56,15 +64,19 @@ class ControlRollouts:
         if self.keep_best:
             for name, tensor in self._tensors().items():
                 tensor.copy_(self._best[name])
+            if self._best_statistics and (carried := carried_by(self.policy)):
+                carried.now = self._best_statistics
 
     def _tensors(self) -> dict[str, Tensor]:
         return {k: v for k, v in self._networks.state_dict().items() if isinstance(v, Tensor)}
 
     def state_dict(self) -> dict[str, Any]:
         counters = [self.steps, self.best_return, self.best_step, self._last_step]
-        return {"counters": counters, "best": self._best, "finished": self._finished}
+        best = {"best": self._best, "statistics": as_tensors(self._best_statistics)}
+        return {"counters": counters, **best, "finished": self._finished}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.steps, self.best_return, self.best_step, self._last_step = state["counters"]
         self._finished = state["finished"]
+        self._best_statistics = as_arrays(state.get("statistics"))
         self._best = {name: tensor.clone() for name, tensor in state["best"].items()}

@@ -1,0 +1,219 @@
+"""Statistics in several networks, of the best policy, of other runs, and of an earlier format."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tensordict.nn import TensorDictModule
+from torchrl import objectives as torchrl_objectives
+
+from tests.helpers import (
+    TINY,
+    arguments,
+    assert_same_run,
+    newest_checkpoint,
+    refusal,
+    summary,
+    train,
+)
+from tests.scaled_envs import PLACES, PLAYED, Gauge
+from trl_components import assembly, cli, load_policy, modules, objectives, settings
+from trl_components.datasets import load_dataset
+
+SHORT = "warmup_steps=20 total_steps=40 updates_per_step=0.1"
+WRAPPED, PLAIN = f"{PLACES['wrapper'].settings} {SHORT}", f"env.id=tests.scaled_envs:Gauge {SHORT}"
+OLD = Path(__file__).parents[1] / "fixtures/format-2"
+
+
+def run_with(make_loss, folder, more=""):
+    """Train a loss that is made from the settings and an actor, and return it."""
+    made = []
+
+    @assembly.recipe(settings.SACSettings)
+    def main(cfg):
+        encoder = assembly.build_encoder(cfg, Gauge.observation_space)
+        actor = modules.DeterministicActor(encoder, Gauge.action_space, hidden=cfg.hidden)
+        made.append(make_loss(cfg, actor))
+        learner, collector = (
+            assembly.build_learner(cfg, made[0]),
+            assembly.build_collector(cfg, actor),
+        )
+        replay = assembly.build_replay(cfg, collector)
+        with assembly.open_run(cfg) as run:
+            run.track(policy=actor, collector=collector, learner=learner, replay=replay)
+            while run.active:
+                replay.extend(collector.collect(run.frames_due))
+                for batch in replay.batches(run.updates_due):
+                    learner.update(batch)
+                run.report()
+            run.finish()
+
+    PLAYED.clear()
+    main(f"{TINY} {PLAIN} normalize=true {more} run_dir={folder}".split())
+    return made[0]
+
+
+def separate_critics(cfg, actor):
+    encoder = assembly.build_encoder(cfg, Gauge.observation_space)
+    return objectives.TD3Loss(
+        actor, modules.CriticEnsemble(encoder, Gauge.action_space, hidden=cfg.hidden)
+    )
+
+
+def moments(loss, name):
+    return [x for key, x in loss.state_dict().items() if key.endswith(f"moments.0.{name}")]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    for name, more in (("wrapped", WRAPPED), ("other", f"{WRAPPED} seed=1"), ("plain", PLAIN)):
+        train("sac", folder / name, more)
+    return folder
+
+
+def test_each_network_s_normaliser_counts_each_step_once(tmp_path, sources):
+    loss = run_with(separate_critics, tmp_path, f"data.source={sources / 'plain'}")
+    logged = load_dataset(sources / "plain", Gauge.observation_space, Gauge.action_space)
+    seen = np.concatenate([logged["observation"], [shown for shown, *_ in PLAYED[:40]]])
+    assert moments(loss, "count") == [80, 80]
+    for mean, deviation in zip(moments(loss, "mean"), moments(loss, "std"), strict=True):
+        assert mean == pytest.approx(seen.mean(0)) and deviation == pytest.approx(seen.std(0), 1e-5)
+    more = f"data.source={sources / 'plain'} resume=true total_steps=60"
+    assert moments(run_with(separate_critics, tmp_path, more), "count") == [100, 100]
+
+
+def test_the_copies_in_one_of_torchrl_s_losses_are_fitted_too(tmp_path):
+    class Value(torch.nn.Module):
+        def __init__(self, encoder):
+            super().__init__()
+            self.encoder, self.linear = encoder, torch.nn.Linear(3, 1)
+
+        def forward(self, observation, action):
+            features = self.encoder.encode({"observation": observation})
+            return self.linear(torch.cat([features, action], -1))
+
+    def make_loss(cfg, actor):
+        keys = ["observation", "action"], ["state_action_value"]
+        critic = TensorDictModule(Value(actor.encoder.sibling()), *keys)
+        return torchrl_objectives.TD3Loss(actor, critic, bounds=(-1.0, 1.0))
+
+    loss = run_with(make_loss, tmp_path)
+    expected = np.mean([shown for shown, *_ in PLAYED[:40]], 0)
+    means = torch.cat([x.reshape(-1, 2) for x in moments(loss, "mean")])
+    assert len(means) == 6 and means.numpy() == pytest.approx(np.tile(expected, (6, 1)))
+
+
+def test_a_loaded_teacher_keeps_its_statistics(tmp_path):
+    train("sac", tmp_path / "teacher", f"{PLAIN} normalize=true")
+
+    def make_loss(cfg, actor):
+        loss = separate_critics(cfg, actor)
+        loss.teacher = load_policy(tmp_path / "teacher").actor
+        return loss
+
+    assert moments(run_with(make_loss, tmp_path / "run", "total_steps=30"), "count") == [30, 30, 40]
+
+
+def test_the_best_policy_goes_with_the_statistics_that_it_was_scored_with(tmp_path, capsys):
+    more = f"{WRAPPED} control.every=10 control.episodes=1 control.keep=best"
+    more += " checkpoint.policy_every=10"
+    best = train("sac", tmp_path / "whole", f"{more} total_steps=80")["best_step"]
+    kept, then = load_policy(tmp_path / "whole"), load_policy(tmp_path / "whole", step=best)
+    assert best <= 60
+    np.testing.assert_equal(kept.observation_statistics, then.observation_statistics)
+    cli.main(["eval", str(tmp_path / "whole"), "--step", str(best)])
+    assert f"Return {summary(tmp_path / 'whole')['eval_return']:.2f} (" in capsys.readouterr().out
+    train("sac", tmp_path / "parts", f"{more} total_steps=70")
+    cli.main(["resume", str(tmp_path / "parts"), "total_steps=80"])
+    policy = load_policy(tmp_path / "parts")
+    np.testing.assert_equal(policy.observation_statistics, then.observation_statistics)
+
+
+def test_a_run_under_wrappers_resumes_exactly(tmp_path):
+    train("sac", tmp_path / "whole", f"{WRAPPED} total_steps=60 log.every=20")
+    train("sac", tmp_path / "parts", f"{WRAPPED} log.every=20")
+    cli.main(["resume", str(tmp_path / "parts"), "total_steps=60"])
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+@pytest.fixture
+def two_tasks(tmp_path):
+    (tmp_path / "tasks.yaml").write_text("tasks: [{kwargs: {centre: 30}}, {kwargs: {centre: -30}}]")
+    return f"scenario={tmp_path / 'tasks.yaml'}"
+
+
+@pytest.mark.parametrize(("method", "means"), [("scratch", [30, -30]), ("finetune", [0, 0])])
+def test_tasks_share_statistics_only_if_they_share_a_policy(method, means, tmp_path, two_tasks):
+    train("continual", tmp_path / "run", f"{WRAPPED} {two_tasks} method={method}")
+    found = [load_policy(tmp_path / "run", task=k).observation_statistics[0] for k in (0, 1)]
+    assert [x["mean"][0] for x in found] == pytest.approx(means, abs=2)
+
+
+@pytest.mark.parametrize(("reset", "count"), [("true", 40), ("false", 80)])
+def test_reward_statistics_last_as_long_as_the_critics(reset, count, tmp_path, two_tasks):
+    more = f"{two_tasks} method=finetune normalize_rewards=std reset_critics={reset}"
+    train("continual", tmp_path / "run", f"{WRAPPED} {more}")
+    parts = newest_checkpoint(tmp_path / "run")["parts"]
+    assert parts["replay"]["rewards"]["moments"][0] == count
+    assert parts["collector"]["statistics"][0]["values"]["count"] == pytest.approx(count, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("more", "message"),
+    [
+        (f"{PLAIN} init_from=@/wrapped", "of NormalizeObservation, and this environment has no"),
+        (f"{WRAPPED} init_from=@/plain", "of no normaliser, and this environment has NormalizeObs"),
+        (f"{WRAPPED} data.source=@/plain", "observations and new ones would be in different units"),
+        (f"{WRAPPED} data.source=@/wrapped init_from=@/other", "by different statistics"),
+        (f"{WRAPPED} eval.env.wrappers=[]", "and eval.env has no normaliser"),
+    ],
+)
+def test_statistics_that_do_not_fit_are_refused_early(more, message, sources, tmp_path, capsys):
+    assert message in refusal(capsys, arguments("sac", tmp_path, more.replace("@", str(sources))))
+    assert not (tmp_path / "metrics.csv").exists()
+
+
+def test_a_source_is_read_in_the_units_of_the_environment(sources, tmp_path):
+    data = f"data.source={sources / 'wrapped'} data.updates=1 total_steps=0 normalize=true"
+    for name, env, mean in (("raw", PLAIN, 30), ("scaled", WRAPPED, 0)):
+        train("sac", tmp_path / name, f"{env} {data}")
+        fitted = load_policy(tmp_path / name).actor.encoder.normalizer.moments[0]
+        assert fitted.count == 40 and fitted.mean == pytest.approx([mean] * 2, abs=2)
+
+
+def test_a_run_of_format_2_keeps_its_statistics(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    run = shutil.copytree(OLD / "normalized", tmp_path / "run")
+    cli.main(["eval", str(run)])
+    assert f"Return {summary(run)['eval_return']:.2f}" in capsys.readouterr().out
+    assert "earlier release" in refusal(capsys, ["dataset", run, "old-v0"])
+    assert "Resume the run" in refusal(capsys, ["export", run])
+    (before,) = load_policy(run).observation_statistics
+    cli.main(["resume", str(run)])
+    policy, raw = load_policy(run), np.float32([0.6, 0.8, 1])
+    np.testing.assert_equal(policy.observation_statistics, [before])
+    expected = policy.act((raw - before["mean"]) / np.sqrt(before["var"] + 1e-8))
+    assert policy.act(raw, raw=True) == pytest.approx(expected)
+    cli.main(["resume", str(run), "total_steps=80"])
+    rewards, observations = newest_checkpoint(run)["parts"]["collector"]["statistics"]
+    counts = [x["values"]["count"] for x in (rewards, observations)]
+    assert counts == pytest.approx([80, 80 + 6], abs=0.01)  # Each episode's start counts too.
+    assert "earlier release" in refusal(capsys, ["dataset", run, "mixed-v0"])
+
+
+def test_a_run_of_format_2_is_a_source_of_data(tmp_path):
+    run = OLD / "normalized"
+    data = f"data.source={run}", "data.updates=1", "total_steps=0", f"run_dir={tmp_path}"
+    cli.main(["sac", "--config", str(run / "config.yaml"), *data])
+    np.testing.assert_equal(*(load_policy(x).observation_statistics for x in (run, tmp_path)))
+
+
+def test_earlier_tasks_of_format_2_say_that_their_statistics_are_lost(tmp_path):
+    run = shutil.copytree(OLD / "normalized_tasks", tmp_path / "run")
+    cli.main(["resume", str(run)])
+    assert load_policy(run).observation_statistics
+    with pytest.warns(match="did not keep its observation statistics"):
+        load_policy(run, task=0)
