@@ -20,6 +20,7 @@ from trl_components.collectors import GymCollector, evaluate
 from trl_components.errors import InputError
 from trl_components.runs import export_policy
 from trl_components.runs.saving import save_policy
+from trl_components.training.python_values import PythonValues
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does its own resetting")
 
@@ -184,6 +185,13 @@ def test_an_actor_keeps_its_statistics_inside_another_module_and_in_a_copy():
         == expected
         != evaluate(normalized, actor, episodes=1)
     )
+
+
+def test_new_statistics_are_no_reason_to_compile_an_update_again():
+    actor, collector = trained(normalized)
+    watched, before = PythonValues(actor), evaluate(normalized, actor, episodes=1)
+    collector.collect()
+    assert watched.changed() is None and evaluate(normalized, actor, episodes=1) != before
 
 
 def test_subprocesses_take_statistics_and_give_them_as_local_environments_do():

@@ -1,7 +1,7 @@
 """What an environment's normalisers have learnt, as plain data that goes with a policy."""
 
+import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypedDict
 
 import numpy as np
@@ -37,15 +37,29 @@ Statistics = list[Layer]
 """The outermost layer comes first."""
 
 
-@dataclass(eq=False)
 class Carried:
     """The statistics that a policy's observations are scaled by. Its collector keeps them current.
 
     Those of a policy that was loaded are final, and a collector freezes its environments at them.
     """
 
-    now: Statistics
-    is_final: bool = False
+    def __init__(self, now: Statistics, is_final: bool = False) -> None:
+        self.now, self.is_final = now, is_final
+
+    @property
+    def now(self) -> Statistics:
+        return _NOW[self]
+
+    @now.setter
+    def now(self, statistics: Statistics) -> None:
+        _NOW[self] = statistics
+
+    def __reduce__(self) -> tuple:
+        return Carried, (self.now, self.is_final)
+
+
+# Not an attribute, since a compiled update is traced again whenever one inside its loss changes.
+_NOW: weakref.WeakKeyDictionary[Carried, Statistics] = weakref.WeakKeyDictionary()
 
 
 def carried_by(policy: nn.Module | None) -> Carried | None:
