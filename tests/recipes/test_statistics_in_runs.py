@@ -12,6 +12,7 @@ from torchrl import objectives as torchrl_objectives
 from tests.helpers import (
     TINY,
     arguments,
+    assert_same,
     assert_same_run,
     newest_checkpoint,
     refusal,
@@ -137,6 +138,13 @@ def test_a_run_under_wrappers_resumes_exactly(tmp_path):
     train("sac", tmp_path / "parts", f"{WRAPPED} log.every=20")
     cli.main(["resume", str(tmp_path / "parts"), "total_steps=60"])
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def test_a_single_instance_learns_nothing_from_its_turns_in_evaluation(tmp_path):
+    more = f"{WRAPPED} eval.every=15 eval.env.kwargs.centre=0 control.every=10 control.episodes=1"
+    for name in ("true", "false"):
+        train("sac", tmp_path / name, f"{more} env.single_instance={name}")
+    assert_same(*(newest_checkpoint(tmp_path / x)["parts"]["replay"] for x in ("true", "false")))
 
 
 @pytest.fixture

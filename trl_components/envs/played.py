@@ -102,6 +102,7 @@ class PlayedEnv:
             return None
         if self._record["actions"] != []:
             return self.reset(), True
+        self.normalizers.restore(self._record["normalizers"])  # That first observation is undone.
         before, self._record = self._before, {"episode": self._record["episode"] - 1}
         observation, self._before = self.reset(), before
         return observation, False
