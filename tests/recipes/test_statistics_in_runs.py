@@ -14,6 +14,7 @@ from tests.helpers import (
     arguments,
     assert_same,
     assert_same_run,
+    metrics,
     newest_checkpoint,
     refusal,
     summary,
@@ -21,7 +22,9 @@ from tests.helpers import (
 )
 from tests.scaled_envs import PLACES, PLAYED, Gauge
 from trl_components import assembly, cli, load_policy, modules, objectives, settings
+from trl_components.collectors import GymCollector
 from trl_components.datasets import load_dataset
+from trl_components.seeding import derive_seed
 
 SHORT = "warmup_steps=20 total_steps=40 updates_per_step=0.1"
 WRAPPED, PLAIN = f"{PLACES['wrapper'].settings} {SHORT}", f"env.id=tests.scaled_envs:Gauge {SHORT}"
@@ -145,6 +148,14 @@ def test_a_single_instance_learns_nothing_from_its_turns_in_evaluation(tmp_path)
     for name in ("true", "false"):
         train("sac", tmp_path / name, f"{more} env.single_instance={name}")
     assert_same(*(newest_checkpoint(tmp_path / x)["parts"]["replay"] for x in ("true", "false")))
+
+
+def test_held_out_states_are_scaled_as_the_policy_s_are(tmp_path):
+    raw = GymCollector("CartPole-v1", frames_per_batch=500, seed=derive_seed(0, "held out"))
+    wrapper = "env.wrappers=[gymnasium.wrappers:NormalizeObservation]"
+    train("rainbow", tmp_path, f"env.id=CartPole-v1 {wrapper} {SHORT} seed=0")
+    values = load_policy(tmp_path).q_values(raw.collect()["observation"][0], raw=True)
+    assert metrics(tmp_path)[-1]["eval_q"] == pytest.approx(values.max(1).mean(), abs=1e-5)
 
 
 @pytest.fixture

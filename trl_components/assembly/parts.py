@@ -12,10 +12,12 @@ from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import build_vocabulary
 from trl_components.assembly.statistics import fit_normalizers
 from trl_components.collectors import Evaluation, GymCollector, evaluate
+from trl_components.envs.normalizers import Normalizers, holding
+from trl_components.envs.statistics import carried_by, layers_of
 from trl_components.errors import InputError
 from trl_components.modules import RainbowNetwork
 from trl_components.modules.base import share_text, text_use
-from trl_components.seeding import derive_seed
+from trl_components.seeding import derive_seed, preserved_random_state
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION
@@ -107,8 +109,17 @@ def build_control(
 
 def build_q_probe(cfg: RainbowSettings, network: RainbowNetwork) -> Callable[[], dict[str, float]]:
     """Measures the mean greedy Q on states from random play that training never sees."""
-    return HeldOutValues(
-        env_maker(cfg.for_evaluation(as_in_training=True)),
-        network,
-        seed=derive_seed(cfg.seed, "held out"),
-    )
+    make = env_maker(cfg.for_evaluation(as_in_training=True))
+    seed = derive_seed(cfg.seed, "held out")
+    once = HeldOutValues(make, network, seed=seed)
+
+    def probe() -> dict[str, float]:
+        carried = carried_by(network)
+        if carried is None or not layers_of(carried.now, "observations"):
+            return once()
+
+        # The same states, as the network would be shown them now.
+        with preserved_random_state(), holding(Normalizers(env := make()), carried):
+            return HeldOutValues(env, network, seed=seed)()
+
+    return probe
