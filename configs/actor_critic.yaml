@@ -19,8 +19,8 @@ critic:
   loss: l2              # l2, l1 or smooth_l1 (Huber), for a scalar head
   head: scalar          # scalar, categorical or quantile
   atoms: 101            # the outputs of a categorical or quantile head
-  v_min: -5.0           # a categorical head's support, which suits normalize_rewards
-  v_max: 5.0
+  v_min: auto           # the ends of a categorical head's support; auto: it moves out as the targets need
+  v_max: auto
 control:
   every: 0              # steps between control rollouts; 0: none
   episodes: 5           # in each control rollout

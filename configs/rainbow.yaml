@@ -8,10 +8,9 @@ lr: 0.0005
 updates_per_step: 0.5
 replay: {capacity: 100000, n_step: 10, prioritized: true}
 her: {strategy: none}
-# With rewards within 1 and gamma 0.99, no return lies outside this support.
-atoms: 101
-v_min: -100.0
-v_max: 100.0
+atoms: 101              # the returns that the network gives a probability to
+v_min: auto             # the lowest of them; auto: it moves out as the targets need
+v_max: auto             # the highest
 sigma0: 0.5             # the noisy layers' deviation at the start
 target_period: 200      # updates between copies to the target network
 clip_rewards: auto      # to [-1, 1]; auto: on Atari

@@ -11,6 +11,6 @@ unit_norm: true
 normalize_rewards: std
 min_log_std: -10.0
 actor: {hidden: [256, 256, 256, 256], backbone: batch_norm}
-critic: {hidden: [512, 512, 512, 512], backbone: batch_norm, head: categorical}
+critic: {hidden: [512, 512, 512, 512], backbone: batch_norm, head: categorical, v_min: -5.0, v_max: 5.0}
 alpha: {init: 0.01, entropy_multiplier: 0.5, loss: linear}
 eval: {every: 10000}

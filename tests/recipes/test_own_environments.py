@@ -57,7 +57,7 @@ def test_a_reward_that_the_environment_reuses_is_learnt(tmp_path):
 
 def test_returns_beyond_the_support_get_a_warning_that_names_it(tmp_path):
     with pytest.warns(match="v_max"):
-        train("rainbow", tmp_path, f"{ODD}Lever env.kwargs.prizes=[150,1000]")
+        train("rainbow", tmp_path, f"{ODD}Lever env.kwargs.prizes=[150,1000] v_max=100")
 
 
 def test_arguments_that_the_environment_consumes_reach_every_copy_and_the_record(tmp_path):

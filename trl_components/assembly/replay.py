@@ -195,13 +195,15 @@ def _restore_words(cfg: Settings, collector: GymCollector) -> None:
 
 
 def _return_limit(cfg: Settings) -> float:
-    """The nearer end of the critics' support, of those that are not at zero."""
-    ends = [-5.0, 5.0]
+    """The nearest fixed end of the critics' support, of those that bound a return's size."""
+    low: float | str = "auto"
+    high: float | str = "auto"
     if isinstance(cfg, RainbowSettings):
-        ends = [cfg.v_min, cfg.v_max]
+        low, high = cfg.v_min, cfg.v_max
     elif isinstance(cfg, ActorCriticSettings):
-        ends = [cfg.critic.v_min, cfg.critic.v_max]
-    return min(map(abs, ends)) if ends[0] < 0 < ends[1] else max(map(abs, ends))
+        low, high = cfg.critic.v_min, cfg.critic.v_max
+    sizes = [sign * end for sign, end in ((-1, low), (1, high)) if not isinstance(end, str)]
+    return min((size for size in sizes if size > 0), default=5.0)
 
 
 def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:

@@ -16,6 +16,17 @@ Backup = Callable[[Tensor], Tensor]
 
 LossFunction = Literal["l2", "l1", "smooth_l1"]
 
+End = float | Literal["auto"]
+"""An end of a categorical support: fixed, or moving out as the returns need."""
+
+# Not zero, so that actions can be ranked before the first reward.
+_FIRST_REACH = 1e-12
+_TOLERATED_BIAS = 0.01
+# An untrained critic has one atom's share at each end, which is no reason to warn.
+_NOTABLE_SHARE = 0.05
+# These two are shares of the support's width.
+_NOTABLE_DISTANCE, _ROUNDING = 0.1, 1e-6
+
 
 class ValueHead(nn.Module):
     """Base class. Implement `loss`, and `SACLoss` and `TD3Loss` train critics that have the head.
@@ -81,46 +92,100 @@ class CategoricalHead(ValueHead):
 
     The loss is the cross-entropy to the next distribution, moved by the backup and projected.
     `outside_support` is the share of the targets' mass that the support cut off.
+
+    An end that is "auto" lies at `reach`, or at minus that. It starts near zero, and each call of
+    `target` moves it out as far as those targets need. An end that is a number stays there.
     """
 
-    support: Tensor
     reach: Tensor
+    _still: Tensor
+    _moving: Tensor
+    _cuts: Tensor
+    _extremes: Tensor
 
-    def __init__(self, atoms: int = 101, v_min: float = -5.0, v_max: float = 5.0) -> None:
-        if atoms < 2 or v_min >= v_max:
+    def __init__(self, atoms: int = 101, v_min: End = -5.0, v_max: End = 5.0) -> None:
+        low, high = (0.0 if end == "auto" else float(end) for end in (v_min, v_max))
+        grows = "auto" in (v_min, v_max)
+        if atoms < 2 or (low >= high and not grows):
             raise InputError("A support needs two atoms or more, and v_min < v_max.")
         super().__init__(atoms)
-        self.v_min, self.v_max, self._advised = v_min, v_max, set[str]()
-        self.register_buffer("support", torch.linspace(v_min, v_max, atoms), persistent=False)
-        # The lowest and the highest expected target so far.
-        self.register_buffer("reach", torch.tensor([float(v_min), v_max]), persistent=False)
+        self.v_min, self.v_max, self._grows, self._advised = v_min, v_max, grows, set[str]()
+        reach = torch.tensor(max(_FIRST_REACH, 2 * low, -2 * high))
+        self.register_buffer("reach", reach, persistent=grows)
+        for name, value in {
+            "_still": torch.linspace(low, high, atoms),
+            "_moving": torch.linspace(-float(v_min == "auto"), float(v_max == "auto"), atoms),
+            # Since the last advice: the summed shares cut below and above, and their number.
+            "_cuts": torch.zeros(3),
+            # How far an expected target has been below and above, as a share of the width.
+            "_extremes": torch.zeros(2),
+        }.items():
+            self.register_buffer(name, value, persistent=False)
+
+    @property
+    def support(self) -> Tensor:
+        """The returns [size] that the outputs stand for."""
+        return self._still.addcmul(self._moving, self.reach) if self._grows else self._still
 
     def value(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1)
 
     def target(self, following: Tensor, backup: Backup) -> Tensor:
-        atoms = backup(self.support.expand_as(following))
-        masses = following.softmax(-1)
-        expected, (lowest, highest) = (atoms * masses).sum(-1).detach(), self.reach
-        self.reach.copy_(
-            torch.stack([lowest.minimum(expected.min()), highest.maximum(expected.max())])
-        )
+        atoms, masses = backup(self.support.expand_as(following)), following.softmax(-1)
+        rows = [x.detach().reshape(-1, self.size) for x in (atoms, masses)]
+        if self._grows:
+            self._widen(*rows)
+        if (self.v_min, self.v_max) != ("auto", "auto"):
+            self._note_cuts(*rows)
         return functional.project_categorical(atoms, masses, self.support)
 
+    def _widen(self, atoms: Tensor, masses: Tensor) -> None:
+        """Hold every expected target, and move out by the mean amount that is cut off the rest.
+
+        An untrained critic has mass at both ends, and widening until none is cut would end at the
+        largest reward over 1 - gamma, which is far too coarse. So some cutting is tolerated: as
+        much as, summed over the horizon, shifts a value by `_TOLERATED_BIAS` of the reach.
+        """
+        support = self.support
+        discount = ((atoms[:, -1] - atoms[:, 0]) / (support[-1] - support[0])).mean().clamp(0, 1)
+        cut = (self._outward(atoms) - self.reach).relu().mul(masses).sum(-1).mean()
+        excess = (cut - _TOLERATED_BIAS * (1 - discount) * self.reach).relu()
+        farthest = self._outward((atoms * masses).sum(-1)).max()
+        self.reach.copy_(farthest.maximum(self.reach + excess))
+
+    def _outward(self, returns: Tensor) -> Tensor:
+        """How far `returns` lie towards an end that moves."""
+        return (returns * self._moving[0]).maximum(returns * self._moving[-1])
+
+    def _note_cuts(self, atoms: Tensor, masses: Tensor) -> None:
+        shares = ((self._beyond(atoms) > _ROUNDING) * masses).sum(-1).mean(-1)
+        self._cuts.add_(nn.functional.pad(shares, (0, 1), value=1.0))
+        farthest = self._beyond((atoms * masses).sum(-1)).amax(-1)
+        self._extremes.copy_(self._extremes.maximum(farthest))
+
+    def _beyond(self, returns: Tensor) -> Tensor:
+        """How far [2, ...] `returns` lie below and above the support, as a share of its width."""
+        support = self.support
+        low, high = support[0], support[-1]
+        return torch.stack([low - returns, returns - high]) / (high - low)
+
     def extra_repr(self) -> str:
-        return f"size={self.size}, v_min={self.v_min:g}, v_max={self.v_max:g}"
+        v_min, v_max = (x if x == "auto" else f"{x:g}" for x in (self.v_min, self.v_max))
+        return f"size={self.size}, v_min={v_min}, v_max={v_max}"
 
     def advise(self) -> None:
-        """Warn if a target has been far outside the support, where all returns look the same."""
-        (lowest, highest), margin = self.reach.tolist(), 0.1 * (self.v_max - self.v_min)
-        sides = ("v_min", self.v_min, lowest), ("v_max", self.v_max, highest)
-        for name, limit, value in sides:
-            if abs(value - limit) > margin and name not in self._advised:
+        """Warn if a fixed end cuts much of the targets' mass, or a rare return by a long way."""
+        *sums, count = self._cuts.tolist()
+        self._cuts.zero_()
+        ends = {"v_min": self.v_min, "v_max": self.v_max}.items()
+        for (name, end), total, extreme in zip(ends, sums, self._extremes.tolist(), strict=True):
+            share = total / max(count, 1)
+            is_cut = share > _NOTABLE_SHARE or extreme > _NOTABLE_DISTANCE
+            if is_cut and end != "auto" and name not in self._advised:
                 self._advised.add(name)
                 warnings.warn(
-                    f"A return of {value:.4g} was cut to {name}={limit:g}, and the critic cannot "
-                    f"tell such returns apart. Widen {name}, or set normalize_rewards=bounded. "
-                    "In SAC the entropy bonus counts too, and alpha.init=0.01 keeps it small.",
+                    f"{name}={end:g} cuts off {100 * share:.2g}% of the targets' probability, and "
+                    f"the critic cannot tell such returns apart. Widen {name}, or set it to auto.",
                     stacklevel=1,
                 )
 
@@ -128,8 +193,7 @@ class CategoricalHead(ValueHead):
         return -(target * outputs.log_softmax(-1)).sum(-1)
 
     def diagnostics(self, following: Tensor, backup: Backup) -> dict[str, Tensor]:
-        atoms = backup(self.support.expand_as(following))
-        outside = (atoms < self.support[0]) | (atoms > self.support[-1])
+        outside = self._beyond(backup(self.support.expand_as(following))).amax(0) > _ROUNDING
         return {"outside_support": (following.softmax(-1) * outside).sum(-1)}
 
 

@@ -17,7 +17,7 @@ from trl_components.modules.backbones import (
     through,
 )
 from trl_components.modules.base import Encoder
-from trl_components.modules.heads import CategoricalHead
+from trl_components.modules.heads import CategoricalHead, End
 from trl_components.spaces import ACTION_MASK, OTHER_ACTIONS, Observation, Space
 
 
@@ -76,7 +76,8 @@ class RainbowNetwork(Actor):
         encoder: an `Encoder`, or an observation space or spec to build the default one from.
         action_space: a Gymnasium `Discrete` or a TorchRL `Categorical`.
         hidden: the last is the width of the two noisy streams. Any before it are plain layers.
-        atoms, v_min, v_max: the support of the distributions.
+        atoms, v_min, v_max: the support of the distributions. The default is the paper's, for
+            Atari's clipped rewards. With "auto" at both ends it grows to fit any rewards.
         sigma0: the initial noise.
         backbone: in place of the plain layers, a callable from `(in_features, out_features)` to
             a module. It is asked for the streams' width, and the activation follows it.
@@ -89,8 +90,8 @@ class RainbowNetwork(Actor):
         *,
         hidden: Sequence[int] = (256,),
         atoms: int = 51,
-        v_min: float = -10.0,
-        v_max: float = 10.0,
+        v_min: End = -10.0,
+        v_max: End = 10.0,
         sigma0: float = 0.1,
         activation: str = "relu",
         backbone: Backbone | None = None,

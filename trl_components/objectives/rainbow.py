@@ -34,7 +34,8 @@ class RainbowLoss(BootstrapLoss):
         >>> import gymnasium as gym
         >>> from trl_components.collectors import GymCollector
         >>> env = gym.make("CartPole-v1")
-        >>> loss = RainbowLoss(RainbowNetwork(env.observation_space, env.action_space))
+        >>> spaces = env.observation_space, env.action_space
+        >>> loss = RainbowLoss(RainbowNetwork(*spaces, v_min="auto", v_max="auto"))
         >>> loss(GymCollector(env, None, frames_per_batch=8).collect())["loss_qvalue"].backward()
     """
 

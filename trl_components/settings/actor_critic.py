@@ -40,8 +40,8 @@ class CriticSettings(NetworkSettings):
     loss: Literal["l2", "l1", "smooth_l1"]
     head: Literal["scalar", "categorical", "quantile"]
     atoms: Atoms
-    v_min: Number
-    v_max: Number
+    v_min: Number | Literal["auto"]
+    v_max: Number | Literal["auto"]
 
 
 @dataclass(kw_only=True)

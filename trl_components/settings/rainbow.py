@@ -30,8 +30,8 @@ class RainbowSettings(Settings):
     recipe: ClassVar[str] = "rainbow"
 
     atoms: Atoms
-    v_min: Number
-    v_max: Number
+    v_min: Number | Literal["auto"]
+    v_max: Number | Literal["auto"]
     sigma0: NonNegative
     target_period: Count
     clip_rewards: bool | Literal["auto"]
