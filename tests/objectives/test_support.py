@@ -76,6 +76,15 @@ def test_the_fast_preset_values_what_lies_past_a_time_limit(tmp_path):
     assert load_policy(tmp_path).q_values([0.0]) == pytest.approx([-6000] * 2, rel=0.15)
 
 
+def test_a_growing_support_starts_from_another_runs_fixed_one(tmp_path):
+    settings = "critic.head=categorical critic.atoms=11"
+    train("td3", tmp_path / "old", f"{settings} critic.v_min=-900 critic.v_max=900")
+    with pytest.warns(match="untrained"):
+        train("td3", tmp_path / "new", f"{settings} init_from={tmp_path / 'old'} total_steps=10")
+    old, new = (load_policy(tmp_path / name).q_values([1, 0, 0]) for name in ("old", "new"))
+    assert new == pytest.approx(old, abs=1e-3) and abs(old[0]) > 1
+
+
 def iterated(head, rewards, discounts, chances, backups=1500):
     """The logits that exact backups lead to, in one state with these outcomes."""
     rewards, discounts = (torch.tensor(x)[:, None] for x in (rewards, discounts))

@@ -16,6 +16,9 @@ from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
 from trl_components.text import Vocabulary
 
+RETURN_LIMIT = 5.0
+"""What `normalize_rewards=bounded` keeps returns within, unless the support has a fixed end."""
+
 
 def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
     """An `ObservationEncoder`, which with `memory.cell` is inside a `MemoryEncoder`."""
@@ -109,7 +112,10 @@ def build_head(cfg: ActorCriticSettings) -> modules.ValueHead | None:
     """The head that `critic.head` names, or None for a scalar, whose error the loss picks."""
     head, atoms, support = cfg.critic.head, cfg.critic.atoms, (cfg.critic.v_min, cfg.critic.v_max)
     if head == "categorical":
-        return modules.CategoricalHead(atoms, *support)
+        is_bounded = cfg.normalize_rewards == "bounded"
+        return modules.CategoricalHead(
+            atoms, *support, **{"reach": RETURN_LIMIT} if is_bounded else {}
+        )
     return modules.QuantileHead(atoms) if head == "quantile" else None
 
 
@@ -147,8 +153,10 @@ def build_rainbow_network(
         raise InputError(
             "kaixhin_weights is a whole network: normalize and activation do not apply."
         )
-    support = {"v_min": cfg.v_min, "v_max": cfg.v_max}
+    # The file does not hold the support, so "auto" is the one that its authors trained with.
+    support = {name: options[name] for name in ("v_min", "v_max") if options[name] != "auto"}
     network = modules.import_kaixhin(file, observation_space, action_space, **support)  # type: ignore[arg-type]
     cfg.trunk = network.encoder.images[0].trunk
     cfg.hidden, cfg.atoms = network.hidden, network.head.size
+    cfg.v_min, cfg.v_max = network.head.v_min, network.head.v_max
     return network.to(learner_device(cfg))

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import env_maker
+from trl_components.assembly.networks import RETURN_LIMIT
 from trl_components.assembly.statistics import fit_to_logged, scaled_in_source
 from trl_components.assembly.warm_start import init_from
 from trl_components.collectors import GymCollector
@@ -203,7 +204,7 @@ def _return_limit(cfg: Settings) -> float:
     elif isinstance(cfg, ActorCriticSettings):
         low, high = cfg.critic.v_min, cfg.critic.v_max
     sizes = [sign * end for sign, end in ((-1, low), (1, high)) if not isinstance(end, str)]
-    return min((size for size in sizes if size > 0), default=5.0)
+    return min((size for size in sizes if size > 0), default=RETURN_LIMIT)
 
 
 def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:

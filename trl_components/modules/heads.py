@@ -19,8 +19,6 @@ LossFunction = Literal["l2", "l1", "smooth_l1"]
 End = float | Literal["auto"]
 """An end of a categorical support: fixed, or moving out as the returns need."""
 
-# Not zero, so that actions can be ranked before the first reward.
-_FIRST_REACH = 1e-12
 _TOLERATED_BIAS = 0.01
 # An untrained critic has one atom's share at each end, which is no reason to warn.
 _NOTABLE_SHARE = 0.05
@@ -93,8 +91,12 @@ class CategoricalHead(ValueHead):
     The loss is the cross-entropy to the next distribution, moved by the backup and projected.
     `outside_support` is the share of the targets' mass that the support cut off.
 
-    An end that is "auto" lies at `reach`, or at minus that. It starts near zero, and each call of
-    `target` moves it out as far as those targets need. An end that is a number stays there.
+    An end that is "auto" lies at `reach`, or at minus that. Each call of `target` moves it out as
+    far as those targets need. An end that is a number stays there.
+
+    Args:
+        reach: where it starts, if the size of the returns is roughly known. The default is tiny,
+            and not zero, so that actions can be ranked before the first reward.
     """
 
     reach: Tensor
@@ -102,16 +104,19 @@ class CategoricalHead(ValueHead):
     _moving: Tensor
     _cuts: Tensor
     _extremes: Tensor
+    _advised: Tensor
 
-    def __init__(self, atoms: int = 101, v_min: End = -5.0, v_max: End = 5.0) -> None:
+    def __init__(
+        self, atoms: int = 101, v_min: End = -5.0, v_max: End = 5.0, *, reach: float = 1e-12
+    ) -> None:
         low, high = (0.0 if end == "auto" else float(end) for end in (v_min, v_max))
         grows = "auto" in (v_min, v_max)
-        if atoms < 2 or (low >= high and not grows):
-            raise InputError("A support needs two atoms or more, and v_min < v_max.")
+        if atoms < 2 or reach <= 0 or (low >= high and not grows):
+            raise InputError("A support needs two atoms or more, v_min < v_max and reach > 0.")
         super().__init__(atoms)
-        self.v_min, self.v_max, self._grows, self._advised = v_min, v_max, grows, set[str]()
-        reach = torch.tensor(max(_FIRST_REACH, 2 * low, -2 * high))
-        self.register_buffer("reach", reach, persistent=grows)
+        self.v_min, self.v_max, self._grows = v_min, v_max, grows
+        reach = max(float(reach), 2 * low, -2 * high)  # Beyond an end that is fixed.
+        self.register_buffer("reach", torch.tensor(reach), persistent=grows)
         for name, value in {
             "_still": torch.linspace(low, high, atoms),
             "_moving": torch.linspace(-float(v_min == "auto"), float(v_max == "auto"), atoms),
@@ -119,6 +124,7 @@ class CategoricalHead(ValueHead):
             "_cuts": torch.zeros(3),
             # How far an expected target has been below and above, as a share of the width.
             "_extremes": torch.zeros(2),
+            "_advised": torch.zeros(2, dtype=torch.bool),
         }.items():
             self.register_buffer(name, value, persistent=False)
 
@@ -177,12 +183,11 @@ class CategoricalHead(ValueHead):
         """Warn if a fixed end cuts much of the targets' mass, or a rare return by a long way."""
         *sums, count = self._cuts.tolist()
         self._cuts.zero_()
-        ends = {"v_min": self.v_min, "v_max": self.v_max}.items()
-        for (name, end), total, extreme in zip(ends, sums, self._extremes.tolist(), strict=True):
-            share = total / max(count, 1)
-            is_cut = share > _NOTABLE_SHARE or extreme > _NOTABLE_DISTANCE
-            if is_cut and end != "auto" and name not in self._advised:
-                self._advised.add(name)
+        for side, (name, end) in enumerate({"v_min": self.v_min, "v_max": self.v_max}.items()):
+            share = sums[side] / max(count, 1)
+            is_cut = share > _NOTABLE_SHARE or self._extremes[side] > _NOTABLE_DISTANCE
+            if is_cut and end != "auto" and not self._advised[side]:
+                self._advised[side] = True
                 warnings.warn(
                     f"{name}={end:g} cuts off {100 * share:.2g}% of the targets' probability, and "
                     f"the critic cannot tell such returns apart. Widen {name}, or set it to auto.",

@@ -12,6 +12,7 @@ from trl_components.data import RewardScaler
 from trl_components.envs.statistics import Statistics, names_of
 from trl_components.errors import InputError
 from trl_components.modules.base import text_use
+from trl_components.modules.heads import CategoricalHead
 from trl_components.modules.packnet import weights_of
 from trl_components.runs.files import load_tree
 from trl_components.runs.folder import RunFolder
@@ -107,9 +108,10 @@ def warm_start(run_dir: str | Path, loss: nn.Module) -> None:
         fill(actor, weights_of(policy["weights"], None), policy["layers"], what)
         take_words(run_dir, text_use(actor).vocabulary)
     if critics is not None and (kept := policy["critics"]) and kept["weights"]:
-        fill(critics, kept["weights"], kept["layers"], what)
+        kept = _freeing_support(kept, critics)
         if kept.get("head") != head_of(critics):
             raise InputError(f"{what}: its head is {kept.get('head')}, not {head_of(critics)}.")
+        fill(critics, kept["weights"], kept["layers"], what)
     else:
         critics = None
     # The policy's file has the networks that the run returned, which may be its best.
@@ -127,6 +129,19 @@ def warm_start(run_dir: str | Path, loss: nn.Module) -> None:
     for name, target in main.named_children():
         if re.fullmatch(r"target_\w+_params", name):
             target.data.update_(getattr(main, name.removeprefix("target_")).data)  # type: ignore[union-attr,operator]
+
+
+def _freeing_support(kept: Tree, critics: nn.Module) -> Tree:
+    """A support that grows can start from a fixed one that is centred on zero."""
+    head = (kept["network"] or {}).get("options", {}).get("head")
+    if not head or head["kind"] != "categorical":
+        return kept
+    atoms, v_min, v_max = (head["options"][name] for name in ("atoms", "v_min", "v_max"))
+    growing = head_of(CategoricalHead(atoms, "auto", "auto"))
+    if head_of(critics) != growing or v_max == "auto" or v_min != -v_max:
+        return kept
+    weights = {**kept["weights"], "head.reach": torch.tensor(float(v_max))}
+    return {**kept, "head": growing, "weights": weights}
 
 
 def _child(loss: nn.Module, name: str | None) -> nn.Module | None:
