@@ -53,6 +53,8 @@ data:
   source: null          # logged data: a Minari dataset, an .npz file or a run folder
   updates: 0            # updates on it before the first environment step
   share: 0.5            # of each later batch
+  limit_is_terminal: auto  # whether episodes that are saved as terminal at the time limit really ended; auto: refuse such data
+  rescale_actions: auto # map its actions onto the environment's bounds; auto: refuse those that seem to be in other units
 device: auto            # auto, cpu, cuda or cuda:N
 act_device: null        # null: the learner's
 threads: null           # null: as many as there are free cores, up to 4, or 16 for large networks

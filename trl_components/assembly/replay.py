@@ -1,11 +1,13 @@
 """Replay, from settings."""
 
+import contextlib
 import dataclasses
 import math
 import warnings
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch
 from tensordict import TensorDict
 
@@ -167,19 +169,37 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
 def _read(cfg: Settings, source: str, collector: GymCollector, info_keys: list[str]) -> TensorDict:
     """In the units that the environment's normalisers give."""
     space, actions = collector.observation_space, collector.action_space
-    text = {"text_key": collector.text_key, "vocabulary": collector.vocabulary}
+    data = dataclasses.replace(cfg.data)
     if not (scaled := scaled_in_source(cfg, source, collector)):
-        return load_dataset(source, space, actions, info_keys=info_keys, **text)  # type: ignore[arg-type]
+        return load_dataset(
+            source,
+            space,
+            actions,
+            info_keys=info_keys,
+            text_key=collector.text_key,
+            vocabulary=collector.vocabulary,
+            time_limit=_time_limit(cfg),
+            limit_is_terminal=data.limit_is_terminal,
+            rescale_actions=data.rescale_actions,
+        )
     arrays, _, logged_actions = read_replay(Path(source).expanduser(), scaled)
     for name in [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]:
         del arrays[name]
     entries = observation_entries(space, collector.text_key)
+    origin = Origin(logged_actions, None, data.limit_is_terminal, data.rescale_actions)
     try:
-        return as_transitions(
-            arrays, entries, actions, collector.vocabulary, Origin(logged_actions)
-        )
+        return as_transitions(arrays, entries, actions, collector.vocabulary, origin)
     except InputError as error:
         raise InputError(f"Cannot use {source}. {error}") from None
+
+
+def _time_limit(cfg: Settings) -> int | None:
+    """None if it is not known, as under a wrapper, which may repeat actions."""
+    if cfg.env.wrappers or cfg.env.native_vector:
+        return None
+    with contextlib.closing(env_maker(cfg)()) as env:
+        spec = env.spec if isinstance(env, gym.Env) else None
+        return None if spec is None else spec.max_episode_steps
 
 
 def _restore_words(cfg: Settings, collector: GymCollector) -> None:

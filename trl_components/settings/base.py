@@ -219,6 +219,8 @@ class DataSettings(Section):
     source: str | None
     updates: CountOrZero
     share: Share
+    limit_is_terminal: bool | Literal["auto"]
+    rescale_actions: bool | Literal["auto"]
 
 
 @dataclass(kw_only=True)
@@ -282,6 +284,10 @@ class Settings(Section):
         "compile",
         "cuda_graphs",
         "rank_timeout",
+        # Each answers a refusal. The digest of the data, or the weights' shapes, guard the rest.
+        "data.limit_is_terminal",
+        "data.rescale_actions",
+        "her.keep_reward_difference",
         "eval",
         "checkpoint",
         "log",
@@ -347,7 +353,10 @@ class Settings(Section):
         her = (f"her.{x.name}" for x in dataclasses.fields(HERSettings) if x.name != "strategy")
         return {
             **dict.fromkeys(her, relabelled),
-            "data.share": ("data.source", self.data.source is not None),
+            **dict.fromkeys(
+                ("data.share", "data.limit_is_terminal", "data.rescale_actions"),
+                ("data.source", self.data.source is not None),
+            ),
             **dict.fromkeys(("memory.size", "memory.window", "memory.burn_in"), remembered),
             **dict.fromkeys(("lr_schedule.updates", "lr_schedule.final"), falling),
             **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
