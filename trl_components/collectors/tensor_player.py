@@ -13,6 +13,7 @@ from torch import Tensor
 from trl_components.collectors.acting import ActionSource
 from trl_components.collectors.calling import PolicyCaller
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
+from trl_components.collectors.moves import MoveWatch
 from trl_components.collectors.players import Acting
 from trl_components.envs.normalizers import RAW_REWARD, Normalizing, flag_of
 from trl_components.envs.statistics import as_arrays, as_tensors
@@ -40,6 +41,7 @@ class TensorPlayer:
             action_key=env.action_key,
             **options,  # type: ignore[arg-type]
         )
+        self._moves = MoveWatch(env.action_space)
         self._chance = None
         if isinstance(env.action_space, spaces.Box | spaces.Discrete):
             self._chance = ActionSource(None, env.action_space, explore=True)
@@ -99,6 +101,7 @@ class TensorPlayer:
         """One step of each environment, inside `caller.acting()`."""
         shown = self._env.observations
         action, stored, outputs = self._choose(shown, at_random)
+        self._moves.note(action, shown)
         self._env.normalizers.begin_step()
         step = self._env.step(action)
         unscaled = self._unscaled()
@@ -172,6 +175,7 @@ class TensorPlayer:
         """The episodes that have ended since the last call, each after its environment's number."""
         if not self._has_chosen_well:
             raise InputError(f"The policy chose an action that is not in {self.action_space}.")
+        self._moves.check()
         steps, self._unread = self._unread, []
         rows = torch.stack(steps).mT.cpu().numpy() if steps else np.zeros((0, 0, 3))
         return [

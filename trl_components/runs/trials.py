@@ -29,7 +29,8 @@ def trial_rows(entries: Sequence[Entry], count: int, text_length: int) -> dict[K
 
 
 def _actions(actor: nn.Module, space: Space, rows: dict[Key, np.ndarray]) -> np.ndarray:
-    source = ActionSource(actor, space, explore=False, count=_STORED_ROWS)
+    # A made-up mask has nothing to do with the made-up observation beside it.
+    source = ActionSource(actor, space, explore=False, count=_STORED_ROWS, checks_moves=False)
     with source.acting():
         return source.choose(rows, _STORED_ROWS)[0]
 
