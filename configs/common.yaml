@@ -29,7 +29,7 @@ normalize_rewards: none # std: divide by the deviation of returns; bounded: also
 trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
 images:
   entries: auto         # to read as images beside arrays of bytes; auto: with a trunk and no such array, all with 2 axes or more
-  channels: auto        # first or last
+  channels: auto        # where colours and stacked frames are: first, last, or the number of axes after the width
 text:
   key: instruction      # the entry that holds token ids; a string is found under any name
   float_ids: false      # take that entry for ids even if it holds floats

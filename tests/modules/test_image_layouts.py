@@ -7,8 +7,10 @@ import pytest
 import torch
 from gymnasium import spaces
 
+from tests.helpers import box
 from trl_components.errors import InputError
-from trl_components.modules import ImageEncoder
+from trl_components.modules import DeterministicActor, ImageEncoder, ObservationEncoder
+from trl_components.modules.description import build_network, describe_network
 from trl_components.modules.images import ImageLayout, stored_channels
 
 
@@ -98,3 +100,17 @@ def test_a_shape_that_can_be_read_in_two_ways_is_refused(shape, channels, messag
 def test_a_description_keeps_the_meaning_that_it_was_stored_with(shape, stored, sides):
     layout = ImageLayout(images(shape), stored_channels(stored))
     assert (layout.height, layout.width) == sides
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_stored_policy_over_frames_stacked_last_acts_as_it_did(is_old):
+    encoder = ObservationEncoder(images((12, 12, 3, 3)), channels="first" if is_old else "auto")
+    actor = DeterministicActor(encoder, box(1), hidden=[])
+    description = describe_network(actor)
+    if is_old:  # Then, "auto" took the last two axes of this shape for height and width.
+        description["encoder"]["channels"] = "auto"
+        del description["encoder"]["reads_any_stack"]
+    loaded = build_network(description)
+    loaded.load_state_dict(actor.state_dict())
+    seen = {"pixels": torch.randint(256, (2, 12, 12, 3, 3), dtype=torch.uint8)}
+    assert torch.equal(loaded.choose(seen), actor.choose(seen))

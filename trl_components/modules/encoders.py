@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from trl_components.errors import InputError
 from trl_components.modules.base import Encoder
-from trl_components.modules.images import SMALL_IMAGE, Channels, ImageEncoder, ImageLayout
+from trl_components.modules.images import (
+    SMALL_IMAGE,
+    Channels,
+    ImageEncoder,
+    ImageLayout,
+    stored_channels,
+)
 from trl_components.modules.normalizer import ObservationNormalizer
 from trl_components.modules.recurrent import InstructionEncoder
 from trl_components.spaces import Entry, Key, Observation, Space, as_space, observation_entries
@@ -127,6 +133,7 @@ class ObservationEncoder(Encoder):
             "text_key": self.text_key,
             "images": self._images,
             "channels": self._channels,
+            "reads_any_stack": True,
         }
 
     def explain(self) -> list[str]:
@@ -157,7 +164,8 @@ class ObservationEncoder(Encoder):
             trunk=options["trunk"],
             vocabulary=vocabulary,
             text_key=options["text_key"],
-            **{name: options[name] for name in ("images", "channels") if name in options},
+            images=options.get("images", ()),
+            channels=stored_channels(options),
         )
 
 

@@ -169,7 +169,7 @@ class TextSettings(Section):
 @dataclass(kw_only=True)
 class ImageSettings(Section):
     entries: list[str] | Literal["auto"]
-    channels: Literal["auto", "first", "last"]
+    channels: Literal["auto", "first", "last"] | CountOrZero
 
 
 @dataclass(kw_only=True)
@@ -288,6 +288,7 @@ class Settings(Section):
         "data.limit_is_terminal",
         "data.rescale_actions",
         "her.keep_reward_difference",
+        "images.channels",
         "eval",
         "checkpoint",
         "log",
