@@ -331,7 +331,7 @@ def test_stock_networks_are_scored_even_if_their_script_cannot_be_imported(tmp_p
     assert f"Return {result['eval_return']:.2f} (" in capsys.readouterr().out
 
 
-def test_a_hook_that_changes_gamma_resumes_and_one_that_changes_the_policy_is_scored(tmp_path):
+def test_a_hook_that_changes_gamma_resumes_and_one_that_changes_the_policy_is_not_scored(tmp_path):
     hooks = """        run.every(60, lambda run: setattr(loss, "gamma", 0.5))
         run.every(100, lambda run: actor.net[2].bias.data.fill_(9))
         while run.active:"""
