@@ -29,7 +29,8 @@ def process_state() -> dict[str, Any]:
 
 
 def restore_process_state(state: dict[str, Any]) -> None:
-    if state["threads"] != torch.get_num_threads() and not THREADS.adapts:
+    THREADS.resume(state["threads"])
+    if state["threads"] != torch.get_num_threads():
         warnings.warn(
             f"The run used {state['threads']} threads and now has {torch.get_num_threads()}, so "
             f"sums may round differently. Set threads={state['threads']} to resume bit for bit.",
