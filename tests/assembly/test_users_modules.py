@@ -83,6 +83,11 @@ def test_each_relative_path_keeps_its_meaning(moving, tmp_path, capsys):
     assert f"Return {score}.00 (" in capsys.readouterr().out
 
 
+def test_so_does_the_default_folder(moving, tmp_path):
+    result = sac.main.run(f"{TINY} {moving[0]} replay.memmap=true")
+    assert Path(result["run_dir"]).parent == tmp_path / "runs"
+
+
 def test_each_job_of_a_sweep_starts_in_the_commands_folder(moving, tmp_path):
     settings, score = moving
     Path("mine.yaml").write_text("lr: 0.01")
@@ -142,6 +147,11 @@ def test_so_does_one_in_a_packages_module_or_in_a_function(module, tmp_path):
     for setting in ("env.wrappers=[users_package.inner.Mine]", f"env.id={late}:make"):
         with pytest.raises(ModuleNotFoundError, match="nummpy"):
             cli.main(arguments("sac", "run", setting))
+
+
+def test_and_one_in_a_termination_rules_module(module):
+    with pytest.raises(ModuleNotFoundError, match="nummpy"):
+        cli.main(arguments("vaml", "run", f"model.termination={module('import nummpy')}:rule"))
 
 
 def test_an_extra_that_is_installed_but_broken_is_not_called_missing(module):

@@ -11,6 +11,7 @@ import gymnasium as gym
 import torch
 from tensordict import TensorDict
 
+from trl_components import working_folder
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import RETURN_LIMIT
@@ -230,5 +231,5 @@ def _return_limit(cfg: Settings) -> float:
 def replay_place(cfg: Settings) -> tuple[torch.device, Path | None]:
     """The device of replay, and its folder if it is memory-mapped."""
     name = cfg.replay.device or ("cpu" if cfg.replay.memmap else str(learner_device(cfg)))
-    scratch_dir = Path(cfg.run_dir or "runs").expanduser() if cfg.replay.memmap else None
-    return resolve_device("replay.device", name), scratch_dir
+    folder = working_folder.start() / Path(cfg.run_dir or "runs").expanduser()
+    return resolve_device("replay.device", name), folder if cfg.replay.memmap else None

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from trl_components import distributed
+from trl_components import distributed, working_folder
 from trl_components.assembly import launch
 from trl_components.assembly.envs import env_maker, spaces_of
 from trl_components.assembly.parts import schedule_of, scorer
@@ -173,7 +173,7 @@ def _new_folder(cfg: Settings) -> Path:
     env = re.sub(r"[^\w.-]", "_", cfg.env.id)
     name = f"{cfg.recipe}-{env}-seed{cfg.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
-        path = Path("runs") / (name if attempt == 1 else f"{name}-{attempt}")
+        path = working_folder.start() / "runs" / (name if attempt == 1 else f"{name}-{attempt}")
         with contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)  # Taking it now keeps two launches apart.
             break

@@ -1,7 +1,6 @@
 """The dynamics model of model-based SAC, and its fitting, from settings."""
 
 import dataclasses
-import pkgutil
 from copy import deepcopy
 
 import numpy as np
@@ -9,6 +8,7 @@ import torch
 from gymnasium import spaces
 from torch import nn
 
+from trl_components import importing
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.learners import build_group
 from trl_components.assembly.replay import replay_place
@@ -67,8 +67,8 @@ def _termination(cfg: VAMLSettings) -> OwnRule | None:
     if choice in ("never", "learned"):
         return never if choice == "never" else None
     try:
-        return pkgutil.resolve_name(choice)
-    except (ImportError, AttributeError, ValueError) as error:
+        return importing.resolve(choice)  # type: ignore[return-value]
+    except importing.NotFoundError as error:
         raise InputError(
             f"Cannot use model.termination={choice}: it should be auto, never, learned or "
             f"module:function. ({error})"
