@@ -23,6 +23,7 @@ lr_schedule:
   updates: null         # the rate falls until this update; null: the last of the planned run
   warmup_updates: 0     # it first rises over this many
   final: 0.0            # the share of the rate that is left at the end
+  own_steps: false      # each optimiser counts only the updates at which it steps, so a delayed one falls later
 gamma: 0.99             # the discount
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support
@@ -57,7 +58,7 @@ data:
   rescale_actions: auto # map its actions onto the environment's bounds; auto: refuse those that seem to be in other units
 device: auto            # auto, cpu, cuda or cuda:N
 act_device: null        # null: the learner's
-threads: null           # null: as many as there are free cores, up to 4, or 16 for large networks
+threads: null           # null: one for each core, up to 4, or 16 for large networks
 compile: auto           # true, false, or auto: when the run is long enough to repay it
 cuda_graphs: false      # record the update as a CUDA graph, and replay it
 rank_timeout: 600       # seconds that a process under torchrun waits for the others

@@ -6,7 +6,7 @@ updates_per_step: 2
 policy_delay: 3
 gamma: 0.995
 lr: 0.0003
-lr_schedule: {kind: linear, updates: 2000000, final: 0.1}
+lr_schedule: {kind: linear, updates: 2000000, final: 0.1, own_steps: true}
 unit_norm: true
 normalize_rewards: std
 min_log_std: -10.0

@@ -149,6 +149,15 @@ def test_a_snapshot_is_the_policy_of_a_run_that_ended_there(tmp_path, capsys):
     assert "[40, 80, 120, 160]" in refusal(capsys, ["export", tmp_path / "long", "--step", "7"])
 
 
+def test_xqc_s_actor_follows_the_schedule_only_when_it_steps(tmp_path):
+    settings = "preset=xqc actor.hidden=[4] critic.hidden=[4] lr_schedule.updates=60 total_steps=80"
+    with pytest.warns(match="hidden=.16. has no effect"):
+        train("sac", tmp_path, settings)
+    last = metrics(tmp_path)[-1]
+    rates = [last[f"lr_{name}"] for name in ("critic", "actor", "alpha")]
+    assert last["updates"] == 60 and rates == pytest.approx([3e-5, 2.1e-4, 2.1e-4])
+
+
 def test_a_rate_schedule_keeps_its_horizon_when_the_run_is_extended(tmp_path):
     settings = "lr_schedule.kind=linear lr_schedule.warmup_updates=20 lr_schedule.final=0.1"
     settings += " log.every=10 activation=silu actor.hidden=[4] critic.hidden=[6,5]"

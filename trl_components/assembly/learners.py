@@ -124,12 +124,13 @@ def _scheduled(cfg: Settings, group: Group, total_updates: int) -> Group:
         return group
     if kind != "constant" and warmup >= updates:
         raise InputError(f"lr_schedule.warmup_updates must be below its {updates} updates.")
-    steps = max(updates // group.period, warmup // group.period + 1)
+    period = 1 if rates.own_steps else group.period
+    steps = max(updates // period, warmup // period + 1)
     if cfg.cuda_graphs:  # A graph would freeze a plain number.
         for options in (group.optimizer.defaults, *group.optimizer.param_groups):
             options["lr"] = torch.tensor(options["lr"], device=learner_device(cfg))
     scheduler = rate_schedule(
-        group.optimizer, kind, steps=steps, warmup=warmup // group.period, final=final
+        group.optimizer, kind, steps=steps, warmup=warmup // period, final=final
     )
     return dataclasses.replace(group, scheduler=scheduler)
 

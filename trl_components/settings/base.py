@@ -229,6 +229,7 @@ class RateSettings(Section):
     updates: Count | None
     warmup_updates: CountOrZero
     final: NonNegative
+    own_steps: bool
 
 
 @dataclass(kw_only=True)
