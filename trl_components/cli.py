@@ -114,6 +114,8 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument(
             "--out", type=_path, metavar="FILE", help="RUN_DIR/policy.pt2, or a .onnx file"
         )
+        wrapped = "take observations as the outermost wrapper gives them, and not raw ones"
+        parser.add_argument("--as-wrapped", action="store_true", help=wrapped)
     return parser
 
 
@@ -315,7 +317,7 @@ def _export(options: argparse.Namespace) -> None:
         cfg = stored_settings(recipe.settings, config, {}) if recipe else None
     if cfg is not None:
         announce_imports(cfg)
-    inputs = export_policy(_policy(options, recipe, cfg), path)
+    inputs = export_policy(_policy(options, recipe, cfg), path, raw=not options.as_wrapped)
     is_onnx = path.suffix.lower() == ".onnx"
     user = "Its inputs are" if is_onnx else "torch.export.load(path).module() takes, in this order"
     print(f"Wrote {path}. {user}:", *inputs, sep="\n  ")

@@ -236,3 +236,11 @@ def test_earlier_tasks_of_format_2_say_that_their_statistics_are_lost(tmp_path):
     assert load_policy(run).observation_statistics
     with pytest.warns(match="did not keep its observation statistics"):
         load_policy(run, task=0)
+
+
+def test_a_file_can_take_what_the_outermost_wrapper_gives(tmp_path):
+    train("sac", tmp_path, "env.wrappers=[gymnasium.wrappers:NormalizeObservation]")
+    cli.main(["export", str(tmp_path), "--as-wrapped"])
+    seen = torch.tensor([[0.5, -1.0, 2.0]])
+    found = torch.export.load(tmp_path / "policy.pt2").module()(seen)
+    assert found.numpy() == pytest.approx(load_policy(tmp_path).act(seen.numpy()), abs=1e-6)

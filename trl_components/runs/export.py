@@ -63,7 +63,7 @@ def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list
     except InputError as error:
         raise InputError(
             f"The file could not take raw observations. {error} Or, for a file that takes what "
-            "the outermost wrapper gives, call export_policy with raw=False."
+            "the outermost wrapper gives, add --as-wrapped, or in Python raw=False."
         ) from None
     module = _Positional(policy, [entry.key for entry in entries], scalings).eval()
     rows = trial_rows(entries, _TRIAL_ROWS, policy.vocabulary.max_length)
