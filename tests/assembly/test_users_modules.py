@@ -8,6 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import pytest
+from torchrl.envs import GymEnv, SerialEnv
 from trl_components.recipes import sac
 
 from tests.helpers import TINY, arguments, refusal, summary, train
@@ -227,3 +228,12 @@ def test_eval_refuses_to_score_without_the_script_that_makes_the_environment(mod
 
 def test_resume_refuses_another_folder(tmp_path, capsys):
     assert "Leave out run_dir=b" in refusal(capsys, ["resume", tmp_path, "run_dir=b"])
+
+
+def unstarted_batch():
+    return SerialEnv(2, lambda: GymEnv("Pendulum-v1"))
+
+
+def test_a_factory_may_give_a_batch_that_has_not_started(tmp_path):
+    found = train("sac", tmp_path, f"env.id={__name__}:unstarted_batch")
+    assert found["updates"] == 50 and -2000 < found["eval_return"] < 0

@@ -1,6 +1,5 @@
 """A sequence of tasks, from settings."""
 
-import contextlib
 import copy
 import functools
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from torchrl.objectives import LossModule
 from trl_components import distributed, modules, objectives
 from trl_components.assembly.command import MakePolicy
 from trl_components.assembly.devices import learner_device
-from trl_components.assembly.envs import env_maker, spaces_of
+from trl_components.assembly.envs import briefly, env_maker, spaces_of
 from trl_components.assembly.learners import build_learner
 from trl_components.assembly.networks import build_networks
 from trl_components.assembly.parts import build_collector, build_control, scorer
@@ -126,7 +125,7 @@ def _common_spaces(cfg: ContinualSettings) -> tuple[Space, Space]:
     """This makes every task's environment, so a mistake in the last shows before training."""
     found = []
     for task in range(len(cfg.tasks)):
-        with contextlib.closing(env_maker(cfg, task)()) as env:
+        with briefly(env_maker(cfg, task)) as env:
             found.append(spaces_of(env))
         if not same_spaces(found[0], found[-1]):
             raise InputError(f"Task {task} has the spaces {found[-1]}, and task 0 has {found[0]}.")

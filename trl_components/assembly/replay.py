@@ -1,6 +1,5 @@
 """Replay, from settings."""
 
-import contextlib
 import dataclasses
 import math
 import warnings
@@ -13,7 +12,7 @@ from tensordict import TensorDict
 
 from trl_components import working_folder
 from trl_components.assembly.devices import learner_device, resolve_device
-from trl_components.assembly.envs import env_maker
+from trl_components.assembly.envs import briefly, env_maker
 from trl_components.assembly.networks import RETURN_LIMIT
 from trl_components.assembly.statistics import fit_to_logged, scaled_in_source
 from trl_components.assembly.warm_start import init_from
@@ -198,7 +197,7 @@ def _time_limit(cfg: Settings) -> int | None:
     """None if it is not known, as under a wrapper, which may repeat actions."""
     if cfg.env.wrappers or cfg.env.native_vector:
         return None
-    with contextlib.closing(env_maker(cfg)()) as env:
+    with briefly(env_maker(cfg)) as env:
         spec = env.spec if isinstance(env, gym.Env) else None
         return None if spec is None else spec.max_episode_steps
 

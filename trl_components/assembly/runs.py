@@ -12,7 +12,7 @@ from typing import Any
 
 from trl_components import distributed, working_folder
 from trl_components.assembly import launch
-from trl_components.assembly.envs import env_maker, spaces_of
+from trl_components.assembly.envs import briefly, env_maker, spaces_of
 from trl_components.assembly.parts import schedule_of, scorer
 from trl_components.assembly.statistics import fit_normalizers, fit_to_logged, take_statistics
 from trl_components.assembly.unapplied import Unapplied
@@ -141,7 +141,7 @@ class _RecipeRun(Run):
     def _try_evaluation_env(self) -> None:
         """Whatever is wrong with it shows now, and not after training."""
         played, collector = self._cfg.for_evaluation(), self._parts.collector
-        with preserved_random_state(), contextlib.closing(env_maker(played)()) as env:
+        with preserved_random_state(), briefly(env_maker(played)) as env:
             found, normalizers = spaces_of(env), Normalizers(env).statistics()
         is_changed = any(x not in (None, {}) for x in values_of(self._cfg.eval.env).values())
         if collector is not None and is_changed:
