@@ -264,7 +264,7 @@ def _eval(options: argparse.Namespace) -> None:
 def _dataset(options: argparse.Namespace) -> None:
     from trl_components.assembly.rollouts import play_episodes
     from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
-    from trl_components.datasets.runs import read_replay
+    from trl_components.datasets.runs import in_whole_episodes, read_replay
 
     new_dataset_folder(options.id)
     if options.episodes is not None:
@@ -274,11 +274,12 @@ def _dataset(options: argparse.Namespace) -> None:
     else:
         arrays, *spaces = read_replay(options.run_dir)
     folder = write_arrays(options.id, arrays, *spaces)
-    episodes = (arrays["terminals"] | arrays["timeouts"]).sum()
-    print(
-        f"Wrote {len(arrays['rewards']):,} steps in {episodes:,} episodes to {folder}. "
-        f"Their mean return is {arrays['rewards'].sum(dtype=float) / episodes:.2f}."
-    )
+    rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
+    print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")
+    whole = in_whole_episodes(options.run_dir) if options.episodes is None else slice(None)
+    if count := ends[whole].sum():
+        mean = rewards[whole].sum(dtype=float) / count
+        print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
 
 
 def _report(options: argparse.Namespace) -> None:

@@ -252,3 +252,18 @@ def test_words_of_the_data_follow_those_of_the_run_that_it_starts_from(tmp_path)
     train("language_sac", tmp_path / "second", f"{task} {start}")
     words = load_policy(tmp_path / "second").vocabulary.state_dict()["words"]
     assert words == ["go", "left", "right", "drive", "east"]
+
+
+@pytest.mark.parametrize("capacity", [300, 73])
+def test_the_mean_return_of_a_replay_is_of_its_whole_episodes(
+    capacity, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    settings = "env.id=tests.objectives.test_support:Wage env.kwargs.pay=2 env.num_envs=3"
+    train(
+        "td3",
+        tmp_path / "run",
+        f"{settings} round_steps=6 total_steps=96 replay.capacity={capacity}",
+    )
+    cli.main(["dataset", str(tmp_path / "run"), "wage-v0"])
+    assert "Their mean return is 10.00." in capsys.readouterr().out

@@ -121,7 +121,8 @@ def test_a_dataset_holds_raw_steps(run, more, tmp_path, monkeypatch, capsys):
     assert torch.equal(
         steps["next", "observation"][:-1][goes_on], steps["observation"][1:][goes_on]
     )
-    mean = rewards[rows].sum() / int(steps["next", "done"].sum())
+    episodes = np.split(rewards[rows], np.flatnonzero(steps["next", "done"]) + 1)
+    mean = np.mean([paid.sum() for paid in episodes if len(paid) == LENGTH])
     assert printed(capsys, "mean return is") == pytest.approx(mean, abs=0.01)
     if more:
         assert_acted_as(run.policy, run.place, raw[rows], actions[rows])

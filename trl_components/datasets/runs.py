@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from trl_components.data.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import SIDES, Arrays, check_room, from_columns, name_of
 from trl_components.envs.normalizers import RAW_REWARD, RAW_SIDES, UNSCALED, flag_of
 from trl_components.envs.statistics import Statistics, as_arrays, in_words, names_of, scaled_kinds
 from trl_components.errors import InputError
 from trl_components.protocols import Learnt
 from trl_components.runs.folder import RunFolder
-from trl_components.runs.migrations import load_checkpoint
+from trl_components.runs.migrations import Tree, load_checkpoint
 from trl_components.runs.policy import read_policy, stored_statistics
 from trl_components.spaces import Entry, observation_entries, space_from_json
 from trl_components.tensordicts import path_of
@@ -32,11 +33,10 @@ def read_replay(run_dir: Path, scaled: Collection[Learnt] = ()) -> Replay:
     Observations and rewards are from before the environment's normalisers, unless `scaled` names
     them.
     """
-    first, interface = RunFolder(run_dir).newest_checkpoint(), read_policy(run_dir)["interface"]
-    if first is None or interface is None:
+    files, interface = _shards(run_dir), read_policy(run_dir)["interface"]
+    if not files or interface is None:
         raise InputError(f"{run_dir} has no checkpoint, or did not store its spaces.")
     sides = [space_from_json(interface[f"{name}_space"]) for name in ("observation", "action")]
-    files = sorted(first.parent.glob(f"{first.stem}*.safetensors"))
     entries = observation_entries(sides[0], interface["text_key"])
     arrays, *others = (_shard(file, entries) for file in files)
     for shard in others:
@@ -49,6 +49,29 @@ def read_replay(run_dir: Path, scaled: Collection[Learnt] = ()) -> Replay:
             arrays[name] = np.concatenate([each.pop(name, blank) for each, blank in parts])
     statistics = replay_statistics(run_dir)
     return unscaled(Replay(arrays, *sides), statistics, interface["text_key"], scaled)
+
+
+def in_whole_episodes(run_dir: Path) -> np.ndarray:
+    """Which of `read_replay`'s rows are of an episode that is there from its start to its end."""
+    return np.concatenate([_whole_in(load_checkpoint(file)) for file in _shards(run_dir)])
+
+
+def _whole_in(checkpoint: Tree) -> np.ndarray:
+    storage, config = checkpoint["parts"]["replay"]["storage"], checkpoint["config"]
+    columns = {tuple(path): column[: storage["size"]] for path, column in storage["columns"]}
+    ids, done = (np.roll(columns[x].numpy().ravel(), -storage["head"]) for x in (TRAJ_IDS, DONE))
+    whole = set(ids[done])
+    if checkpoint["parts"].get("collector", {}).get("frames", 0) > storage["size"]:
+        # The oldest rows are gone. Each episode that lost its start is in the next two rounds.
+        steps = config.get("round_steps", 1) + config.get("env", {}).get("num_envs", 1)
+        whole -= set(ids[: 2 * steps])
+    return np.isin(np.sort(ids), list(whole))
+
+
+def _shards(run_dir: Path) -> list[Path]:
+    """The newest checkpoint's file for each process."""
+    first = RunFolder(run_dir).newest_checkpoint()
+    return [] if first is None else sorted(first.parent.glob(f"{first.stem}*.safetensors"))
 
 
 def replay_statistics(run_dir: Path) -> Statistics:
