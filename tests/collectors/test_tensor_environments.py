@@ -264,3 +264,13 @@ def test_a_recipe_learns_in_an_environment_of_tensors(env, tmp_path):
 def test_a_function_may_return_a_transformed_environment(tmp_path):
     settings = "env.id=tests.tensor_envs:doubled_rewards env.kwargs.max_episode_steps=4"
     assert train("rainbow", tmp_path, settings)["eval_return"] == 8
+
+
+def test_a_share_of_progress_among_tensors_is_not_taken_for_success():
+    class Progress(tensor_envs.Vector):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, {**info, "is_success": torch.full((self.num_envs,), 0.25)}
+
+    with pytest.raises(InputError, match="true or false, and it is 0.25"):
+        evaluate(Progress(2), Tally(), episodes=2)

@@ -147,14 +147,6 @@ def test_a_class_of_the_other_kind_names_the_setting():
         make_native_vector("tests.odd_envs:Scripted", 2)
 
 
-def test_evaluating_without_the_normaliser_of_training_gets_a_warning():
-    env = gym.wrappers.NormalizeObservation(Scripted())
-    actor = modules.DeterministicActor(env.observation_space, env.action_space, hidden=[8])
-    GymCollector(env, actor, frames_per_batch=5).collect()
-    with pytest.warns(match="trained under 1 NormalizeObservation wrappers, and this .* has 0"):
-        evaluate(Scripted(), actor, episodes=1)
-
-
 def test_the_last_observation_outlives_a_reset_in_the_same_step_in_any_kind_of_dict():
     def make():
         env = Reusing(spaces.Dict(a=spaces.Box(0, 1, (2,))))

@@ -15,6 +15,7 @@ from trl_components.collectors.calling import PolicyCaller
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.moves import MoveWatch
 from trl_components.collectors.players import Acting
+from trl_components.envs.edge import success_in
 from trl_components.envs.normalizers import RAW_REWARD, Normalizing, flag_of
 from trl_components.envs.statistics import as_arrays, as_tensors
 from trl_components.envs.tensor_envs import TensorEnv, Tensors
@@ -116,7 +117,7 @@ class TensorPlayer:
         if is_real is not None:
             row[MASK], done, gained = is_real, done & is_real, gained.masked_fill(~is_real, 0)
         totals = self._totals + gained
-        success = torch.full_like(step.reward, -1) if step.success is None else step.success.float()
+        success = torch.full_like(step.reward, torch.nan) if step.success is None else step.success
         self._unread.append(torch.cat([totals * done, success[None]]))
         self._totals, self._ids = totals.masked_fill(done, 0), self._ids + done * self.count
         self._steps += 1
@@ -182,7 +183,7 @@ class TensorPlayer:
             (
                 env,
                 Episode(
-                    float(rows[time, env, 0]), int(rows[time, env, 1]), _flag(rows[time, env, 2])
+                    float(rows[time, env, 0]), int(rows[time, env, 1]), _success(rows[time, env, 2])
                 ),
             )
             for time, env in np.argwhere(rows[..., 1])[-MAX_UNREAD - self.count :].tolist()
@@ -238,5 +239,5 @@ def _stacked(steps: list[Leaves]) -> Leaves:
     }
 
 
-def _flag(value: float) -> bool | None:
-    return None if value < 0 else bool(value)
+def _success(value: float) -> bool | None:
+    return None if np.isnan(value) else success_in({"success": float(value)})

@@ -110,7 +110,7 @@ class Edge:
             terminated,
             truncated,
             self._chosen(info) if wanted.info_keys or wanted.info_defaults else {},
-            _success(info) if info else None,
+            success_in(info) if info else None,
             key is not None and info.get(key) is not None and flag(f"info[{key!r}]", info[key]),
         )
         return tuple.__new__(Outcome, fields)  # In a third of the time of Outcome(*fields).
@@ -335,7 +335,7 @@ def flag(what: str, value: object) -> bool:
     return bool(array.item())
 
 
-def _success(info: Mapping[str, Any]) -> bool | None:
+def success_in(info: Mapping[str, Any]) -> bool | None:
     key = "is_success" if "is_success" in info else "success"
     try:
         return None if info.get(key) is None else flag(f"info[{key!r}]", info[key])

@@ -115,7 +115,7 @@ class TensorEnv:
         if self._wanted.terminal_key is not None and self._wanted.terminal_key in info:
             raise InputError("terminal_info_key does not work with an environment of tensors.")
         name = next((name for name in ("is_success", "success") if name in info), None)
-        success = self._copy(f"info[{name!r}]", info[name], ()).bool() if name else None
+        success = self._copy(f"info[{name!r}]", info[name], ()).float() if name else None
         return TensorStep(
             following, reward.float(), flags[0].bool(), flags[1].bool(), chosen, success, None
         )
