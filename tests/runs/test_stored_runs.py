@@ -10,6 +10,7 @@ import torch
 from tests.helpers import metrics, newest_checkpoint, refusal, summary
 from trl_components import cli, load_policy
 from trl_components.envs import make_env
+from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import FORMAT_VERSION
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -59,3 +60,8 @@ def test_a_stored_run_gives_q_values_and_starts_another(recipe, tmp_path):
 def test_a_setting_that_a_stored_run_did_not_have_cannot_change_it(tmp_path, capsys):
     run = shutil.copytree(FIXTURES / "format-1/sac", tmp_path / "run")
     assert "activation cannot change" in refusal(capsys, ["resume", run, "activation=silu"])
+
+
+def test_a_stored_run_of_scalar_critics_has_today_s_default_support():
+    critic = RunFolder(FIXTURES / "format-2/logged").read_settings()["critic"]
+    assert (critic["head"], critic["v_min"], critic["v_max"]) == ("scalar", "auto", "auto")

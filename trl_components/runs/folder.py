@@ -113,7 +113,7 @@ class RunFolder:
         if version == 1:  # It wrote text such as (1, 2) without quotes.
             config = from_first_config(plain(read_yaml(self.config), python=False))
             del config["format_version"]
-        return config
+        return from_second_config(config) if version == 2 else config
 
     def version(self) -> int:
         """The format in which the config was written."""
@@ -158,6 +158,17 @@ def from_first_config(config: dict[str, Any]) -> dict[str, Any]:
         return config
     images: dict[str, Any] = {} if config["trunk"] == "auto" else {"images": {"entries": []}}
     return {**config, "text": {**config["text"], "float_ids": True}, **images}
+
+
+def from_second_config(config: dict[str, Any]) -> dict[str, Any]:
+    """Format 2 noted a support of -5 to 5 also for critics that have none."""
+    critic = config.get("critic")
+    if not isinstance(critic, dict) or critic.get("head") == "categorical":
+        return config
+    is_usual = (critic.get("v_min"), critic.get("v_max")) == (-5, 5)
+    return (
+        {**config, "critic": {**critic, "v_min": "auto", "v_max": "auto"}} if is_usual else config
+    )
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_components.runs.files import load_tree, stored_version
-from trl_components.runs.folder import RunFolder, from_first_config
+from trl_components.runs.folder import RunFolder, from_first_config, from_second_config
 
 Tree = dict[str, Any]
 
@@ -15,6 +15,7 @@ def load_checkpoint(path: Path) -> Tree:
         state["config"] = from_first_config(state["config"])
         state["clock"]["cpu_s"] = float("nan")  # It was not measured.
     if stored_version(path) <= 2:
+        state["config"] = from_second_config(state["config"])
         _name_statistics(state["parts"])
     return state
 
