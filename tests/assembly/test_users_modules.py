@@ -235,5 +235,5 @@ def unstarted_batch():
 
 
 def test_a_factory_may_give_a_batch_that_has_not_started(tmp_path):
-    found = train("sac", tmp_path, f"env.id={__name__}:unstarted_batch")
+    found = train("sac", tmp_path, f"env.id={__name__}:unstarted_batch env.num_envs=2")
     assert found["updates"] == 50 and -2000 < found["eval_return"] < 0

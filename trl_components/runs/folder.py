@@ -165,10 +165,9 @@ def from_second_config(config: dict[str, Any]) -> dict[str, Any]:
     critic = config.get("critic")
     if not isinstance(critic, dict) or critic.get("head") == "categorical":
         return config
-    is_usual = (critic.get("v_min"), critic.get("v_max")) == (-5, 5)
-    return (
-        {**config, "critic": {**critic, "v_min": "auto", "v_max": "auto"}} if is_usual else config
-    )
+    if (critic.get("v_min"), critic.get("v_max")) != (-5, 5):
+        return config
+    return {**config, "critic": {**critic, "v_min": "auto", "v_max": "auto"}}
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
