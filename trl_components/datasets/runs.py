@@ -61,7 +61,7 @@ def _whole_in(checkpoint: Tree) -> np.ndarray:
     columns = {tuple(path): column[: storage["size"]] for path, column in storage["columns"]}
     ids, done = (np.roll(columns[x].numpy().ravel(), -storage["head"]) for x in (TRAJ_IDS, DONE))
     whole = set(ids[done])
-    if checkpoint["parts"].get("collector", {}).get("frames", 0) > storage["size"]:
+    if storage["head"] < storage["size"]:
         # The oldest rows are gone. Each episode that lost its start is in the next two rounds.
         steps = config.get("round_steps", 1) + config.get("env", {}).get("num_envs", 1)
         whole -= set(ids[: 2 * steps])
