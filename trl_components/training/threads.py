@@ -59,8 +59,8 @@ class Threads:
             torch.set_num_threads(before)
 
     @property
-    def adapts(self) -> bool:
-        """Whether the number is left to the rule. It is not once the user's code sets another."""
+    def _follows_rule(self) -> bool:
+        """False if the user gave a number, or the user's code has set one since."""
         return self._chosen == torch.get_num_threads()
 
     @property
@@ -76,7 +76,7 @@ class Threads:
 
     def resume(self, count: int) -> None:
         """Go on with `count` threads, if the rule gives so many to large networks."""
-        if self.adapts and self._chosen != count == self._for_large:
+        if self._follows_rule and self._chosen != count == self._for_large:
             self._chosen = count
             torch.set_num_threads(count)
 
