@@ -182,7 +182,7 @@ def test_reward_scaling_by_hand(limit, size):
 
 @pytest.mark.parametrize(
     ("gamma", "end", "largest"),
-    [(0.99, "truncated", 200), (0.99, "terminated", 200 * (1 - 0.99**20)), (1, "truncated", 40)],
+    [(0.99, "truncated", 200), (0.99, "terminated", 200 * (1 - 0.99**19)), (1, "truncated", 38)],
 )
 def test_a_bounded_scale_looks_past_a_time_limit_as_values_do(gamma, end, largest):
     first, second = RewardScaler(gamma, limit=1), RewardScaler(gamma, limit=1)

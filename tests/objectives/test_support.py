@@ -124,6 +124,11 @@ def test_one_end_may_be_fixed_while_the_other_grows():
     assert CategoricalHead(3, 10, "auto").support.tolist() == [10, 15, 20]
 
 
+def test_a_support_that_need_not_grow_is_the_fixed_one_bit_for_bit():
+    heads = CategoricalHead(51, "auto", "auto", reach=5), CategoricalHead(51, -5, 5)
+    assert torch.equal(*(iterated(x, [0.03, 1.0], [0.99, 0.0], [9, 1], backups=20) for x in heads))
+
+
 def test_a_grown_support_is_part_of_the_weights():
     head = CategoricalHead(5, "auto", "auto")
     fresh = copy.deepcopy(head)

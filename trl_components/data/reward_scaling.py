@@ -111,7 +111,7 @@ class _HostReturns:
                     continue
                 value, covered = reward + gamma * value, 1 - gamma + gamma * covered
                 if ended:
-                    largest = max(largest, abs(value if final else value / covered))
+                    largest = largest if final else max(largest, abs(value / covered))
                     value, covered = reward, 1 - gamma
                 deviation, largest = value - self._mean, max(largest, abs(value))
                 count, total, squares = count + 1, total + deviation, squares + deviation**2
@@ -156,7 +156,7 @@ class _DeviceReturns:
         sums = _running_sums(self._latest, earned.where(is_real[..., None], 0), discounts)
         returns, self._latest = sums[:, 1:, 0], sums[:, -1].clone()
         ending, covered = (earned + self._gamma * sums[:, :-1]).unbind(-1)
-        ending = ending.where(is_final, ending / covered).where(done & is_real, 0)
+        ending = (ending / covered).where(done & is_real & ~is_final, 0)
         peak = returns.abs().maximum(ending.abs()).max()
         count, mean, squares, largest = self._moments
         deviations = (returns - mean) * is_real

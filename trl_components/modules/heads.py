@@ -102,6 +102,7 @@ class CategoricalHead(ValueHead):
     reach: Tensor
     _still: Tensor
     _moving: Tensor
+    _start: Tensor
     _cuts: Tensor
     _extremes: Tensor
     _advised: Tensor
@@ -117,9 +118,11 @@ class CategoricalHead(ValueHead):
         self.v_min, self.v_max, self._grows = v_min, v_max, grows
         reach = max(float(reach), 2 * low, -2 * high)  # Beyond an end that is fixed.
         self.register_buffer("reach", torch.tensor(reach), persistent=grows)
+        ends = -reach * (v_min == "auto"), reach * (v_max == "auto")
         for name, value in {
             "_still": torch.linspace(low, high, atoms),
-            "_moving": torch.linspace(-float(v_min == "auto"), float(v_max == "auto"), atoms),
+            "_moving": torch.linspace(*ends, atoms),
+            "_start": torch.tensor(reach),
             # Since the last advice: the summed shares cut below and above, and their number.
             "_cuts": torch.zeros(3),
             # How far an expected target has been below and above, as a share of the width.
@@ -131,7 +134,10 @@ class CategoricalHead(ValueHead):
     @property
     def support(self) -> Tensor:
         """The returns [size] that the outputs stand for."""
-        return self._still.addcmul(self._moving, self.reach) if self._grows else self._still
+        if not self._grows:
+            return self._still
+        # Until it grows, it is a fixed support with those ends, bit for bit.
+        return self._still.addcmul(self._moving, self.reach / self._start)
 
     def value(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1)
@@ -161,7 +167,8 @@ class CategoricalHead(ValueHead):
 
     def _outward(self, returns: Tensor) -> Tensor:
         """How far `returns` lie towards an end that moves."""
-        return (returns * self._moving[0]).maximum(returns * self._moving[-1])
+        directions = self._moving.sign()
+        return (returns * directions[0]).maximum(returns * directions[-1])
 
     def _note_cuts(self, atoms: Tensor, masses: Tensor) -> None:
         shares = ((self._beyond(atoms) > _ROUNDING) * masses).sum(-1).mean(-1)
