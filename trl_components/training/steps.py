@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trl_components import protocols
+from trl_components.modules.heads import ValueHead
 from trl_components.modules.statistics import KNOWN_NORMS
 from trl_components.training.adam import TraceableAdam
 from trl_components.training.gradients import GradientPass, Gradients, Metrics, average
@@ -121,6 +122,10 @@ class DistributedStep(Step):
         self._local = graph(compile(work.compute))
         norms = [layer for layer in work.loss.modules() if isinstance(layer, KNOWN_NORMS)]
         self._statistics = [x for norm in norms for x in norm.buffers() if x.is_floating_point()]
+        # A head's state, such as how far its support reaches, says what the shared weights mean.
+        heads = [layer for layer in work.loss.modules() if isinstance(layer, ValueHead)]
+        states = [x for head in heads for x in head.state_dict().values()]
+        self._statistics += [x for x in states if x.is_floating_point()]
 
     def __call__(self, tensors: list[Tensor]) -> Outcome:
         gradients = self._work.clip(average(self._local(tensors), self._statistics))
