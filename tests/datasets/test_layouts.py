@@ -262,3 +262,18 @@ def test_memory_refuses_shuffled_rows(load):
     own, logged = (ReplayStorage(5, window=2) for _ in range(2))
     with pytest.raises(InputError, match="do not go on from the row before"):
         MixedBuffer(own, rows, batch_size=2, logged_storage=logged)
+
+
+@pytest.mark.parametrize("masks", [np.ones(7), ~np.roll(ENDED, 1)], ids=["validity", "shifted"])
+def test_masks_cannot_overrule_terminals_that_have_timeouts_beside_them(masks, load):
+    with pytest.raises(InputError, match="masks must be 0 just where.*row 1"):
+        load(clean() | {"masks": masks})
+
+
+def test_masks_that_stop_values_at_every_timeout_are_doubted(load):
+    arrays, last = counted(12, 5, 12, 12)
+    timeouts = last & (np.arange(41) != 16)
+    arrays |= {"masks": ~last, "timeouts": timeouts}
+    with pytest.raises(InputError, match="masks says that no value follows at every timeout"):
+        load(arrays)
+    assert rows_of(load(arrays, limit_is_terminal=False), "terminated") == [16]

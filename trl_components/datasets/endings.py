@@ -50,7 +50,10 @@ def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endi
         )
     if "masks" in names:
         terminated, name = ~reader.flags("masks"), "masks"
-        if told is not None and (odd := np.flatnonzero(told != terminated)).size:
+        is_odd = np.zeros_like(terminated) if told is None else told != terminated
+        if terminals is not None and timeouts is not None:  # Then terminals marks no time limits.
+            is_odd |= (terminals != terminated) & ~timeouts
+        if (odd := np.flatnonzero(is_odd)).size:
             raise InputError(
                 f"masks must be 0 just where the task has terminated, and is not in row {odd[0]}. "
                 "If it means something else, save it under another name."
@@ -59,7 +62,9 @@ def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endi
         if "valids" in names and not has_next:  # OGBench keeps a last observation as a row.
             last = ~reader.flags("valids")
             terminated &= ~last
-        return Endings(terminated, last, timeouts, name if (last == terminated).all() else None)
+        stops_at_timeouts = timeouts is not None and told is None and terminated[timeouts].all()
+        is_doubted = (last == terminated).all() or stops_at_timeouts
+        return Endings(terminated, last, timeouts, name if is_doubted else None)
     name = next(x for x in (*TERMINATED, "terminals", *DONES) if x in names)
     terminated, last = marks[0], np.any(marks, 0)
     if name in DONES and timeouts is not None:  # As Stable-Baselines3 reads its own buffer.
