@@ -395,3 +395,17 @@ def sample_at(space, step):
 
 def pendulum(g):
     return gym.make("Pendulum-v1", g=g)
+
+
+class Stacked(gym.Env):
+    """Three colour frames, with both of those axes last."""
+
+    observation_space = gym.spaces.Box(0, 255, (6, 6, 3, 3), np.uint8)
+    action_space = gym.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.np_random.integers(256, size=(6, 6, 3, 3), dtype=np.uint8), {}
+
+    def step(self, action):
+        return self.reset()[0], float(action), True, False, {}

@@ -11,6 +11,9 @@ from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import env_spaces
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
+from trl_components.modules.images import Channels, stored_channels
+from trl_components.runs.folder import RunFolder
+from trl_components.runs.policy import read_policy
 from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
@@ -33,11 +36,20 @@ def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
         vocabulary=build_vocabulary(cfg),
         text_key=key,
         images=_further_images(cfg, observation_entries(observation_space, key)),
-        channels=cfg.images.channels,
+        channels=_channels(cfg),
     )
     if cfg.memory.cell is None:
         return encoder
     return modules.MemoryEncoder(encoder, env_spaces(cfg)[1], size=cfg.memory.size)
+
+
+def _channels(cfg: Settings) -> Channels:
+    """A run that resumes reads its images as its weights were trained to."""
+    given, folder = cfg.images.channels, cfg.run_dir or ""
+    if not cfg.has_checkpoint or not RunFolder(folder).policy.is_file():
+        return given
+    actor = read_policy(folder)["actor"]
+    return given if actor is None else stored_channels(actor["encoder"])
 
 
 def _further_images(cfg: Settings, entries: list[Entry]) -> list[Key]:
