@@ -12,6 +12,8 @@ from trl_components import cli, load_policy
 from trl_components.envs import make_env
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.formats import FORMAT_VERSION
+from trl_components.settings import SACSettings
+from trl_components.settings.loading import load_settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 STORED = {
@@ -65,3 +67,10 @@ def test_a_setting_that_a_stored_run_did_not_have_cannot_change_it(tmp_path, cap
 def test_a_stored_run_of_scalar_critics_has_today_s_default_support():
     critic = RunFolder(FIXTURES / "format-2/logged").read_settings()["critic"]
     assert (critic["head"], critic["v_min"], critic["v_max"]) == ("scalar", "auto", "auto")
+
+
+def test_a_stored_config_gives_the_settings_that_its_run_had(tmp_path):
+    text = (FIXTURES / "format-2/memory/config.yaml").read_text()
+    (tmp_path / "config.yaml").write_text(text.replace("preset: null", "preset: xqc"))
+    cfg = load_settings(SACSettings, {}, tmp_path / "config.yaml")
+    assert (cfg.preset, cfg.lr_schedule.own_steps, cfg.critic.v_min) == ("xqc", False, "auto")

@@ -161,13 +161,14 @@ def from_first_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_second_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Format 2 noted a support of -5 to 5 also for critics that have none."""
-    critic = config.get("critic")
-    if not isinstance(critic, dict) or critic.get("head") == "categorical":
-        return config
-    if (critic.get("v_min"), critic.get("v_max")) != (-5, 5):
-        return config
-    return {**config, "critic": {**critic, "v_min": "auto", "v_max": "auto"}}
+    """In format 2 all optimisers counted every update, and scalar critics had a support too."""
+    config, critic, rates = dict(config), plain(config.get("critic")), config.get("lr_schedule")
+    if isinstance(rates, dict) and "warmup_updates" in rates:
+        config["lr_schedule"] = {"own_steps": False, **rates}
+    is_unused = isinstance(critic, dict) and critic.get("head") != "categorical"
+    if is_unused and (critic.get("v_min"), critic.get("v_max")) == (-5, 5):
+        config["critic"] = {**config["critic"], "v_min": "auto", "v_max": "auto"}
+    return config
 
 
 def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -15,7 +15,7 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trl_components.errors import InputError, suggest
-from trl_components.runs.folder import RunFolder, flatten
+from trl_components.runs.folder import RunFolder, flatten, from_second_config
 from trl_components.runs.formats import check_version
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, check_references, setting_types, validated
@@ -234,7 +234,8 @@ def _is_group(dotted: str, types: dict[str, Any]) -> bool:
 def _without_header(kind: type[Settings], layer: Layer, path: Path) -> Layer:
     layer = dict(layer)
     if "format_version" in layer:
-        check_version(layer.pop("format_version"), path)
+        check_version(version := layer.pop("format_version"), path)
+        layer = from_second_config(layer) if version == 2 else layer
     layer.pop("script", None)
     named = layer.pop("recipe", kind.recipe)
     if named not in (kind.recipe, base_recipe(kind)):
