@@ -209,7 +209,7 @@ def test_a_run_of_format_2_keeps_its_statistics(tmp_path, capsys, monkeypatch):
     cli.main(["eval", str(run)])
     assert f"Return {summary(run)['eval_return']:.2f}" in capsys.readouterr().out
     assert "earlier release" in refusal(capsys, ["dataset", run, "old-v0"])
-    assert "Resume the run" in refusal(capsys, ["export", run])
+    assert "resume it once" in refusal(capsys, ["export", run])
     (before,) = load_policy(run).observation_statistics
     cli.main(["resume", str(run)])
     policy, raw = load_policy(run), np.float32([0.6, 0.8, 1])
@@ -244,3 +244,10 @@ def test_a_file_can_take_what_the_outermost_wrapper_gives(tmp_path):
     seen = torch.tensor([[0.5, -1.0, 2.0]])
     found = torch.export.load(tmp_path / "policy.pt2").module()(seen)
     assert found.numpy() == pytest.approx(load_policy(tmp_path).act(seen.numpy()), abs=1e-6)
+
+
+def test_raw_rewards_are_not_mixed_with_those_of_a_wrapper_outside_the_normaliser(tmp_path, capsys):
+    clip = "{name:'gymnasium.wrappers:ClipReward',kwargs:{min_reward:-1}}"
+    train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeReward,{clip}]")
+    later = arguments("sac", tmp_path / "b", f"env.wrappers=[{clip}] data.source={tmp_path / 'a'}")
+    assert "from before gymnasium.wrappers:ClipReward" in refusal(capsys, later)

@@ -2,10 +2,12 @@
 
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from trl_components import importing
 from trl_components.assembly.warm_start import init_from
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
@@ -25,9 +27,11 @@ from trl_components.protocols import Learnt
 from trl_components.runs.folder import RunFolder
 from trl_components.runs.policy import read_policy, stored_statistics
 from trl_components.settings import Settings
-from trl_components.settings.usage import unnoted
+from trl_components.settings.base import Layer
+from trl_components.settings.usage import unnoted, values_of
 from trl_components.tensordicts import nested, path_of
 
+_LEAVE_REWARDS = gym.ObservationWrapper, gym.ActionWrapper
 _SETTINGS: dict[Learnt, str] = {
     "observations": "normalize=true",
     "rewards": "normalize_rewards=std",
@@ -68,7 +72,30 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
                 f"has the statistics of {in_words(there)}, so logged {kind} and new ones would be "
                 f"in different units. Use {setting} in place of the environment's normaliser."
             )
+    if "rewards" not in scaled and cfg.total_steps and cfg.env.wrappers:
+        _check_raw_rewards(cfg, source)
     return scaled
+
+
+def _check_raw_rewards(cfg: Settings, source: str) -> None:
+    """Raw rewards are from before the normaliser, and so before the wrappers outside it too."""
+    if not (normalizers := names_of(_of_source(source), "rewards")):
+        return
+    config = RunFolder(Path(source).expanduser()).read_config()
+    theirs = _wrappers_in(config.get("env", {}))
+    inner = next((i for i, x in enumerate(theirs) if x.endswith(normalizers[-1])), -1)
+    for name in set(theirs[inner + 1 :]) & set(_wrappers_in(values_of(cfg.env))):
+        wrapper = importing.resolve(name)
+        if not (isinstance(wrapper, type) and issubclass(wrapper, _LEAVE_REWARDS)):
+            raise InputError(
+                f"data.source={source} has its rewards from before {normalizers[-1]}, and so from "
+                f"before {name}, which this environment applies. They could be in different "
+                "units. Give this run the same wrappers as that one."
+            )
+
+
+def _wrappers_in(env: Layer) -> list[str]:
+    return [x if isinstance(x, str) else x["name"] for x in env.get("wrappers", [])]
 
 
 def take_statistics(cfg: Settings, collector: GymCollector) -> None:
