@@ -513,3 +513,19 @@ def test_acting_that_cannot_be_compiled_says_why_and_goes_on(monkeypatch):
     with pytest.warns(match="Acting without compilation.*Python.h is missing"):
         found = actions("true", lambda actor: None)
     assert torch.equal(found, actions("false", lambda actor: None))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "last"),
+    [
+        (lambda: torch.tensor(1.0), "data", torch.tensor(3.0)),
+        (nn.Sequential, "factor", torch.tensor(3.0)),
+        (types.SimpleNamespace, "_factor", 3.0),
+    ],
+)
+def test_a_new_tensor_or_a_private_name_reaches_the_very_next_update(owner, name, last):
+    setattr(held := owner(), name, last / 3)
+    learner = learner_of(Scaled(lambda loss: getattr(loss.held, name), held=held))
+    assert moves(learner, 3) == [1, 1, 1]
+    setattr(held, name, last)
+    assert moves(learner, 2) == [3, 3] and learner.compiled

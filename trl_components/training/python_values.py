@@ -1,5 +1,6 @@
 """The Python values that a network's code can reach. A graph goes on with those of its trace."""
 
+import argparse
 import collections
 import contextlib
 import dis
@@ -38,6 +39,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     property: ("fget",),
     functools.partial: ("func", "args", "keywords"),
 }
+_NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _MOST_ENTRIES, _MOST_VALUES, _MORE_FOR_EACH_LAYER = 1_000, 5_000, 50
 _MISSING = object()
 
@@ -85,16 +87,21 @@ class PythonValues:
         self._arrays: list[tuple[str, np.ndarray, np.ndarray]] = []
         self._generators: list[Generator] = []
         self._tensors: list[Tensor] = []
+        self._data: list[tuple[str, Tensor, Tensor]] = []
         self._walk(network)
         hooks = operator.attrgetter("_backward_hooks")
         self._views.append(_Live(functools.partial(map, hooks, self._tensors)))
         self._values, self._sizes = self._listed(), list(map(len, self._sized))
+        self._addresses = [x.data_ptr() for _, x, _ in self._data]
 
     def changed(self) -> str | None:
         """The name of a value that has changed."""
         for label, array, before in self._arrays:
             if array.tobytes() != before.tobytes():
                 return label
+        for (label, tensor, _), address in zip(self._data, self._addresses, strict=True):
+            if tensor.data_ptr() != address:
+                return f"{label}.data"
         values, sizes = self._listed(), list(map(len, self._sized))
         if sizes == self._sizes and all(map(operator.is_, values, self._values)):
             return None
@@ -109,6 +116,9 @@ class PythonValues:
         return None
 
     def restore(self) -> None:
+        for _, tensor, data in self._data:
+            if tensor.data_ptr() != data.data_ptr():
+                tensor.data = data
         for _, array, before in self._arrays:
             if array.flags.writeable:
                 array[...] = before
@@ -156,6 +166,8 @@ class PythonValues:
         match value:
             case Tensor():
                 self._tensors.append(value)
+                if type(value) is Tensor and value.layout is torch.strided:
+                    self._data.append((label, value, value.data))
                 self._follow(f"{label}'s hooks", value._backward_hooks)
             case np.ndarray() if value.size <= _MOST_ENTRIES:
                 self._arrays.append((label, value, value.copy()))
@@ -200,7 +212,7 @@ class PythonValues:
         kind, attribute = type(value), _dotted(label)
         for name in next((x for cls, x in _WRAPPERS.items() if issubclass(kind, cls)), ()):
             self._follow(label, getattr(value, name))
-        is_framework = _is_framework(kind.__module__)
+        is_framework = _is_framework(kind.__module__) and not isinstance(value, _NAMESPACES)
         if not is_framework:
             self._follow(label, kind)
             slots = [x for cls in kind.__mro__ for x in vars(cls).values() if _is_slot(x)]
@@ -214,8 +226,8 @@ class PythonValues:
             self._watch(attribute, held.copy, functools.partial(_refill, held), held.values())
             return
         self._follow(label, held.get("__wrapped__"))
-        # A layer's plain tensors are worked out at each call, as the weight of a weight norm is.
-        skipped = Tensor if isinstance(value, nn.Module) else ()
+        # A hook may work out a layer's plain tensors at each call, as a weight norm does.
+        skipped = Tensor if isinstance(value, nn.Module) and value._forward_pre_hooks else ()
 
         def read() -> dict:
             public = {k: x for k, x in held.items() if not k.startswith("_")}
