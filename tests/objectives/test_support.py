@@ -10,9 +10,10 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from tests.helpers import train
+from tests.helpers import box, train, transitions
 from trl_components import load_policy
-from trl_components.modules import CategoricalHead
+from trl_components.modules import CategoricalHead, RainbowNetwork
+from trl_components.objectives import RainbowLoss
 
 
 class Savings(gym.Env):
@@ -162,3 +163,19 @@ def test_a_fixed_support_warns_by_what_it_cuts(rewards, chances, gamma, said):
         head.advise()
         head.advise()
     assert [said in str(x.message) for x in caught] == [True] * bool(said)
+
+
+@pytest.mark.parametrize(("usual", "warns"), [(1.0, True), (0.0, False), (100.0, False)])
+def test_a_support_that_one_penalty_has_made_too_coarse_says_so(usual, warns):
+    network = RainbowNetwork(box(3), spaces.Discrete(2), hidden=[4], v_min="auto", v_max="auto")
+    batch = transitions(9).set("action", torch.zeros(9, dtype=torch.long))
+    batch["next", "terminated"] = is_crash = torch.arange(9)[:, None] == 0
+    batch["next", "reward"] = torch.where(is_crash, -1e5, usual)
+    loss = RainbowLoss(network)
+    loss(batch)  # The support grows.
+    network.head.advise()
+    loss(batch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        network.head.advise()
+    assert ["reaches 1e+05" in str(x.message) for x in caught] == [True] * warns

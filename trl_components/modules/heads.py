@@ -24,6 +24,8 @@ _TOLERATED_BIAS = 0.01
 _NOTABLE_SHARE = 0.05
 # These two are shares of the support's width.
 _NOTABLE_DISTANCE, _ROUNDING = 0.1, 1e-6
+# A reward is faint if, paid at every step, it adds up to less than this share of an atom's spacing.
+_FAINT = 0.6
 
 
 class ValueHead(nn.Module):
@@ -59,6 +61,9 @@ class ValueHead(nn.Module):
     def diagnostics(self, following: Tensor, backup: Backup) -> dict[str, Tensor]:
         """Numbers [...] to log, from the arguments of `target`."""
         return {}
+
+    def note_rewards(self, reward: Tensor, discount: Tensor) -> None:
+        """See the rewards and discounts [...] of a batch, for `advise`."""
 
     def extra_repr(self) -> str:
         return f"size={self.size}"
@@ -105,6 +110,7 @@ class CategoricalHead(ValueHead):
     _start: Tensor
     _cuts: Tensor
     _extremes: Tensor
+    _rewards: Tensor
     _advised: Tensor
 
     def __init__(
@@ -127,7 +133,9 @@ class CategoricalHead(ValueHead):
             "_cuts": torch.zeros(3),
             # How far an expected target has been below and above, as a share of the width.
             "_extremes": torch.zeros(2),
-            "_advised": torch.zeros(2, dtype=torch.bool),
+            # Since the last advice: how many rewards were paid, and how many of them are faint.
+            "_rewards": torch.zeros(2),
+            "_advised": torch.zeros(3, dtype=torch.bool),
         }.items():
             self.register_buffer(name, value, persistent=False)
 
@@ -176,6 +184,12 @@ class CategoricalHead(ValueHead):
         farthest = self._beyond((atoms * masses).sum(-1)).amax(-1)
         self._extremes.copy_(self._extremes.maximum(farthest))
 
+    def note_rewards(self, reward: Tensor, discount: Tensor) -> None:
+        if self._grows:
+            support, is_paid = self.support, (reward != 0) & (discount > 0)
+            is_faint = reward.abs() < _FAINT * (1 - discount) * (support[1] - support[0])
+            self._rewards.add_(torch.stack([is_paid.sum(), (is_paid & is_faint).sum()]))
+
     def _beyond(self, returns: Tensor) -> Tensor:
         """How far [2, ...] `returns` lie below and above the support, as a share of its width."""
         support = self.support
@@ -187,7 +201,22 @@ class CategoricalHead(ValueHead):
         return f"size={self.size}, v_min={v_min}, v_max={v_max}"
 
     def advise(self) -> None:
-        """Warn if a fixed end cuts much of the targets' mass, or a rare return by a long way."""
+        """Warn of returns that the critic cannot tell apart."""
+        self._advise_of_cuts()
+        paid, faint = self._rewards.tolist()
+        self._rewards.zero_()
+        # Most rewards are faint near the goal of any task that charges for distance.
+        if faint > 0.95 * paid and not self._advised[2]:
+            self._advised[2] = True
+            warnings.warn(
+                f"A few large returns need a support that reaches {self.reach:.3g}, and nearly all "
+                "rewards are too small for its atoms to show. Scale the large rewards down. Or, if "
+                "their exact size does not matter, cut them by fixing v_min and v_max.",
+                stacklevel=1,
+            )
+
+    def _advise_of_cuts(self) -> None:
+        """A fixed end may cut much of the targets' mass, or a rare return by a long way."""
         *sums, count = self._cuts.tolist()
         self._cuts.zero_()
         for side, (name, end) in enumerate({"v_min": self.v_min, "v_max": self.v_max}.items()):

@@ -82,6 +82,7 @@ class RainbowLoss(BootstrapLoss):
         with self.using_target("value_network"):
             logits = _of_action(network.logits(following, self.training), best)
         reward, discount = (x.unsqueeze(-1) for x in self.reward_and_discount(batch))
+        network.head.note_rewards(reward, discount)
 
         def backup(returns: Tensor) -> Tensor:
             return reward + discount * returns
