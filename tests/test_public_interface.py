@@ -19,6 +19,8 @@ from trl_components.settings.sources import presets
 
 HERE = Path(__file__).parent
 FIRST_RECIPES = "sac td3 goal_sac language_sac rainbow vaml continual"
+# The changelog gives the upgrade step for each.
+CHANGED = {"default v_max=100.0: rainbow", "default v_min=-100.0: rainbow"}
 # Builders and loaders make these, so their constructors are not public.
 MADE_BY_THE_LIBRARY = {"Recipe", "Policy", "Episode", "Evaluation"}
 # Members that only the library's other parts call.
@@ -172,7 +174,7 @@ def test_what_counts_as_a_break(new, old, kept):
 )
 def test_all_that_a_release_had_is_kept(file):
     now = (HERE / "public_interface.txt").read_text().splitlines()
-    lines = file.read_text().splitlines()
+    lines = [line for line in file.read_text().splitlines() if line not in CHANGED]
     assert lines and [old for old in lines if not any(keeps(new, old) for new in now)] == []
 
 
