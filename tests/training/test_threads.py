@@ -46,8 +46,8 @@ class Machine:
 def test_threads_sleep_while_their_cores_are_shared_and_stay_as_many(cores, quota, monkeypatch):
     host = Machine(monkeypatch, cores, quota)
     with THREADS.chosen(None):
-        found = [host.a_second_with(x) for x in (0, 0.2, 1, 0.2, 0.05, 1)]
-    assert found == [(2, sleeps) for sleeps in (False, False, True, True, False, True)]
+        found = [host.a_second_with(x) for x in (0, 1, 0.2, 1, 1, 0.2, 0.05, 1)]
+    assert found == [(2, sleeps) for sleeps in (0, 0, 0, 0, 1, 1, 0, 0)]
     assert host.count == cores and not THREADS.sleeps
 
 
@@ -146,7 +146,7 @@ from trl_components.training import threads
 threads._PERIOD_S, busy = 0, itertools.count(step=1000)
 machine.busy_seconds = lambda cpus: next(busy)
 with threads.THREADS.chosen(2):
-    threads.THREADS.mind_load()
+    threads.THREADS.mind_load(), threads.THREADS.mind_load()
     shared, alone = torch.ones(100_000), torch.ones(30_000)
     before = resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
     for _ in range(200):

@@ -39,6 +39,7 @@ class Threads:
         self._for_large = 1
         self._cpus: list[int] = []
         self._last: _Seconds | None = None
+        self._was_crowded = False
         self._idle_team: ThreadPoolExecutor | None = None
 
     @contextlib.contextmanager
@@ -50,7 +51,7 @@ class Threads:
             count = self._chosen = min(cores, _FOR_SMALL)
             self._for_large = min(cores, _FOR_LARGE)
         torch.set_num_threads(count or before)
-        self._last = self._measure()
+        self._last, self._was_crowded = self._measure(), False
         try:
             yield
         finally:
@@ -92,9 +93,11 @@ class Threads:
         )
         # Spinning on a shared core costs far more than sleeping on a free one.
         count = torch.get_num_threads()
+        # One crowded period may have held a pause, in which others took nothing from this run.
+        was_crowded, self._was_crowded = self._was_crowded, free < count - 0.25
         if count == 1 or free > count - 0.15:
             self._spin()
-        elif free < count - 0.25:
+        elif was_crowded and self._was_crowded:
             self._sleep()
 
     def _sleep(self) -> None:
