@@ -57,7 +57,7 @@ def test_only_large_networks_take_many_of_a_large_machines_cores(monkeypatch):
         THREADS.plan(nn.Linear(512, 512), 256)
         assert host.a_second_with(58) == (4, False)
         THREADS.plan(nn.Conv2d(1, 1, 1), 32)
-        assert [host.a_second_with(x) for x in (0, 58)] == [(16, False), (16, True)]
+        assert [host.a_second_with(x) for x in (58, 58)] == [(16, False), (16, True)]
 
 
 @pytest.mark.parametrize(("given", "stored", "count"), [(None, 16, 16), (None, 2, 4), (3, 16, 3)])
@@ -72,11 +72,11 @@ def test_a_number_that_the_user_gives_stays(monkeypatch):
     host = Machine(monkeypatch, 8)
     with THREADS.chosen(6):
         THREADS.plan(nn.Conv2d(1, 1, 1), 32)
-        assert host.a_second_with(7) == (6, True)
+        assert [host.a_second_with(7) for _ in range(2)] == [(6, False), (6, True)]
     with THREADS.chosen(None):
         torch.set_num_threads(3)
         THREADS.plan(nn.Conv2d(1, 1, 1), 32)
-        assert host.a_second_with(7) == (3, True)
+        assert [host.a_second_with(7) for _ in range(2)] == [(3, False), (3, True)]
 
 
 @pytest.fixture
