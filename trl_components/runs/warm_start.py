@@ -70,16 +70,15 @@ def take_reward_scale(
 
     `statistics` are those of the new environment.
     """
-    path, critics = RunFolder(run_dir).newest_checkpoint(), read_policy(run_dir)["critics"]
+    path = RunFolder(run_dir).newest_checkpoint()
     parts = load_tree(path)["parts"].values() if path and scaler else ()
     for part in parts:
         if scaler and "storage" in part and "rewards" in part:
             go_on_scaling(scaler, part["rewards"])
             return
-    trained = stored_statistics(read_policy(run_dir))
-    is_other = trained is not None and names_of(trained, "rewards") != names_of(
-        statistics, "rewards"
-    )
+    policy, ours = read_policy(run_dir), names_of(statistics, "rewards")
+    critics, trained = policy["critics"], stored_statistics(policy)
+    is_other = trained is not None and names_of(trained, "rewards") != ours
     if (critics and critics["scale"] != stored_critics(loss, 1.0)["scale"]) or scaler or is_other:
         warnings.warn(
             f"init_from={run_dir} scaled its rewards differently, so its critics start wrong.",
