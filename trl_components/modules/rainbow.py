@@ -77,7 +77,7 @@ class RainbowNetwork(Actor):
         action_space: a Gymnasium `Discrete` or a TorchRL `Categorical`.
         hidden: the last is the width of the two noisy streams. Any before it are plain layers.
         atoms, v_min, v_max: the support of the distributions. The default is the paper's, for
-            Atari's clipped rewards. With "auto" at both ends it grows to fit any rewards.
+            Atari's clipped rewards. With "auto" at both ends it grows as the targets need.
         sigma0: the initial noise.
         backbone: in place of the plain layers, a callable from `(in_features, out_features)` to
             a module. It is asked for the streams' width, and the activation follows it.
