@@ -40,6 +40,14 @@ def walk(length, goal=99.0, **options):
     return data
 
 
+def priced(data, env=SPARSE):
+    """The steps pay what the environment's function gives."""
+    goals = data["next", "achieved_goal"].numpy(), data["desired_goal"].numpy()
+    return data.set(
+        ("next", "reward"), torch.tensor(env.compute_reward(*goals, {})).float()[:, None]
+    )
+
+
 def relabelled(data, index, env=SPARSE, n_step=1, **options):
     hindsight = GoalHindsight(env, **{"probability": 1.0, **options})
     buffer = ReplayBuffer(ReplayStorage(99, hindsight=hindsight, n_step=n_step, gamma=0.5))
@@ -69,7 +77,7 @@ def test_a_one_step_episode_relabels_at_the_given_rate_and_on_a_copy():
 
 def test_the_reward_is_of_the_next_achieved_goal():
     env = SimpleNamespace(compute_reward=lambda achieved, desired, _: (achieved - desired)[..., 0])
-    assert outcomes(relabelled(walk(5), 1, env, strategy="final")) == {(5, -3, 0)}
+    assert outcomes(relabelled(priced(walk(5), env), 1, env, strategy="final")) == {(5, -3, 0)}
 
 
 @pytest.mark.parametrize("declared", [False, True])
@@ -79,7 +87,7 @@ def test_termination_follows_the_new_goal(declared):
         env.compute_terminated = lambda achieved, desired, _: bool(
             np.linalg.norm(achieved - desired) < 0.1
         )
-    success = walk(3, goal=3.0, end="terminated")
+    success = priced(walk(3, goal=3.0, end="terminated"))
     assert outcomes(relabelled(success, 1, env)) == {(2, 0, 1), (3, -1, 0)}
     last = relabelled(success, 2, env, strategy="episode")
     assert outcomes(last) == {(1, -1, 0), (2, -1, 0), (3, 0, 1)}
@@ -105,7 +113,7 @@ def pushed(length, at, **options):
 def drawn_by_motion(data, share, env=SPARSE):
     hindsight = GoalHindsight(env, moving_share=share, ends_on_success=False)
     buffer = ReplayBuffer(ReplayStorage(len(data), hindsight=hindsight), batch_size=500)
-    buffer.extend(data)
+    buffer.extend(priced(data, env))
     return torch.stack([batch["index"] for batch in buffer.batches(20)])
 
 
@@ -126,7 +134,6 @@ def dense(achieved, desired, info):
     return -distance(achieved, desired)
 
 
-@pytest.mark.filterwarnings("ignore:A step paid")
 @pytest.mark.parametrize("has_test", [False, True])
 @pytest.mark.parametrize(("tolerance", "steps"), [(0.5, 4), (1.5, 10)])
 def test_a_move_counts_only_beyond_the_goals_tolerance(has_test, tolerance, steps):
@@ -136,7 +143,6 @@ def test_a_move_counts_only_beyond_the_goals_tolerance(has_test, tolerance, step
     assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == list(range(steps))
 
 
-@pytest.mark.filterwarnings("ignore:A step paid")
 def test_a_dense_reward_can_judge_only_the_moves_of_whole_numbered_goals():
     env = SimpleNamespace(compute_reward=dense)
     with pytest.raises(InputError, match="cannot tell from a dense reward"):
@@ -145,7 +151,6 @@ def test_a_dense_reward_can_judge_only_the_moves_of_whole_numbered_goals():
     assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.filterwarnings("ignore:A step paid")
 @pytest.mark.parametrize("limit", [0.1, 0.002])
 def test_a_clipped_dense_reward_is_not_taken_for_a_sparse_one(limit):
     env = SimpleNamespace(compute_reward=lambda a, d, _: -np.minimum(distance(a, d), limit))
@@ -153,14 +158,12 @@ def test_a_clipped_dense_reward_is_not_taken_for_a_sparse_one(limit):
         drawn_by_motion(pushed(10, at=3), 1, env)
 
 
-@pytest.mark.filterwarnings("ignore:A step paid")
 def test_a_reward_with_a_few_levels_judges_moves():
     levels = [0.05, 0.1, 0.5, 2]
     env = SimpleNamespace(compute_reward=lambda a, d, _: -np.digitize(distance(a, d), levels))
     assert drawn_by_motion(pushed(10, at=3), 1, env).unique().tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.filterwarnings("ignore:A step paid")
 def test_a_success_method_without_a_signature_is_used():
     # `min` is compiled, and gives 1 only where both goals are at 1.
     env = SimpleNamespace(compute_reward=dense, _is_success=min)
@@ -235,6 +238,7 @@ def test_rewards_that_need_info_get_the_stored_info():
     with pytest.raises(InputError, match="info_keys"):
         relabelled(walk(2), 1, env)
     data = walk(2).set(("next", "info", "cost"), torch.tensor([0.25, 0.5]))
+    data["next", "reward"] = torch.tensor([[-1.25], [-1.5]])
     assert outcomes(relabelled(data, 1, env)) == {(2, -0.5, 0)}
 
     class Costly(PointGoal):
@@ -246,7 +250,6 @@ def test_rewards_that_need_info_get_the_stored_info():
     assert info_keys_read(PointGoal(), *step) == []
 
 
-@pytest.mark.filterwarnings("error:A step paid")
 def test_a_function_that_misses_a_rare_cost_in_batches_is_then_called_row_by_row():
     def reward(achieved, desired, info):
         return sparse(achieved, desired, None) - (info["cost"] if isinstance(info, dict) else 0)
@@ -281,7 +284,7 @@ def test_a_function_that_is_wrong_on_batches_is_called_row_by_row():
 def test_an_end_that_a_dense_reward_cannot_explain_is_refused():
     env = SimpleNamespace(compute_reward=lambda a, d, _: -np.abs(a - d).sum(-1))
     with pytest.raises(InputError, match="compute_terminated"):
-        relabelled(walk(3, goal=3.01, end="terminated"), 0, env)
+        relabelled(priced(walk(3, goal=3.01, end="terminated"), env), 0, env)
 
 
 def spoken(rewards, *, success=False, hindsight=(0, 0, 0), **options):

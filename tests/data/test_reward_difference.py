@@ -9,7 +9,7 @@ import torch
 from tests.data.test_hindsight import outcomes, relabelled, walk
 from trl_components.errors import InputError
 
-STRICT = {"keep_reward_difference": "refuse", "ends_on_success": False, "strategy": "final"}
+STRICT = {"ends_on_success": False, "strategy": "final"}
 
 
 def test_a_cost_that_relabelling_would_lose_is_refused():
@@ -34,8 +34,3 @@ def test_a_step_that_was_judged_by_a_new_goal_is_no_difference():
     steps = walk(2, goal=2.0)
     steps["next", "desired_goal"] = torch.tensor([[2.0], [9.0]])
     assert outcomes(relabelled(steps, 0, **STRICT)) == {(2, -1, 0)}
-
-
-def test_a_loop_of_ones_own_gets_a_warning_by_default():
-    with pytest.warns(match="paid -1, and compute_reward gives -0"):
-        relabelled(walk(1, goal=1.0), 0, ends_on_success=False)

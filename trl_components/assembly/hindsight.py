@@ -60,7 +60,7 @@ def build_her(
         strategy=her.strategy,
         probability=her.probability,
         ends_on_success=her.ends_on_success,
-        keep_reward_difference=her.keep_reward_difference or "refuse",
+        keep_reward_difference=her.keep_reward_difference,
         moving_share=her.moving_share,
     )
     read = info_keys_read(env, *_first_step(env))

@@ -34,8 +34,7 @@ class GoalHindsight(Hindsight):
         ends_on_success: for an environment without `compute_terminated`. "auto" goes by the
             successes stored so far.
         keep_reward_difference: add to the new reward whatever `step` paid beyond `compute_reward`,
-            such as the cost of a crash. With "refuse", as in a run that does not keep it, such
-            a difference is an error. With False it gets a warning.
+            such as the cost of a crash. Without it, such a difference is an error.
         moving_share: this share of the samples is replaced by steps that do not start at the goal
             where their episode ends. Up to 32 steps are tried for each, so fewer are replaced
             while such steps are rare. It needs the uniform sampler.
@@ -48,12 +47,11 @@ class GoalHindsight(Hindsight):
         strategy: Literal["future", "final", "episode"] = "future",
         probability: float = 0.8,
         ends_on_success: bool | Literal["auto"] = "auto",
-        keep_reward_difference: bool | Literal["refuse"] = False,
+        keep_reward_difference: bool = False,
         moving_share: float = 0.0,
     ) -> None:
         check_choice("strategy", strategy, ("future", "final", "episode"))
         check_choice("ends_on_success", ends_on_success, (True, False, "auto"))
-        check_choice("keep_reward_difference", keep_reward_difference, (True, False, "refuse"))
         for name, share in {"probability": probability, "moving_share": moving_share}.items():
             if not 0 <= share <= 1:
                 raise InputError(f"{name} must lie in [0, 1], not {share}.")
@@ -66,9 +64,7 @@ class GoalHindsight(Hindsight):
         self._terminated = terminated and RowFunction(terminated)
         self._success = success and RowFunction(success)
         self._seen = {"ended": False, "went_on": False}  # What has followed a real success.
-        self._refuses_difference = keep_reward_difference == "refuse"
-        self._keeps_difference = bool(keep_reward_difference) and not self._refuses_difference
-        self._has_warned = False
+        self._keeps_difference = keep_reward_difference
         self._has_tried_terminated, self._rows_on_trial = False, 1_000
         goal = getattr(getattr(env, "observation_space", None), "spaces", {}).get("achieved_goal")
         # Replay holds whole-numbered goals as floats, and the environment gets its own type back.
@@ -85,7 +81,7 @@ class GoalHindsight(Hindsight):
         if self._must_be_sparse:
             check_sparse(self._reward, achieved, infos)
             self._must_be_sparse = False
-        if not (self._keeps_difference or self._has_warned):
+        if not self._keeps_difference:
             self._check_rewards(stored, slots, achieved, desired, infos)
         if self._terminated or self._setting is False or self._seen["went_on"]:
             return
@@ -145,16 +141,12 @@ class GoalHindsight(Hindsight):
         if not is_odd.any():
             return
         row = is_odd.argmax()
-        message = (
+        raise InputError(
             f"A step paid {paid[row]:.4g}, and compute_reward gives {computed[row]:.4g} for it. "
             "Relabelled steps would lose the difference. Set her.keep_reward_difference=true to "
             "keep it, or name what compute_reward reads in her.info_keys. A wrapper that rescales "
             "rewards needs a compute_reward of its own instead."
         )
-        if self._refuses_difference:
-            raise InputError(message)
-        self._has_warned = True
-        warnings.warn(message, stacklevel=1)
 
     def _check_effect(self, paid: np.ndarray, relabelled: np.ndarray) -> None:
         """One reward that differs shows that compute_reward goes by the goal that it is given."""
