@@ -152,3 +152,25 @@ def test_torchs_schedulers_compile_once_resume_and_match_a_plain_loop(name, comp
         scheduler.step(*[total.item()] * (name == "plateau"))
     assert_close(loss.state_dict(), reference.state_dict())
     assert learner.metrics()["lr_all"] == pytest.approx(optimizer.param_groups[0]["lr"])
+
+
+def clamping(optimizer):
+    (group,) = optimizer.param_groups
+    optimizer.register_step_post_hook(lambda *_: [p.data.clamp_(-0.2) for p in group["params"]])
+
+
+@pytest.mark.parametrize(
+    ("change", "end"),
+    [(clamping, -0.2), (lambda optimizer: optimizer.param_groups[0].update(maximize=True), None)],
+)
+def test_a_hook_or_an_option_that_an_optimiser_gets_later_takes_effect(change, end):
+    ends = []
+    for compile in (False, True):
+        loss, optimizer, learner = adam_learner(compile)
+        for update in range(8):
+            if update == 2:
+                change(optimizer)
+            learner.update(x(1.0, 1.0))
+        ends.append(loss.b.data)
+    assert_close(*ends)
+    assert ends[1][0] == pytest.approx(end) if end else ends[1][0] > -0.2

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 
 class TraceableAdam:
@@ -27,20 +28,23 @@ class TraceableAdam:
         self.refresh()
 
     @staticmethod
-    def supports(optimizer: Optimizer) -> bool:
-        """False for anything that needs `step()` to be called, such as a hook."""
+    def variant(optimizer: Optimizer) -> tuple[bool, ...] | None:
+        """What a trace holds of the options. None if `step()` must be called, as for a hook."""
         hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+        hooks = hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks
         # A scheduler wraps step() only to see that it was called.
         wrapped = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
         if type(optimizer) not in (Adam, AdamW) or wrapped or hooks:
-            return False
-        return all(
+            return None
+        is_plain = all(
             not (group["amsgrad"] or group["maximize"])
             and not any(isinstance(x, Tensor) for x in (group["lr"], *group["betas"]))
             # Otherwise torch keeps the step count of a GPU parameter on the host.
             and (group["params"][0].is_cpu or group["fused"] or group["capturable"])
             for group in optimizer.param_groups
         )
+        decays = tuple(group["decoupled_weight_decay"] for group in optimizer.param_groups)
+        return decays if is_plain else None
 
     def refresh(self) -> None:
         """Hand the graph any change of the options, and any state that was cleared or replaced."""

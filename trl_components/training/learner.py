@@ -208,7 +208,9 @@ class Learner:
         return [name for name in due if name not in frozen]
 
     def _signature(self, shape: tuple) -> tuple:
-        return (shape, *map(_TRAINING, self._layers), *map(_REQUIRES_GRAD, self._parameters))
+        adams = [TraceableAdam.variant(g.optimizer) for g in self.groups.values() if self.compiled]
+        flags = *map(_TRAINING, self._layers), *map(_REQUIRES_GRAD, self._parameters)
+        return shape, *adams, *flags
 
     def _kept_step(self, shape: tuple, tensors: list[Tensor]) -> Step | None:
         """The step that was made for such an update, if it still does what an eager one would."""
@@ -242,7 +244,7 @@ class Learner:
         try:
             if self.compiled and (missing := missing_compiler(self._device)):
                 raise _CannotCompile(missing)
-            is_whole = all(map(TraceableAdam.supports, optimizers.values()))
+            is_whole = all(map(TraceableAdam.variant, optimizers.values()))
             if self.compiled and is_whole and uncompiled is EagerStep:
                 self._adams = self._adams or {n: TraceableAdam(x) for n, x in optimizers.items()}
                 step = CompiledStep(work, moving, self._adams, compile, self._graphed)
@@ -307,7 +309,7 @@ class Learner:
     def metrics(self) -> dict[str, float]:
         """The latest value of every scalar metric. This waits for the device."""
         self.check_finite()
-        for head in self.loss.modules():
+        for head in self.loss.modules() if self._steps else ():
             if isinstance(head, ValueHead):
                 head.advise()
         metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
