@@ -277,3 +277,21 @@ def test_masks_that_stop_values_at_every_timeout_are_doubted(load):
     with pytest.raises(InputError, match="masks says that no value follows at every timeout"):
         load(arrays)
     assert rows_of(load(arrays, limit_is_terminal=False), "terminated") == [16]
+
+
+@pytest.mark.parametrize(("name", "limit"), [("CartPole-v1", 500), ("Pendulum-v1", 20)])
+def test_steps_that_a_vector_environment_spends_on_resets_are_dropped(name, limit, load):
+    env, steps = gym.make_vec(name, 1, "sync", max_episode_steps=limit), []
+    env.action_space.seed(0)
+    observation = env.reset(seed=0)[0]
+    for _ in range(200):
+        following, reward, ended, cut, _ = env.step(action := env.action_space.sample())
+        steps.append((observation, action, reward, following, ended, cut))
+        observation = following
+    names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
+    arrays = dict(zip(names, map(np.concatenate, zip(*steps, strict=True)), strict=True))
+    is_real = ~np.roll(arrays["terminals"] | arrays["timeouts"], 1)
+    sides = env.single_observation_space, env.single_action_space
+    assert is_real[0] and (~is_real).sum() > 3
+    real = {name: x[is_real] for name, x in arrays.items()}
+    assert_same(load(arrays, sides).to_dict(), load(real, sides).to_dict())

@@ -154,6 +154,11 @@ def _link(
         is_lost = np.zeros_like(is_break)
         if origin.is_plain:
             mistakes.check_order(observed, is_break, endings.last)
+            rewards = columns["next", "reward"][:, 0]
+            is_lost = mistakes.find_idle_steps([*observed.values()], rewards, is_break, endings)
+        if is_lost.any():
+            _keep(columns, np.flatnonzero(~is_lost))
+            return _link(columns, entries, endings.of(~is_lost), origin)
         settle_time_limits(endings, endings.last | is_break, limit, answer)
         if origin.is_plain:
             is_lost = mistakes.find_resets(list(observed.values()), is_break, endings, limit)

@@ -29,6 +29,10 @@ class Endings:
     doubted: str | None
     """The array behind `terminated`, if it could also mark the time limits."""
 
+    def of(self, rows: np.ndarray) -> "Endings":
+        timeouts = None if self.timeouts is None else self.timeouts[rows]
+        return Endings(self.terminated[rows], self.last[rows], timeouts, self.doubted)
+
 
 def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endings:
     """The first of these says where values stop, and the others mark the ends of recordings:

@@ -107,6 +107,22 @@ def find_resets(
     return none
 
 
+def find_idle_steps(
+    observed: Sequence[Pair], rewards: np.ndarray, is_break: np.ndarray, endings: Endings
+) -> np.ndarray:
+    """The rows that a vector environment spends on a reset, by Gymnasium's default.
+
+    Each leads from an episode's last observation to the next one's first, and pays nothing.
+    """
+    ends = np.append((endings.last | endings.terminated)[:-1], False)
+    suspects = np.roll(ends, 1)
+    if ends.sum() < _FEWEST_RESETS or is_break[ends].any() or rewards[suspects].any():
+        return np.zeros_like(ends)
+    jumps = _jumps(observed, ~(suspects | ends))
+    never_unpaid = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
+    return suspects & (never_unpaid or jumps[suspects].mean() > max(0.5, jumps[ends].mean()))
+
+
 def _jumps(observed: Sequence[Pair], usual: np.ndarray) -> np.ndarray:
     """The rows in which some number changes by more than it does in any of the `usual` ones."""
     found = np.zeros_like(usual)
