@@ -22,6 +22,8 @@ from tests.recipes.test_own_goals import relabelled
 from tests.toys import Corridor
 from trl_components import cli, load_policy, modules, objectives
 from trl_components.data import MixedBuffer, PrioritySampler, ReplayStorage
+from trl_components.reports.grouping import group_runs
+from trl_components.reports.reading import read_runs
 from trl_components.training import Learner
 
 
@@ -267,3 +269,16 @@ def test_the_mean_return_of_a_replay_is_of_its_whole_episodes(
     )
     cli.main(["dataset", str(tmp_path / "run"), "wage-v0"])
     assert "Their mean return is 10.00." in capsys.readouterr().out
+
+
+def test_a_report_tells_apart_the_data_that_one_path_has_held(tmp_path):
+    rows = np.arange(20.0)[:, None].repeat(3, 1) / 40
+    arrays = {"observations": rows, "next_observations": rows + 1 / 40, "actions": rows[:, :1]}
+    for seed, reward in enumerate((0, 0, 100)):
+        paid = {"rewards": np.full(20, reward), "terminals": np.zeros(20)}
+        np.savez(tmp_path / "data.npz", **arrays, **paid)
+        offline = f"data.source={tmp_path / 'data.npz'} data.updates=2 total_steps=0 seed={seed}"
+        train("td3", tmp_path / f"runs/{seed}", offline)
+    for ignore, seeds in (([], [[0, 1], [2]]), (["data.source"], [[0, 1, 2]])):
+        groups = group_runs(read_runs([tmp_path / "runs"], {}, ignore, None))
+        assert [[run.seed for run in group.runs] for group in groups] == seeds

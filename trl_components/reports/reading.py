@@ -116,6 +116,7 @@ def read_runs(
         raise InputError(
             f"No run has logged {metric!r}.{suggest(metric, known)} They have: {', '.join(known)}."
         )
+    _tell_data_apart(runs)
     settings = {name for run in runs for name in run.config} - {*_NEEDED}
     ignored: dict[str, None] = {}
     for name in ignore:
@@ -127,6 +128,14 @@ def read_runs(
     if "preset" in ignored:  # Then what it sets has to name the groups.
         runs = [replace(run, given={}) for run in runs]
     return [replace(run, config=run.config | ignored) for run in runs]
+
+
+def _tell_data_apart(runs: list[StoredRun]) -> None:
+    """One `data.source` may have held other data at another time."""
+    read = [(run, run.config.get("data.source"), run.result("data_digest")) for run in runs]
+    for run, source, digest in read:
+        if digest and any(x == source and y not in (None, digest) for _, x, y in read):
+            run.config["data.source.digest"] = digest[:8]
 
 
 def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:

@@ -10,7 +10,7 @@ from torch import nn
 
 from trl_components import distributed, protocols
 from trl_components.collectors import Evaluation, GymCollector
-from trl_components.data import ReplayBuffer, RewardScaler
+from trl_components.data import MixedBuffer, ReplayBuffer, RewardScaler
 from trl_components.envs.statistics import Statistics, as_tensors, carried_by, carry
 from trl_components.errors import InputError
 from trl_components.modules.packnet import TaskWeights
@@ -76,6 +76,10 @@ class Parts:
     def reward_scaler(self) -> RewardScaler | None:
         buffers = [part for part in self.others.values() if isinstance(part, ReplayBuffer)]
         return next((x.reward_scaler for x in buffers if x.reward_scaler), None)
+
+    @property
+    def data_digest(self) -> str | None:
+        return next((x.digest for x in self.others.values() if isinstance(x, MixedBuffer)), None)
 
     @property
     def reward_factor(self) -> float:

@@ -79,6 +79,7 @@ class Reporter:
             "cpu_s": None if math.isnan(cpu_s) else cpu_s,
             "compiled": self._parts.learner.compiled,
             "processes": counter.processes,
+            "data_digest": self._parts.data_digest,
             **results,
             "versions": rows.library_versions(),
         }
