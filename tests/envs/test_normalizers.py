@@ -8,6 +8,7 @@ import pytest
 import torch
 from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers.utils import RunningMeanStd
 from tensordict.nn import TensorDictModule, TensorDictSequential
 from torchrl import envs
 from torchrl.envs import Compose, GymWrapper, TransformedEnv
@@ -266,3 +267,22 @@ def test_a_declaration_that_is_incomplete_is_refused():
         GymCollector(Partial(Gauge()), frames_per_batch=1)
     with pytest.raises(InputError, match="Misspelt.learns_from may name"):
         GymCollector(Misspelt(Gauge()), frames_per_batch=1)
+
+
+class HomeMade(gym.ObservationWrapper):
+    def __init__(self):
+        super().__init__(Gauge())
+        self.moments = RunningMeanStd(shape=(2,))
+
+    def observation(self, observation):
+        self.moments.update(observation[None])
+        self.used = self.moments.mean
+        return np.float32(observation - self.used)
+
+
+def test_gymnasiums_moments_in_a_wrapper_of_ones_own_are_saved_and_frozen(tmp_path):
+    training, fresh = HomeMade(), HomeMade()
+    evaluate(fresh, stored(training, tmp_path), episodes=2)
+    assert (fresh.used == training.used).all() and abs(training.used[0]) > 1
+    fresh.reset(seed=0)
+    assert fresh.moments.count == pytest.approx(1, abs=0.01)

@@ -1,12 +1,15 @@
 """Gymnasium's normalisers, TorchRL's and the user's, behind one interface."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import wrappers
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.wrappers.utils import RunningMeanStd
 from tensordict import TensorDict
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
@@ -21,6 +24,7 @@ from trl_components.spaces import observation_entries
 from trl_components.tensordicts import path_of
 
 Values = dict[str, Any]
+_MOMENTS = ("mean", "var", "count")
 
 
 class Keeper:
@@ -94,10 +98,10 @@ class _OfGymnasium(Keeper):
         return self.layer.obs_rms
 
     def state(self) -> Values:
-        return {name: _plain(getattr(self._moments, name)) for name in ("mean", "var", "count")}
+        return {name: _plain(getattr(self._moments, name)) for name in _MOMENTS}
 
     def load(self, values: Mapping[str, Any]) -> None:
-        for name in values.keys() & {"mean", "var", "count"}:
+        for name in values.keys() & _MOMENTS:
             setattr(self._moments, name, _plain(values[name]))
 
 
@@ -132,6 +136,40 @@ class _OfRewards(_OfGymnasium):
         super().load(values)
         if "sum" in values:
             setattr(self.layer, self._sum, _plain(values["sum"]))
+
+
+class _WithMoments(Keeper):
+    """A wrapper that declares nothing, and holds Gymnasium's `RunningMeanStd`."""
+
+    def _sources(self) -> list[Learnt]:
+        is_scalar = {not np.ndim(x.mean) for x in _moments_in(self.layer).values()}
+        return ["rewards" if x else "observations" for x in sorted(is_scalar)]
+
+    @property
+    def frozen(self) -> bool:
+        return all(x.update is _ignore for x in _moments_in(self.layer).values())
+
+    def freeze(self, frozen: bool) -> None:
+        for moments in _moments_in(self.layer).values():
+            moments.update = _ignore if frozen else functools.partial(type(moments).update, moments)  # type: ignore[method-assign]
+
+    def state(self) -> Values:
+        found = _moments_in(self.layer).items()
+        return {name: {x: _plain(getattr(each, x)) for x in _MOMENTS} for name, each in found}
+
+    def load(self, values: Mapping[str, Any]) -> None:
+        for name, moments in _moments_in(self.layer).items():
+            for field, value in values[name].items():
+                setattr(moments, field, _plain(value))
+
+
+def _moments_in(layer: object) -> dict[str, RunningMeanStd]:
+    held = vars(layer) if isinstance(layer, gym.Wrapper | VectorWrapper) else {}
+    return {name: x for name, x in held.items() if isinstance(x, RunningMeanStd)}
+
+
+def _ignore(rows: np.ndarray) -> None:
+    pass
 
 
 class _OfTorchRL(Keeper):
@@ -267,7 +305,9 @@ def keeper_at(place: Place) -> Keeper | None:
     if isinstance(layer, VecNormV2) and not layer.stateful:  # It starts anew in each episode.
         return None
     kind = next((kind for kind in _STAND_INS if isinstance(layer, kind)), None)
-    return None if kind is None else _STAND_INS[kind](place, kind)
+    if kind is not None:
+        return _STAND_INS[kind](place, kind)
+    return _WithMoments(place, type(layer)) if _moments_in(layer) else None
 
 
 def _copied(tree: Any) -> Any:
