@@ -223,3 +223,12 @@ PLACES = {
     "own wrapper": Place("OwnWrapper", _of_own, bound=6),
     "own transform": Place("own_transform", _of_own, bound=6),
 }
+
+
+def fixed(env):
+    constants = transforms.ObservationNorm(30.0, 2.0, ["observation"], standard_normal=True)
+    return TransformedEnv(GymWrapper(env), constants)
+
+
+def bare(env):
+    return GymWrapper(env)

@@ -251,3 +251,29 @@ def test_raw_rewards_are_not_mixed_with_those_of_a_wrapper_outside_the_normalise
     train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeReward,{clip}]")
     later = arguments("sac", tmp_path / "b", f"env.wrappers=[{clip}] data.source={tmp_path / 'a'}")
     assert "from before gymnasium.wrappers:ClipReward" in refusal(capsys, later)
+
+
+@pytest.mark.parametrize(("first", "second"), [("fixed", "bare"), ("bare", "fixed")])
+def test_a_fixed_scaling_on_one_side_only_is_refused(first, second, tmp_path, capsys):
+    here, there = (f"[tests.scaled_envs:{name}]" for name in (first, second))
+    train("sac", tmp_path / "a", f"{PLAIN} env.wrappers={here}")
+    uses = [f"env.wrappers={there} {x}={tmp_path / 'a'}" for x in ("init_from", "data.source")]
+    for use in (*uses, f"env.wrappers={here} eval.env.wrappers={there}"):
+        assert "ObservationNorm" in refusal(
+            capsys, arguments("sac", tmp_path / "b", f"{PLAIN} {use}")
+        )
+
+
+def test_raw_observations_are_not_mixed_with_those_of_an_outer_wrapper(tmp_path, capsys):
+    delay = "{name:'gymnasium.wrappers:DelayObservation',kwargs:{delay:2}}"
+    train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeObservation,{delay}]")
+    later = arguments("sac", tmp_path / "b", f"env.wrappers=[{delay}] data.source={tmp_path / 'a'}")
+    assert "from before gymnasium.wrappers:DelayObservation" in refusal(capsys, later)
+
+
+def test_critics_that_were_trained_on_another_scale_of_rewards_are_named(tmp_path, recwarn):
+    train("sac", tmp_path / "a", "normalize_rewards=std")
+    for scale in (1, 10):
+        more = f"normalize_rewards=std reward_scale={scale} init_from={tmp_path / 'a'}"
+        train("sac", tmp_path / str(scale), more)
+        assert any("critics start wrong" in str(x.message) for x in recwarn) == (scale != 1)

@@ -17,6 +17,7 @@ from trl_components.envs.statistics import (
     Statistics,
     check_alike,
     in_words,
+    is_partial,
     layers_of,
     names_of,
     scaled_kinds,
@@ -31,7 +32,10 @@ from trl_components.settings.base import Layer
 from trl_components.settings.usage import unnoted, values_of
 from trl_components.tensordicts import nested, path_of
 
-_LEAVE_REWARDS = gym.ObservationWrapper, gym.ActionWrapper
+_LEAVE_ALONE = {
+    "observations": (gym.RewardWrapper, gym.ActionWrapper, gym.wrappers.NormalizeReward),
+    "rewards": (gym.ObservationWrapper, gym.ActionWrapper),
+}
 _SETTINGS: dict[Learnt, str] = {
     "observations": "normalize=true",
     "rewards": "normalize_rewards=std",
@@ -59,36 +63,41 @@ def fit_to_logged(collector: GymCollector, logged: ReplayBuffer) -> None:
 
 def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> list[Learnt]:
     """What the environment scales, and so has to be read from `source` as that run scaled it."""
-    ours, scaled = collector.carried.now, list[Learnt]()
-    theirs = _of_source(source) if ours else []
+    ours, theirs, scaled = collector.carried.now, _of_source(source), list[Learnt]()
+    is_run = RunFolder(Path(source).expanduser()).config.is_file()
     for kind, setting in _SETTINGS.items():
         here, there = names_of(ours, kind), names_of(theirs, kind)
         if here and here == there:
             scaled.append(kind)
-        # An offline run never mixes the environment's rewards with the logged ones.
-        elif kind in scaled_kinds(ours) and (kind == "observations" or cfg.total_steps):
+            continue
+        if kind == "rewards" and not cfg.total_steps:  # An offline run never mixes rewards.
+            continue
+        is_raw_there = kind in scaled_kinds(theirs)
+        # A file, or a run that kept no record, is taken to have any fixed scaling of this run's.
+        is_known = is_raw_there or (is_run and not is_partial(theirs))
+        if kind in scaled_kinds(ours) or (here and is_known) or (there and not is_raw_there):
             raise InputError(
                 f"The environment scales its {kind} by {in_words(here)}, and data.source={source} "
                 f"has the statistics of {in_words(there)}, so logged {kind} and new ones would be "
-                f"in different units. Use {setting} in place of the environment's normaliser."
+                f"in different units. Use the same normalisers, or {setting} in their place."
             )
-    if "rewards" not in scaled and cfg.total_steps and cfg.env.wrappers:
-        _check_raw_rewards(cfg, source)
+        if is_raw_there:
+            _check_outer_wrappers(cfg, source, kind, theirs)
     return scaled
 
 
-def _check_raw_rewards(cfg: Settings, source: str) -> None:
-    """Raw rewards are from before the normaliser, and so before the wrappers outside it too."""
-    if not (normalizers := names_of(_of_source(source), "rewards")):
-        return
-    config = RunFolder(Path(source).expanduser()).read_config()
-    theirs = _wrappers_in(config.get("env", {}))
-    inner = next((i for i, x in enumerate(theirs) if x.endswith(normalizers[-1])), -1)
-    for name in set(theirs[inner + 1 :]) & set(_wrappers_in(values_of(cfg.env))):
+def _check_outer_wrappers(cfg: Settings, source: str, kind: Learnt, theirs: Statistics) -> None:
+    """Raw steps are from before the normaliser, and so before the wrappers outside it too."""
+    if kind == "observations" and all(x["values"] or x["scalings"] == {} for x in theirs):
+        return  # Nothing changed what the normaliser gave.
+    normalizer = names_of(theirs, kind)[-1]
+    wrappers = _wrappers_in(RunFolder(source).read_config().get("env", {}))
+    inner = next((i for i, x in enumerate(wrappers) if x.endswith(normalizer)), -1)
+    for name in set(wrappers[inner + 1 :]) & set(_wrappers_in(values_of(cfg.env))):
         wrapper = importing.resolve(name)
-        if not (isinstance(wrapper, type) and issubclass(wrapper, _LEAVE_REWARDS)):
+        if not (isinstance(wrapper, type) and issubclass(wrapper, _LEAVE_ALONE[kind])):
             raise InputError(
-                f"data.source={source} has its rewards from before {normalizers[-1]}, and so from "
+                f"data.source={source} has its {kind} from before {normalizer}, and so from "
                 f"before {name}, which this environment applies. They could be in different "
                 "units. Give this run the same wrappers as that one."
             )

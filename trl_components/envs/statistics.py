@@ -36,6 +36,15 @@ class Layer(TypedDict):
 Statistics = list[Layer]
 """The outermost layer comes first."""
 
+UNRECORDED: Layer = {
+    "name": "unrecorded",
+    "learns_from": [],
+    "is_fixed": True,
+    "values": None,
+    "scalings": {},
+}
+"""It stands for any normalisers that an earlier format kept no record of."""
+
 
 class Carried:
     """The statistics that a policy's observations are scaled by. Its collector keeps them current.
@@ -109,10 +118,14 @@ def in_words(names: Sequence[str]) -> str:
     return " and ".join(names) or "no normaliser"
 
 
+def is_partial(statistics: Statistics) -> bool:
+    return any(layer["name"] == UNRECORDED["name"] for layer in statistics)
+
+
 def scale_alike(trained: Statistics, found: Statistics) -> bool:
     """Whether an environment with `found` can show a policy what it saw under `trained`."""
     theirs, ours = (layers_of(x, "observations") for x in (trained, found))
-    if not theirs:
+    if not theirs and is_partial(trained):
         return all(layer["is_fixed"] for layer in ours)
     return [x["name"] for x in theirs] == [x["name"] for x in ours]
 

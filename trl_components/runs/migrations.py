@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from trl_components.envs.statistics import UNRECORDED
 from trl_components.runs.files import load_tree, stored_version
 from trl_components.runs.folder import RunFolder, from_first_config, from_second_config
 
@@ -33,7 +34,8 @@ def load_stored_policy(path: Path) -> Tree:
         stored |= {"layers": None, "interface": interface, "critics": None, "in_checkpoint": True}
     if stored_version(path) <= 2:
         learnt = (stored["interface"] or {}).pop("observation_statistics", None)
-        last = learnt and [_layer("observations", values) for values in learnt]
+        layers = [*(_layer("observations", values) for values in learnt or ()), UNRECORDED]
+        last = None if learnt is None else layers
         # Of several tasks, only the last one's were kept.
         stored["statistics"] = [None] * (len(stored["weights"]["own"]) - 1) + [last]
     return stored
@@ -62,7 +64,7 @@ def _name_statistics(parts: Tree) -> None:
             if "sum" in values
             else _layer("observations", {})
             for values in first
-        ]
+        ] + [UNRECORDED]
         for record in filter(None, [*records, *(x.get("before") for x in records)]):
             record["normalizers"] = [
                 ("NormalizeReward" if "sum" in values else "NormalizeObservation", values)

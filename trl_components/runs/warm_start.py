@@ -1,5 +1,6 @@
 """Starting a loss from the networks of an earlier run."""
 
+import math
 import re
 import warnings
 from pathlib import Path
@@ -9,7 +10,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from trl_components.data import RewardScaler
-from trl_components.envs.statistics import Statistics, names_of
+from trl_components.envs.statistics import Statistics, is_partial, names_of
 from trl_components.errors import InputError
 from trl_components.modules.base import text_use
 from trl_components.modules.heads import CategoricalHead
@@ -72,14 +73,15 @@ def take_reward_scale(
     """
     path = RunFolder(run_dir).newest_checkpoint()
     parts = load_tree(path)["parts"].values() if path and scaler else ()
-    for part in parts:
-        if scaler and "storage" in part and "rewards" in part:
-            go_on_scaling(scaler, part["rewards"])
-            return
-    policy, ours = read_policy(run_dir), names_of(statistics, "rewards")
+    states = [part["rewards"] for part in parts if "storage" in part and "rewards" in part]
+    if scaler and states:
+        go_on_scaling(scaler, states[0])
+    policy, scale = read_policy(run_dir), stored_critics(loss, scaler.factor if scaler else 1.0)
     critics, trained = policy["critics"], stored_statistics(policy)
-    is_other = trained is not None and names_of(trained, "rewards") != ours
-    if (critics and critics["scale"] != stored_critics(loss, 1.0)["scale"]) or scaler or is_other:
+    is_known = trained is not None and not is_partial(trained)
+    is_other = is_known and names_of(trained or [], "rewards") != names_of(statistics, "rewards")
+    is_rescaled = critics and not math.isclose(critics["scale"], scale["scale"], rel_tol=0.05)
+    if is_other or is_rescaled or (scaler and not states):
         warnings.warn(
             f"init_from={run_dir} scaled its rewards differently, so its critics start wrong.",
             stacklevel=1,
