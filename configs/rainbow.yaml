@@ -8,7 +8,7 @@ lr: 0.0005
 updates_per_step: 0.5
 replay: {capacity: 100000, n_step: 10, prioritized: true}
 her: {strategy: none}
-atoms: 101              # the returns that the network gives a probability to
+atoms: 151              # the returns that the network gives a probability to
 v_min: auto             # the lowest of them; auto: it moves out as the targets need
 v_max: auto             # the highest
 sigma0: 0.5             # the noisy layers' deviation at the start

@@ -21,13 +21,14 @@ HERE = Path(__file__).parent
 FIRST_RECIPES = "sac td3 goal_sac language_sac rainbow vaml continual"
 # The changelog gives the upgrade step for each.
 CHANGED = {"default v_max=100.0: rainbow", "default v_min=-100.0: rainbow"}
+CHANGED |= {"default atoms=101: rainbow"}
 # Builders and loaders make these, so their constructors are not public.
 MADE_BY_THE_LIBRARY = {"Recipe", "Policy", "Episode", "Evaluation"}
 # Members that only the library's other parts call.
 BETWEEN_OUR_PARTS = {
     *("check_filled", "head", "observe", "redraw", "redraws", "relabel"),
     *("describe", "from_description", "images", "packed", "task_weights"),
-    *("note_rewards", "get_extra_state", "set_extra_state", "standardize"),
+    *("get_extra_state", "set_extra_state", "standardize"),
     *("one_percent_of", "online_params", "per_member", "value_gradients"),
     *("keys", "label", "parameters", "completed", "imports", "has_checkpoint", "entries", "scale"),
     *("frames_at", "round_frames", "total_frames", "updates_by", "warmup_frames", "begin"),

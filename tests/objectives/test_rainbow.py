@@ -154,3 +154,16 @@ def test_n_step_pairs_are_refused(batch):
     batch["steps_to_next_obs"] = torch.full((2, 32), 3)
     with pytest.raises(InputError, match="one_step=True"):
         auxiliary("reward", ImageEncoder(BOARD))(batch)
+
+
+def test_a_cut_episode_that_ends_on_an_empty_mask_bootstraps_from_a_legal_move():
+    network = RainbowNetwork(spaces.Box(-1, 1, (3,)), spaces.Discrete(2), hidden=[4], atoms=3)
+    network.advantage.output.bias_mu.data = torch.tensor([0.0, 0, 50, 50, 0, 0])  # Q is [10, -10].
+    batch = transitions(4).set("action", torch.ones(4, dtype=torch.long))
+    batch["next", "terminated"].fill_(False)
+    batch["action_mask"] = torch.tensor([0.0, 1]).expand(4, 2)
+    loss, found = objectives.RainbowLoss(network).eval(), {}
+    for last in ((0.0, 0), (0.0, 1), (1.0, 1)):
+        batch["next", "action_mask"] = torch.tensor(last).expand(4, 2)
+        found[last] = loss(batch)["loss_qvalue"].item()
+    assert found[0, 0] == found[0, 1] < found[1, 1] - 10

@@ -10,10 +10,10 @@ import torch
 from gymnasium import spaces
 from torch.testing import assert_close
 
-from tests.helpers import box, train, transitions
+from tests.helpers import train
 from trl_components import load_policy
-from trl_components.modules import CategoricalHead, RainbowNetwork
-from trl_components.objectives import RainbowLoss
+from trl_components.errors import InputError
+from trl_components.modules import CategoricalHead
 
 
 class Savings(gym.Env):
@@ -165,17 +165,54 @@ def test_a_fixed_support_warns_by_what_it_cuts(rewards, chances, gamma, said):
     assert [said in str(x.message) for x in caught] == [True] * bool(said)
 
 
-@pytest.mark.parametrize(("usual", "warns"), [(1.0, True), (0.0, False), (100.0, False)])
-def test_a_support_that_one_penalty_has_made_too_coarse_says_so(usual, warns):
-    network = RainbowNetwork(box(3), spaces.Discrete(2), hidden=[4], v_min="auto", v_max="auto")
-    batch = transitions(9).set("action", torch.zeros(9, dtype=torch.long))
-    batch["next", "terminated"] = is_crash = torch.arange(9)[:, None] == 0
-    batch["next", "reward"] = torch.where(is_crash, -1e5, usual)
-    loss = RainbowLoss(network)
-    loss(batch)  # The support grows.
-    network.head.advise()
-    loss(batch)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        network.head.advise()
-    assert ["reaches 1e+05" in str(x.message) for x in caught] == [True] * warns
+class Cliff(gym.Env):
+    """For five steps, the actions pay 0, pay 1, or end the episode with a penalty of a million."""
+
+    observation_space, action_space = spaces.Box(0, 1, (6,)), spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.eye(6, dtype="f")[0], {}
+
+    def step(self, action):
+        self.time += 1
+        ends = action == 2 or self.time == 5
+        return np.eye(6, dtype="f")[self.time], [0.0, 1.0, -1e6][action], ends, False, {}
+
+
+def test_rainbow_tells_small_rewards_apart_beside_a_huge_penalty(tmp_path):
+    settings = f"env.id={__name__}:Cliff replay.n_step=1 warmup_steps=500 total_steps=600 lr=0.003"
+    settings += " hidden=[64] batch_size=64 replay.capacity=600 updates_per_step=8 target_period=50"
+    assert train("rainbow", tmp_path, settings)["eval_return"] == 5
+    best = sum(0.99**step for step in range(5))
+    truth = [best - 1, best, -1e6]
+    assert load_policy(tmp_path).q_values(np.eye(6)[0]) == pytest.approx(truth, rel=0.15)
+
+
+def test_fine_atoms_halve_the_spacing_towards_zero_and_keep_a_targets_mean():
+    head = CategoricalHead(9, "auto", "auto", reach=8, fine=2)
+    assert head.support.tolist() == [-8, -4, -2, -1, 0, 1, 2, 4, 8]
+    rewards = torch.tensor([[1.5], [-7.0]])
+    expected = [[0, 0, 0, 0, 0, 0.5, 0.5, 0, 0], [0.75, 0.25, 0, 0, 0, 0, 0, 0, 0]]
+    assert_close(head.target(torch.zeros(2, 9), lambda z: rewards + 0 * z), torch.tensor(expected))
+
+
+def test_far_atoms_weigh_more_and_the_right_distribution_still_has_no_gradient():
+    head = CategoricalHead(23, "auto", "auto", reach=1024, fine=10)
+    target = torch.eye(23)[12]  # All of it at 1.
+    masses = 0.999 * target + 0.001 * torch.eye(23)[22]  # A stray mass at 1,024.
+    logits = (masses + 1e-30).log().requires_grad_()
+    loss = head.loss(logits, target)
+    weight = 1024 / (20 * (0.999 + 1.024))
+    assert loss.item() == pytest.approx(-np.log(0.999), rel=1e-3)
+    pull = torch.autograd.grad(loss, logits)[0][22]
+    assert pull == pytest.approx(0.001 + (weight - 1) * 0.001 * 0.999, rel=1e-3)
+    assert torch.autograd.grad(head.loss(logits, masses), logits)[0].abs().max() < 1e-6
+
+
+def test_a_loss_that_never_lets_the_support_grow_is_refused():
+    head = CategoricalHead(5, "auto", "auto")
+    with pytest.raises(InputError, match="head.target, which this loss never calls"):
+        head.advise()
+    iterated(head, [0.0], [0.0], [1], backups=1)
+    head.advise()

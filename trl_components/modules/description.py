@@ -32,7 +32,7 @@ _KINDS: dict[str, tuple[type, Any]] = {
         RainbowNetwork,
         lambda x: {
             **{"hidden": x.hidden, "activation": x.activation, "backbone": x.backbone},
-            **_KINDS["categorical"][1](x.head),
+            **{"atoms": x.head.size, "v_min": x.head.v_min, "v_max": x.head.v_max},
         },
     ),
     "critics": (
@@ -46,7 +46,7 @@ _KINDS: dict[str, tuple[type, Any]] = {
     "scalar": (ScalarHead, lambda x: {"loss_function": x.loss_function}),
     "categorical": (
         CategoricalHead,
-        lambda x: {"atoms": x.size, "v_min": x.v_min, "v_max": x.v_max},
+        lambda x: {"atoms": x.size, "v_min": x.v_min, "v_max": x.v_max, "fine": x.fine},
     ),
     "quantile": (QuantileHead, lambda x: {"quantiles": x.size}),
 }

@@ -19,13 +19,13 @@ LossFunction = Literal["l2", "l1", "smooth_l1"]
 End = float | Literal["auto"]
 """An end of a categorical support: fixed, or moving out as the returns need."""
 
-_TOLERATED_BIAS = 0.01
+_UNKNOWN, _TOLERATED_BIAS = 1e-12, 0.01
 # An untrained critic has one atom's share at each end, which is no reason to warn.
 _NOTABLE_SHARE = 0.05
 # These two are shares of the support's width.
 _NOTABLE_DISTANCE, _ROUNDING = 0.1, 1e-6
-# A reward is faint if, paid at every step, it adds up to less than this share of an atom's spacing.
-_FAINT = 0.6
+# An atom's error counts more once it is this many times as far from zero as a usual return.
+_FAR = 20
 
 
 class ValueHead(nn.Module):
@@ -62,9 +62,6 @@ class ValueHead(nn.Module):
         """Numbers [...] to log, from the arguments of `target`."""
         return {}
 
-    def note_rewards(self, reward: Tensor, discount: Tensor) -> None:
-        """See the rewards and discounts [...] of a batch, for `advise`."""
-
     def extra_repr(self) -> str:
         return f"size={self.size}"
 
@@ -91,7 +88,7 @@ class ScalarHead(ValueHead):
 
 
 class CategoricalHead(ValueHead):
-    """Logits over evenly spaced returns (Bellemare et al. 2017, arXiv:1707.06887).
+    """Logits over a set of returns (Bellemare et al. 2017, arXiv:1707.06887).
 
     The loss is the cross-entropy to the next distribution, moved by the backup and projected.
     `outside_support` is the share of the targets' mass that the support cut off.
@@ -102,6 +99,8 @@ class CategoricalHead(ValueHead):
     Args:
         reach: where it starts, if the size of the returns is roughly known. The default is tiny,
             and not zero, so that actions can be ranked before the first reward.
+        fine: with both ends "auto", this many of the atoms on each side of zero lie at a half, a
+            quarter and so on of the others' spacing. They show small returns beside huge ones.
     """
 
     reach: Tensor
@@ -110,32 +109,39 @@ class CategoricalHead(ValueHead):
     _start: Tensor
     _cuts: Tensor
     _extremes: Tensor
-    _rewards: Tensor
     _advised: Tensor
+    _is_sized: Tensor
 
     def __init__(
-        self, atoms: int = 101, v_min: End = -5.0, v_max: End = 5.0, *, reach: float = 1e-12
+        self,
+        atoms: int = 101,
+        v_min: End = -5.0,
+        v_max: End = 5.0,
+        *,
+        reach: float = _UNKNOWN,
+        fine: int = 0,
     ) -> None:
         low, high = (0.0 if end == "auto" else float(end) for end in (v_min, v_max))
         grows = "auto" in (v_min, v_max)
         if atoms < 2 or reach <= 0 or (low >= high and not grows):
             raise InputError("A support needs two atoms or more, v_min < v_max and reach > 0.")
+        if fine and not (v_min == v_max and 0 < fine < atoms // 2):
+            raise InputError("fine needs both ends to be auto, and is less than half of the atoms.")
         super().__init__(atoms)
-        self.v_min, self.v_max, self._grows = v_min, v_max, grows
+        self.v_min, self.v_max, self.fine, self._grows = v_min, v_max, fine, grows
         reach = max(float(reach), 2 * low, -2 * high)  # Beyond an end that is fixed.
         self.register_buffer("reach", torch.tensor(reach), persistent=grows)
         ends = -reach * (v_min == "auto"), reach * (v_max == "auto")
         for name, value in {
             "_still": torch.linspace(low, high, atoms),
-            "_moving": torch.linspace(*ends, atoms),
+            "_moving": _spread(*ends, atoms, fine),
             "_start": torch.tensor(reach),
             # Since the last advice: the summed shares cut below and above, and their number.
             "_cuts": torch.zeros(3),
             # How far an expected target has been below and above, as a share of the width.
             "_extremes": torch.zeros(2),
-            # Since the last advice: how many rewards were paid, and how many of them are faint.
-            "_rewards": torch.zeros(2),
-            "_advised": torch.zeros(3, dtype=torch.bool),
+            "_advised": torch.zeros(2, dtype=torch.bool),
+            "_is_sized": torch.tensor(reach > _UNKNOWN or not grows),
         }.items():
             self.register_buffer(name, value, persistent=False)
 
@@ -157,7 +163,7 @@ class CategoricalHead(ValueHead):
             self._widen(*rows)
         if (self.v_min, self.v_max) != ("auto", "auto"):
             self._note_cuts(*rows)
-        return functional.project_categorical(atoms, masses, self.support)
+        return functional.project_categorical(atoms, masses, self.support, even=not self.fine)
 
     def _widen(self, atoms: Tensor, masses: Tensor) -> None:
         """Hold every expected target, and move out by the mean amount that is cut off the rest.
@@ -172,6 +178,7 @@ class CategoricalHead(ValueHead):
         excess = (cut - _TOLERATED_BIAS * (1 - discount) * self.reach).relu()
         farthest = self._outward((atoms * masses).sum(-1)).max()
         self.reach.copy_(farthest.maximum(self.reach + excess))
+        self._is_sized.fill_(True)
 
     def _outward(self, returns: Tensor) -> Tensor:
         """How far `returns` lie towards an end that moves."""
@@ -184,12 +191,6 @@ class CategoricalHead(ValueHead):
         farthest = self._beyond((atoms * masses).sum(-1)).amax(-1)
         self._extremes.copy_(self._extremes.maximum(farthest))
 
-    def note_rewards(self, reward: Tensor, discount: Tensor) -> None:
-        if self._grows:
-            support, is_paid = self.support, (reward != 0) & (discount > 0)
-            is_faint = reward.abs() < _FAINT * (1 - discount) * (support[1] - support[0])
-            self._rewards.add_(torch.stack([is_paid.sum(), (is_paid & is_faint).sum()]))
-
     def _beyond(self, returns: Tensor) -> Tensor:
         """How far [2, ...] `returns` lie below and above the support, as a share of its width."""
         support = self.support
@@ -198,25 +199,16 @@ class CategoricalHead(ValueHead):
 
     def extra_repr(self) -> str:
         v_min, v_max = (x if x == "auto" else f"{x:g}" for x in (self.v_min, self.v_max))
-        return f"size={self.size}, v_min={v_min}, v_max={v_max}"
+        fine = f", fine={self.fine}" if self.fine else ""
+        return f"size={self.size}, v_min={v_min}, v_max={v_max}{fine}"
 
     def advise(self) -> None:
-        """Warn of returns that the critic cannot tell apart."""
-        self._advise_of_cuts()
-        paid, faint = self._rewards.tolist()
-        self._rewards.zero_()
-        # Most rewards are faint near the goal of any task that charges for distance.
-        if faint > 0.95 * paid and not self._advised[2]:
-            self._advised[2] = True
-            warnings.warn(
-                f"A few large returns need a support that reaches {self.reach:.3g}, and nearly all "
-                "rewards are too small for its atoms to show. Scale the large rewards down. Or, if "
-                "their exact size does not matter, cut them by fixing v_min and v_max.",
-                stacklevel=1,
-            )
-
-    def _advise_of_cuts(self) -> None:
         """A fixed end may cut much of the targets' mass, or a rare return by a long way."""
+        if not self._is_sized and self.reach == self._start:
+            raise InputError(
+                "The support grows in head.target, which this loss never calls. Call it, or give "
+                "v_min and v_max numbers."
+            )
         *sums, count = self._cuts.tolist()
         self._cuts.zero_()
         for side, (name, end) in enumerate({"v_min": self.v_min, "v_max": self.v_max}.items()):
@@ -231,11 +223,34 @@ class CategoricalHead(ValueHead):
                 )
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
-        return -(target * outputs.log_softmax(-1)).sum(-1)
+        log_masses = outputs.log_softmax(-1)
+        loss = -(target * log_masses).sum(-1)
+        if not self.fine:
+            return loss
+        masses = log_masses.detach().exp()
+        pull = (self._weights(masses) - 1) * (masses - target)
+        return loss + (pull * (log_masses - log_masses.detach())).sum(-1)  # It adds only gradient.
+
+    def _weights(self, masses: Tensor) -> Tensor:
+        """How much each atom's error counts. It is 1, but for those far beyond the usual return.
+
+        One huge penalty makes the support so wide that a stray mass of 1e-5 outweighs all other
+        rewards, and cross-entropy has no gradient left to remove it. The gradient here is that of
+        sum_i w_i (p_i - m_i log p_i), which is still least at p = m, whatever the weights.
+        """
+        sizes = self.support.abs()
+        usual = (masses * sizes).sum(-1, keepdim=True).maximum(sizes[self.size // 2 + 1])
+        return (sizes / (_FAR * usual)).clamp(min=1)
 
     def diagnostics(self, following: Tensor, backup: Backup) -> dict[str, Tensor]:
         outside = self._beyond(backup(self.support.expand_as(following))).amax(0) > _ROUNDING
         return {"outside_support": (following.softmax(-1) * outside).sum(-1)}
+
+
+def _spread(low: float, high: float, atoms: int, fine: int) -> Tensor:
+    even = torch.linspace(low, high, atoms - 2 * fine)
+    halved = even[(len(even) + 1) // 2] / 2 ** torch.arange(1, fine + 1)
+    return torch.cat([even, halved, -halved]).sort().values
 
 
 class QuantileHead(ValueHead):

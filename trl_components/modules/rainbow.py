@@ -77,7 +77,8 @@ class RainbowNetwork(Actor):
         action_space: a Gymnasium `Discrete` or a TorchRL `Categorical`.
         hidden: the last is the width of the two noisy streams. Any before it are plain layers.
         atoms, v_min, v_max: the support of the distributions. The default is the paper's, for
-            Atari's clipped rewards. With "auto" at both ends it grows as the targets need.
+            Atari's clipped rewards. With "auto" at both ends it grows as the targets need, and a
+            fifth of the atoms are `CategoricalHead`'s fine ones.
         sigma0: the initial noise.
         backbone: in place of the plain layers, a callable from `(in_features, out_features)` to
             a module. It is asked for the streams' width, and the activation follows it.
@@ -109,7 +110,7 @@ class RainbowNetwork(Actor):
             raise InputError("hidden must end in the streams' width, and with a backbone be that.")
         self.hidden, self.activation, self.backbone = list(hidden), activation, backbone
         self.actions, self.first_action = int(space.n), int(space.start)
-        self.head = CategoricalHead(atoms, v_min, v_max)
+        self.head = CategoricalHead(atoms, v_min, v_max, fine=atoms // 10 * (v_min == v_max))
         inputs = self._width = self.encoder.out_features
         layers: list[nn.Module] = []
         if backbone is not None:

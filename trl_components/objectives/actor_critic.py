@@ -143,7 +143,6 @@ class ActorCriticLoss(BootstrapLoss):
         """
         head, (reward, discount) = self._head, self.reward_and_discount(batch)
         reward = self.reward_scale * reward
-        head.note_rewards(reward.detach(), discount)
 
         def backup(returns: Tensor) -> Tensor:
             returns = returns if penalty is None else returns - penalty.unsqueeze(-1)

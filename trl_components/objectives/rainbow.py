@@ -11,7 +11,7 @@ from trl_components.modules.actors import Actor, act
 from trl_components.modules.base import is_tracing
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
-from trl_components.spaces import Key
+from trl_components.spaces import ACTION_MASK, Key
 
 
 class RainbowLoss(BootstrapLoss):
@@ -76,18 +76,26 @@ class RainbowLoss(BootstrapLoss):
 
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        network, following = self.value_network, batch["next"]
+        network, following = self.value_network, _with_legal_moves(batch)
         with weights.frozen(network):
             best = act(network, following, explore=self.training) - network.first_action
         with self.using_target("value_network"):
             logits = _of_action(network.logits(following, self.training), best)
         reward, discount = (x.unsqueeze(-1) for x in self.reward_and_discount(batch))
-        network.head.note_rewards(reward, discount)
 
         def backup(returns: Tensor) -> Tensor:
             return reward + discount * returns
 
         return network.head.target(logits, backup), network.head.diagnostics(logits, backup)
+
+
+def _with_legal_moves(batch: TensorDictBase) -> TensorDictBase:
+    """`next`. An episode that was cut may end on a mask of zeros, and then keeps the one before."""
+    following = batch["next"]
+    before, after = (side.get(ACTION_MASK, None) for side in (batch, following))
+    if before is None or after is None:
+        return following
+    return following.copy().set(ACTION_MASK, after.where(after.any(-1, keepdim=True), before))
 
 
 def _of_action(logits: Tensor, index: Tensor) -> Tensor:
