@@ -30,8 +30,8 @@ from trl_components.data import ReplayBuffer
 from trl_components.datasets import load_dataset
 from trl_components.envs import make_env
 from trl_components.modules import DeterministicActor
-from trl_components.runs.files import load_tree, save_tree
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.trees import load_tree, save_tree
 from trl_components.settings import TD3Settings
 from trl_components.settings.loading import load_settings
 

@@ -16,7 +16,7 @@ import torch
 from trl_components.collectors import GymCollector
 from trl_components.data import GoalHindsight, ReplayBuffer, ReplayStorage
 from trl_components.envs import make_env
-from trl_components.runs.files import load_tree, save_tree
+from trl_components.runs.files.trees import load_tree, save_tree
 
 
 def filled(env_id: str, storage: ReplayStorage) -> ReplayBuffer:

@@ -17,7 +17,7 @@ from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector
 from trl_components.envs import Distractors, make_env
 from trl_components.objectives import CriticValues, LikelihoodLoss, SACLoss, VAMLLoss
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.warm_start import warm_start
 from trl_components.training import Group, Learner
 

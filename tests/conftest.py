@@ -32,4 +32,4 @@ def _seeded(request):
 @pytest.fixture(autouse=True)
 def _no_curves(monkeypatch):
     """Drawing takes half the time of a tiny run. Runs that a module's fixtures make still draw."""
-    monkeypatch.setattr("trl_components.runs.recorder.Recorder.draw", lambda self: None)
+    monkeypatch.setattr("trl_components.runs.live.recorder.Recorder.draw", lambda self: None)

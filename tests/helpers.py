@@ -11,8 +11,8 @@ from gymnasium import spaces
 from tensordict import TensorDict
 
 from trl_components import cli
-from trl_components.runs.files import load_tree
-from trl_components.runs.metrics import parse_metrics
+from trl_components.runs.files.metrics import parse_metrics
+from trl_components.runs.files.trees import load_tree
 
 TINY = "hidden=[16] batch_size=16 warmup_steps=50 total_steps=100 eval.episodes=1 eval.every=0"
 TINY += " replay.capacity=300 device=cpu compile=false"
@@ -94,8 +94,12 @@ def start_process(function, *args):
     """A new process, forked from one that has done the slow imports and nothing else."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
-        [f"trl_components.assembly.{name}" for name in ("runs", "continual", "vaml", "hindsight")]
-        + ["matplotlib.figure", "torch._dynamo"]
+        [
+            "trl_components.commands.recipe_run",
+            "trl_components.methods.continual.sequence",
+            "matplotlib.figure",
+            "torch._dynamo",
+        ]
     )
     process = context.Process(target=function, args=args)
     process.start()

@@ -12,7 +12,7 @@ from tests.training.test_distributed import RECIPES
 from trl_components import cli, modules
 from trl_components.collectors import GymCollector
 from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
-from trl_components.runs import files
+from trl_components.runs.files import trees as files
 from trl_components.training import Group, Learner, rate_schedule
 from trl_components.training.steps import EagerStep
 
@@ -274,7 +274,7 @@ def test_the_chosen_gpu_becomes_the_current_one(monkeypatch, tmp_path):
 
 
 def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
-    from trl_components.data.sizing import check_replay_fits
+    from trl_components.data.storage.sizing import check_replay_fits
     from trl_components.errors import InputError
 
     for name, value in (("mem_get_info", (1, 9)), ("memory_reserved", 6), ("memory_allocated", 2)):

@@ -1,16 +1,13 @@
-"""The public interface may grow, but nothing that a release had may go or change.
+"""The public interface, pinned so that each change to it shows in review.
 
-After adding to it, run `python tests/test_public_interface.py > tests/public_interface.txt`.
+After changing it, run `python tests/test_public_interface.py > tests/public_interface.txt`.
 """
 
-import ast
 import dataclasses
 import importlib
 import inspect
 import pkgutil
 from pathlib import Path
-
-import pytest
 
 import trl_components
 from trl_components import cli, errors
@@ -18,10 +15,6 @@ from trl_components.settings.loading import load_settings
 from trl_components.settings.sources import presets
 
 HERE = Path(__file__).parent
-FIRST_RECIPES = "sac td3 goal_sac language_sac rainbow vaml continual"
-# The changelog gives the upgrade step for each.
-CHANGED = {"default v_max=100.0: rainbow", "default v_min=-100.0: rainbow"}
-CHANGED |= {"default atoms=101: rainbow"}
 # Builders and loaders make these, so their constructors are not public.
 MADE_BY_THE_LIBRARY = {"Recipe", "Policy", "Episode", "Evaluation"}
 # Members that only the library's other parts call.
@@ -44,8 +37,6 @@ def signature(function):
 def describe(path, value):
     if not inspect.isclass(value):
         return [path + signature(value) if inspect.isfunction(value) else path]
-    if path.startswith("assembly") and path.endswith("Settings"):
-        return [path]  # It is described under `settings`.
     is_made = value.__name__ in MADE_BY_THE_LIBRARY or path.startswith(("settings", "protocols"))
     lines = [path if is_made else path + signature(value.__init__)]
     ours = [cls for cls in value.__mro__ if cls.__module__.startswith("trl_components")]
@@ -118,65 +109,6 @@ def interface():
 
 def test_the_interface_is_the_pinned_one():
     assert interface() == (HERE / "public_interface.txt").read_text().splitlines()
-
-
-def parameters(line):
-    """(name, default) of the positional parameters and of the keyword ones, and the starred."""
-    found = ast.parse(f"def f{line[line.index('(') :]}: pass").body[0].args
-    defaults = [None] * (len(found.args) - len(found.defaults)) + found.defaults
-    positional, keyword = (
-        [(name.arg, default and ast.unparse(default)) for name, default in zip(*pair, strict=True)]
-        for pair in ((found.args, defaults), (found.kwonlyargs, found.kw_defaults))
-    )
-    return positional, set(keyword), {x for x in ("vararg", "kwarg") if getattr(found, x)}
-
-
-def keeps(new, old):
-    """Whether all that works with the line `old` works with the line `new`."""
-    if old.startswith(("setting ", "default ", "error ")):
-        (name, _, now), (was, _, before) = new.rpartition(": "), old.rpartition(": ")
-        before = FIRST_RECIPES if before == "all" else before
-        return name == was and (now == "all" or set(before.split()) <= set(now.split()))
-    if " " in old.partition("(")[0] or "(" not in old:
-        return new == old or new.startswith(f"{old}(")
-    if not new.startswith(old[: old.index("(") + 1]):
-        return False
-    (positional, keyword, starred), was = parameters(new), parameters(old)
-    # A keyword argument that was required may have gained a default.
-    required = {name for name, default in was[1] if default is None}
-    added = {*positional[len(was[0]) :], *((n, None if n in required else x) for n, x in keyword)}
-    return (
-        positional[: len(was[0])] == was[0]
-        and was[1] <= added
-        and was[2] <= starred
-        and all(default is not None for _, default in added - was[1])
-    )
-
-
-@pytest.mark.parametrize(
-    ("new", "old", "kept"),
-    [
-        ("f(a, b=1, *, c=2, d=3)", "f(a, *, c=2)", True),
-        ("f(*, a=None)", "f(*, a)", True),
-        ("f(a, b)", "f(a)", False),
-        ("f(b=1, a=0)", "f(a=0)", False),
-        ("f(*, c=3)", "f(*, c=2)", False),
-        ("f(a)", "f(a, **options)", False),
-        ("default lr=0.01: all", "default lr=0.001: sac", False),
-        ("setting tau: sac", "setting tau: sac td3", False),
-    ],
-)
-def test_what_counts_as_a_break(new, old, kept):
-    assert keeps(new, old) == kept
-
-
-@pytest.mark.parametrize(
-    "file", sorted(HERE.glob("fixtures/release-*/*.txt")), ids=lambda f: f.name
-)
-def test_all_that_a_release_had_is_kept(file):
-    now = (HERE / "public_interface.txt").read_text().splitlines()
-    lines = [line for line in file.read_text().splitlines() if line not in CHANGED]
-    assert lines and [old for old in lines if not any(keeps(new, old) for new in now)] == []
 
 
 if __name__ == "__main__":

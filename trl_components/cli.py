@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trl_components import importing, working_folder
 from trl_components.errors import InputError, suggest
-from trl_components.runs.folder import RunFolder
+from trl_components.process import importing, working_folder
+from trl_components.runs.files.folder import RunFolder
 
 if TYPE_CHECKING:
     from trl_components.assembly import Recipe
@@ -51,7 +51,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(importlib.metadata.version("trl-components"))
     elif command in _TOOLS:
         # Imported late, as most is here, so that --help answers at once.
-        from trl_components.assembly.command import messages
+        from trl_components.commands.recipe import messages
 
         options = _parser(command).parse_intermixed_args(rest)
         with messages(), working_folder.remembered():
@@ -140,8 +140,8 @@ def _recipe(name: str) -> "Recipe":
 def _recipe_of(run_dir: Path, config: dict[str, Any]) -> "Recipe | None":
     """The recipe that made a run, or None if it is a script that the folder does not hold."""
     from trl_components.assembly import Recipe
-    from trl_components.assembly.command import allow_local_modules
-    from trl_components.assembly.scripts import Origin
+    from trl_components.commands.recipe import allow_local_modules
+    from trl_components.commands.scripts import Origin
 
     if "recipe" not in config:
         raise InputError(f"{run_dir} was made without a recipe, so only its own program knows it.")
@@ -176,8 +176,8 @@ def _policy(
 ) -> "Policy":
     """The stored policy, in the recipe's own network if the library cannot rebuild it."""
     from trl_components.assembly import env_spaces
-    from trl_components.assembly.launch import seed_process
-    from trl_components.runs.policy import load_policy, read_policy
+    from trl_components.commands.launch import seed_process
+    from trl_components.runs.policies.policy import load_policy, read_policy
     from trl_components.settings.loading import stored_settings
 
     actor = None
@@ -196,8 +196,8 @@ def _policy(
 
 def _reopened(options: argparse.Namespace) -> tuple["Settings", "Policy"]:
     """A run's settings and policy, for playing it."""
-    from trl_components.assembly.scripts import Origin
-    from trl_components.runs.policy import read_policy
+    from trl_components.commands.scripts import Origin
+    from trl_components.runs.policies.policy import read_policy
     from trl_components.settings.loading import stored_settings
     from trl_components.settings.outside import announce_imports
 
@@ -234,9 +234,9 @@ def _reopened(options: argparse.Namespace) -> tuple["Settings", "Policy"]:
 
 def _eval(options: argparse.Namespace) -> None:
     from trl_components.assembly.envs import SINGLE, env_maker
-    from trl_components.assembly.parts import scorer
-    from trl_components.runs.video import check_video_path, record_video
-    from trl_components.seeding import derive_seed
+    from trl_components.assembly.playing import scorer
+    from trl_components.process.seeding import derive_seed
+    from trl_components.runs.policies.video import check_video_path, record_video
     from trl_components.settings import ContinualSettings
 
     if options.video is not None:
@@ -262,7 +262,7 @@ def _eval(options: argparse.Namespace) -> None:
 
 
 def _dataset(options: argparse.Namespace) -> None:
-    from trl_components.assembly.rollouts import play_episodes
+    from trl_components.commands.dataset import play_episodes
     from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
     from trl_components.datasets.runs import in_whole_episodes, read_replay
 
@@ -307,7 +307,7 @@ def _label(text: str) -> tuple[str, str]:
 
 def _export(options: argparse.Namespace) -> None:
     from trl_components.runs import export_policy
-    from trl_components.runs.policy import read_policy
+    from trl_components.runs.policies.policy import read_policy
     from trl_components.settings.loading import stored_settings
     from trl_components.settings.outside import announce_imports
 

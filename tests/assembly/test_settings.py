@@ -18,7 +18,7 @@ from trl_components.assembly import ContinualSettings, SACSettings
 from trl_components.errors import InputError
 from trl_components.modules import SquashedGaussianActor
 from trl_components.runs import Run, load_weights
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 from trl_components.settings.sources import packaged, presets

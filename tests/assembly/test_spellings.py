@@ -8,7 +8,7 @@ import pytest
 from tests.helpers import refusal
 from tests.reports.folders import fake_run
 from trl_components.errors import InputError
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 from trl_components.settings import SACSettings
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import as_dataclass, load_settings

@@ -14,7 +14,7 @@ from trl_components.recipes import sac
 from tests.helpers import TINY, arguments, refusal, summary, train
 from trl_components import cli
 from trl_components.errors import InputError, import_extra
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 
 ROOT, NUMBERS = Path(__file__).parents[2], itertools.count()
 SHORT = "total_steps=60 eval.max_steps=5"

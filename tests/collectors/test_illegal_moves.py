@@ -11,9 +11,9 @@ from tests.helpers import start_process
 from tests.odd_envs import Board
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.errors import InputError
-from trl_components.runs.policy import Policy
-from trl_components.runs.saving import interface_of
-from trl_components.runs.trials import check_trial, record_trial
+from trl_components.runs.policies.policy import Policy
+from trl_components.runs.policies.saving import interface_of
+from trl_components.runs.policies.trials import check_trial, record_trial
 
 pytestmark = pytest.mark.parametrize("place", ["observation", "info"])
 ILLEGAL = r"illegal action 3, where action_mask allows \[1, 2\]"

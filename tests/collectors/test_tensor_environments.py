@@ -21,7 +21,7 @@ from trl_components import cli, load_policy
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.data import ReplayBuffer, ReplayStorage
 from trl_components.errors import InputError, NonFiniteError
-from trl_components.seeding import derive_seed
+from trl_components.process.seeding import derive_seed
 
 TENSOR_ENVS = {
     **{

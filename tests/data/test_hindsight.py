@@ -16,7 +16,7 @@ from trl_components.data import (
     ReplayBuffer,
     ReplayStorage,
 )
-from trl_components.data.goal_rules import RowFunction, info_keys_read
+from trl_components.data.hindsight.goal_rules import RowFunction, info_keys_read
 from trl_components.envs import make_env
 from trl_components.errors import InputError
 from trl_components.training import InstructionLearner

@@ -13,8 +13,9 @@ from tests.helpers import episode
 from tests.toys import Counter
 from trl_components import functional
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, sizing
-from trl_components.data.allocation import Allocator
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.data.storage import sizing
+from trl_components.data.storage.allocation import Allocator
 from trl_components.errors import InputError, NonFiniteError
 
 

@@ -20,7 +20,7 @@ from trl_components.collectors import GymCollector, evaluate
 from trl_components.data import ReplayBuffer, ReplayStorage
 from trl_components.envs.make import make_env, make_native_vector
 from trl_components.errors import InputError
-from trl_components.runs.saving import save_policy
+from trl_components.runs.policies.saving import save_policy
 
 BYTES = spaces.Box(0, 255, (4, 4, 3), np.uint8)
 FOUR = spaces.Discrete(4)

@@ -19,9 +19,9 @@ from tests.scaled_envs import PLAYED, Gauge, clipped
 from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.errors import InputError
+from trl_components.graphs.python_values import PythonValues
 from trl_components.runs import export_policy
-from trl_components.runs.saving import save_policy
-from trl_components.training.python_values import PythonValues
+from trl_components.runs.policies.saving import save_policy
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*does its own resetting")
 

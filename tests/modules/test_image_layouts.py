@@ -11,7 +11,7 @@ from tests.helpers import box
 from trl_components.errors import InputError
 from trl_components.modules import DeterministicActor, ImageEncoder, ObservationEncoder
 from trl_components.modules.description import build_network, describe_network
-from trl_components.modules.images import ImageLayout, stored_channels
+from trl_components.modules.encoders.images import ImageLayout, stored_channels
 
 
 def images(shape):

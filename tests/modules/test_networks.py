@@ -11,9 +11,9 @@ from tests.helpers import box, transitions
 from trl_components import modules
 from trl_components.errors import InputError
 from trl_components.modules.description import describe_network
-from trl_components.modules.images import ImageLayout
+from trl_components.modules.encoders.images import ImageLayout
+from trl_components.modules.encoders.instructions import InstructionEncoder
 from trl_components.modules.rainbow import NoisyLinear
-from trl_components.modules.recurrent import InstructionEncoder
 
 UNEVEN = spaces.Box(np.float32([-1, 0, 10]), np.float32([1, 1, 20]))
 ACTORS = [modules.SquashedGaussianActor, modules.DeterministicActor]

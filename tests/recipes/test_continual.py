@@ -5,7 +5,7 @@ import torch
 
 from tests.helpers import MODERN, arguments, assert_same_run, newest_checkpoint, refusal, train
 from trl_components import cli, load_policy
-from trl_components.runs.transfer import forward_transfer, measures
+from trl_components.methods.continual.measures import forward_transfer, measures
 
 SCENARIO = """
 env: {id: 'tests.toys:Mimic-v0'}
@@ -57,7 +57,7 @@ def test_a_run_that_fails_while_scoring_a_task_resumes_exactly(runs, method, tmp
         raise RuntimeError("no score")
 
     with monkeypatch.context() as patch:
-        patch.setattr("trl_components.training.continual.weights_of", fail)
+        patch.setattr("trl_components.methods.continual.learner.weights_of", fail)
         with pytest.raises(RuntimeError, match="no score"):
             train("continual", tmp_path / "broken", settings)
     assert newest_checkpoint(tmp_path / "broken")

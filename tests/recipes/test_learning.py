@@ -7,7 +7,7 @@ from gymnasium.wrappers import OrderEnforcing
 from tests.helpers import MODERN, metrics, train
 from trl_components import load_policy
 from trl_components.envs import make_env
-from trl_components.seeding import derive_seed
+from trl_components.process.seeding import derive_seed
 
 FAST = "hidden=[32,32] batch_size=64 lr=0.005 eval.episodes=30 replay.capacity=5000 log.every=100"
 MIMIC = f"{FAST} env.id=tests.toys:Mimic-v0 total_steps=400"

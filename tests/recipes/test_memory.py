@@ -15,7 +15,7 @@ from trl_components import cli, load_policy, modules, objectives
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer, ReplayStorage
 from trl_components.errors import InputError
-from trl_components.modules import gru
+from trl_components.modules.encoders import gru
 
 MEMORY = "memory.cell=gru memory.size=16 memory.window=9 memory.burn_in=2"
 CUE = "env.id=tests.toys:Cue batch_size=144 hidden=[32] lr=0.005 warmup_steps=180 total_steps=900"

@@ -37,7 +37,7 @@ def run(request, tmp_path_factory):
     settings = f"{common} env.kwargs.centre={centre}"
     PLAYED.clear()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trl_components.runs.recorder.Recorder.draw", lambda self: None)
+        patch.setattr("trl_components.runs.live.recorder.Recorder.draw", lambda self: None)
         train("sac", folder, settings)
     steps, policy = played(), load_policy(folder)
     return SimpleNamespace(**locals())

@@ -24,7 +24,7 @@ from tests.scaled_envs import PLACES, PLAYED, Gauge
 from trl_components import assembly, cli, load_policy, modules, objectives, settings
 from trl_components.collectors import GymCollector
 from trl_components.datasets import load_dataset
-from trl_components.seeding import derive_seed
+from trl_components.process.seeding import derive_seed
 
 SHORT = "warmup_steps=20 total_steps=40 updates_per_step=0.1"
 WRAPPED, PLAIN = f"{PLACES['wrapper'].settings} {SHORT}", f"env.id=tests.scaled_envs:Gauge {SHORT}"

@@ -1,6 +1,6 @@
 """Run folders written by hand."""
 
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 
 
 def fake_run(path, seed=0, label="x", score=1.0, env="Env-v0", finished=True, **settings):

@@ -193,9 +193,9 @@ def test_memory_does_not_grow_with_seeds_times_evaluations(tmp_path):
 
 def test_a_live_run_draws_its_curve_after_an_evaluation(tmp_path, monkeypatch):
     drawn = []
-    monkeypatch.setattr("trl_components.runs.recorder._EVALUATED_S", 0)
+    monkeypatch.setattr("trl_components.runs.live.recorder._EVALUATED_S", 0)
     monkeypatch.setattr(
-        "trl_components.runs.recorder.Recorder.draw",
+        "trl_components.runs.live.recorder.Recorder.draw",
         lambda self: drawn.append(self._table.rows[-1]["env_steps"]),
     )
     train("sac", tmp_path, "eval.every=30 log.every=10 checkpoint.every=0")

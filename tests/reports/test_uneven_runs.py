@@ -7,7 +7,7 @@ from tests.reports.folders import fake_run, logged
 from trl_components import reports
 from trl_components.errors import InputError
 from trl_components.reports.figures import draw_curves
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 from trl_components.settings.sources import packaged, preset
 
 unfinished = pytest.mark.filterwarnings("ignore:.*is unfinished")

@@ -10,9 +10,9 @@ from matplotlib.backends.backend_agg import RendererAgg
 from tests.helpers import summary, train
 from tests.reports.folders import fake_run, logged
 from trl_components import cli, reports
-from trl_components.runs.folder import RunFolder
-from trl_components.runs.metrics import MetricsTable, parse_metrics
-from trl_components.runs.recorder import Recorder
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.metrics import MetricsTable, parse_metrics
+from trl_components.runs.live.recorder import Recorder
 
 DRAW = Recorder.draw  # Before conftest.py turns it off.
 

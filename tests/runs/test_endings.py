@@ -27,8 +27,8 @@ from tests.recipes.test_own_method import ROOT, script, tiny
 from trl_components import cli
 from trl_components.assembly import replay as replay_builder
 from trl_components.collectors import GymCollector, evaluation
-from trl_components.runs import loggers
-from trl_components.signals import STOP_SIGNALS
+from trl_components.process.signals import STOP_SIGNALS
+from trl_components.runs.files import loggers
 from trl_components.training import learner
 
 COUNTER = "env.id=tests.toys:Counter-v0 log.every=10 checkpoint.every=0"

@@ -18,8 +18,8 @@ from tests.helpers import (
     train,
 )
 from trl_components import cli, load_policy
-from trl_components.runs import files
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files import trees as files
+from trl_components.runs.files.folder import RunFolder
 
 SETTINGS = "checkpoint.every=20 log.every=10"
 

@@ -8,7 +8,7 @@ from tests.helpers import box
 from trl_components import modules
 from trl_components.errors import InputError
 from trl_components.runs import Policy
-from trl_components.runs.saving import interface_of
+from trl_components.runs.policies.saving import interface_of
 
 
 def forgotten(rows, count):

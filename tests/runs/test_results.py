@@ -13,7 +13,7 @@ import torch
 from tests.helpers import refusal, summary, train
 from trl_components import cli, load_policy
 from trl_components.collectors import GymCollector
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 
 
 @pytest.mark.parametrize("suffix", ["gif", "mp4"])

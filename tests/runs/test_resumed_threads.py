@@ -5,16 +5,16 @@ import warnings
 import pytest
 import torch
 
-from trl_components.runs import resuming
-from trl_components.training.threads import THREADS
+from trl_components.process.threads import THREADS
+from trl_components.runs.live import resuming
 
 
 def resumed_with(stored, cores, monkeypatch):
     count = [cores]
     monkeypatch.delenv("OMP_NUM_THREADS")
-    monkeypatch.setattr("trl_components.machine.allowed_cpus", lambda: list(range(cores)))
-    monkeypatch.setattr("trl_components.machine.cpu_quota", lambda: (cores, 0.0))
-    monkeypatch.setattr("trl_components.machine.busy_seconds", lambda cpus: 0.0)
+    monkeypatch.setattr("trl_components.process.machine.allowed_cpus", lambda: list(range(cores)))
+    monkeypatch.setattr("trl_components.process.machine.cpu_quota", lambda: (cores, 0.0))
+    monkeypatch.setattr("trl_components.process.machine.busy_seconds", lambda cpus: 0.0)
     monkeypatch.setattr(torch, "get_num_threads", lambda: count[-1])
     monkeypatch.setattr(torch, "set_num_threads", count.append)
     with THREADS.chosen(None):

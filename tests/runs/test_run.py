@@ -13,7 +13,7 @@ from trl_components import cli, load_policy
 from trl_components.errors import InputError
 from trl_components.modules import DeterministicActor
 from trl_components.runs import Run
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 from trl_components.training import Group, Learner, Schedule
 
 

@@ -10,8 +10,8 @@ import torch
 from tests.helpers import metrics, newest_checkpoint, refusal, summary
 from trl_components import cli, load_policy
 from trl_components.envs import make_env
-from trl_components.runs.folder import RunFolder
-from trl_components.runs.formats import FORMAT_VERSION
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.formats import FORMAT_VERSION
 from trl_components.settings import SACSettings
 from trl_components.settings.loading import load_settings
 

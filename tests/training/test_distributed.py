@@ -22,9 +22,10 @@ from tests.helpers import (
     start_process,
     transitions,
 )
-from trl_components import cli, distributed
+from trl_components import cli
 from trl_components.modules import CriticEnsemble, DeterministicActor
 from trl_components.objectives import TD3Loss
+from trl_components.process import distributed
 from trl_components.training import Group, Learner
 
 

@@ -13,7 +13,7 @@ from tests.helpers import transitions
 from tests.objectives.test_actor_critic import make
 from tests.training.test_learner import Linear, x
 from trl_components.objectives import TD3Loss
-from trl_components.runs.files import load_tree, save_tree
+from trl_components.runs.files.trees import load_tree, save_tree
 from trl_components.training import Group, Learner, rate_schedule
 from trl_components.training import learner as learner_module
 

@@ -4,8 +4,8 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from trl_components.training import pooling
-from trl_components.training.compilation import compile_step
+from trl_components.graphs import pooling
+from trl_components.graphs.compilation import compile_step
 
 
 def chain(tensors):

@@ -5,8 +5,8 @@ from torchrl.data import Categorical
 
 from tests import tensor_envs
 from tests.helpers import box
+from trl_components.collectors.probes import HeldOutValues
 from trl_components.modules import RainbowNetwork
-from trl_components.training.probes import HeldOutValues
 
 
 def test_held_out_states_come_from_a_torchrl_batch_that_does_not_divide_their_number():

@@ -3,9 +3,9 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from trl_components.training import onednn
-from trl_components.training.compilation import compile_step
-from trl_components.training.products import fuse_small_products, split_products, use_onednn
+from trl_components.graphs import onednn
+from trl_components.graphs.compilation import compile_step
+from trl_components.graphs.products import fuse_small_products, split_products, use_onednn
 
 
 def layer_and_its_gradient(x, weight, bias):

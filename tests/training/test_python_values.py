@@ -23,10 +23,12 @@ from tests.objectives.test_actor_critic import make
 from tests.objectives.test_against_torchrl import critic, gaussian_actor
 from tests.training.test_every_update import UPDATES, batches, build
 from trl_components import assembly
+from trl_components.collectors.acting import compiled as acting
+from trl_components.graphs import guard
 from trl_components.modules import CriticEnsemble, SquashedGaussianActor
 from trl_components.objectives import SACLoss
-from trl_components.runs.files import load_tree, save_tree
-from trl_components.training import Group, Learner, acting, guard
+from trl_components.runs.files.trees import load_tree, save_tree
+from trl_components.training import Group, Learner
 
 pytestmark = pytest.mark.filterwarnings("error:(Training|Acting) without compilation")
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.testing import assert_close
 
 from tests import helpers
-from trl_components import machine
-from trl_components.training import Group, Learner, threads
-from trl_components.training.threads import THREADS
+from trl_components.process import machine, threads
+from trl_components.process.threads import THREADS
+from trl_components.training import Group, Learner
 
 
 class Machine:

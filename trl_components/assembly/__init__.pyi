@@ -1,5 +1,7 @@
-from .command import Recipe, recipe
-from .continual import TaskSequence
+from ..commands.recipe import Recipe, recipe
+from ..commands.recipe_run import open_run
+from ..methods.continual.sequence import TaskSequence
+from ..methods.model_based.builders import build_fitters, build_imagination
 from .envs import env_spaces
 from .hindsight import build_her, build_instruction_hindsight
 from .learners import build_learner, build_rainbow, build_sac, build_td3
@@ -10,9 +12,8 @@ from .networks import (
     build_networks,
     build_rainbow_network,
 )
-from .parts import build_collector, build_control, build_q_probe
+from .playing import build_collector, build_control, build_q_probe
 from .replay import build_replay
-from .runs import open_run
 from .settings import (
     ContinualSettings,
     GoalSACSettings,
@@ -22,7 +23,6 @@ from .settings import (
     TD3Settings,
     VAMLSettings,
 )
-from .vaml import build_fitters, build_imagination
 
 __all__ = [
     "ContinualSettings",

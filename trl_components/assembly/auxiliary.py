@@ -9,7 +9,7 @@ from torch import nn
 from trl_components import objectives
 from trl_components.errors import InputError
 from trl_components.modules import Encoder, ImageEncoder
-from trl_components.modules.images import SMALL_IMAGE, ImageLayout
+from trl_components.modules.encoders.images import SMALL_IMAGE, ImageLayout
 from trl_components.settings.base import AuxiliarySettings
 from trl_components.training.groups import critics_of, innermost
 

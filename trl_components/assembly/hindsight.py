@@ -11,12 +11,12 @@ from trl_components.assembly.envs import env_maker, env_spaces
 from trl_components.assembly.networks import build_vocabulary, text_key
 from trl_components.collectors import GymCollector
 from trl_components.data import GoalHindsight, InstructionHindsight
-from trl_components.data.goal_rules import GOAL_KEYS, info_keys_read
+from trl_components.data.hindsight.goal_rules import GOAL_KEYS, info_keys_read
 from trl_components.envs.make import own_copy
 from trl_components.envs.played import checked_spaces
 from trl_components.errors import InputError, brief
 from trl_components.modules import Encoder
-from trl_components.modules.encoders import token_count
+from trl_components.modules.encoders.observation import token_count
 from trl_components.settings import (
     GoalSACSettings,
     LanguageSACSettings,

@@ -12,8 +12,8 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 from trl_components import objectives, protocols
 from trl_components.assembly.auxiliary import with_auxiliary
 from trl_components.assembly.devices import learner_device
-from trl_components.assembly.parts import schedule_of
-from trl_components.assembly.warm_start import apply_init_from
+from trl_components.assembly.init_from import apply_init_from
+from trl_components.assembly.playing import schedule_of
 from trl_components.errors import InputError, suggest
 from trl_components.modules import RainbowNetwork
 from trl_components.settings import (

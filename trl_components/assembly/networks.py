@@ -6,14 +6,15 @@ from typing import Any, Literal
 import numpy as np
 from gymnasium.spaces import Box, Space
 
-from trl_components import distributed, modules
+from trl_components import modules
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import env_spaces
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
-from trl_components.modules.images import Channels, stored_channels
-from trl_components.runs.folder import RunFolder
-from trl_components.runs.policy import read_policy
+from trl_components.modules.encoders.images import Channels, stored_channels
+from trl_components.process import distributed
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.policies.policy import read_policy
 from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
 from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries

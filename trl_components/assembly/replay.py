@@ -10,12 +10,11 @@ import gymnasium as gym
 import torch
 from tensordict import TensorDict
 
-from trl_components import working_folder
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import briefly, env_maker
+from trl_components.assembly.init_from import init_from
 from trl_components.assembly.networks import RETURN_LIMIT
 from trl_components.assembly.statistics import fit_to_logged, scaled_in_source
-from trl_components.assembly.warm_start import init_from
 from trl_components.collectors import GymCollector
 from trl_components.data import (
     GoalHindsight,
@@ -24,19 +23,20 @@ from trl_components.data import (
     ReplayBuffer,
     ReplayStorage,
     RewardScaler,
-    sizing,
 )
-from trl_components.data.hindsight import Hindsight
+from trl_components.data.hindsight.base import Hindsight
+from trl_components.data.storage import sizing
 from trl_components.datasets import load_dataset
 from trl_components.datasets.arrays import is_wanted_info
 from trl_components.datasets.checking import Origin, as_transitions
 from trl_components.datasets.runs import read_replay
-from trl_components.envs.statistics import scaled_kinds
+from trl_components.envs.statistics.records import scaled_kinds
 from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder, MemoryEncoder
-from trl_components.modules.base import text_use
-from trl_components.runs.checkpoints import Checkpoints
-from trl_components.runs.folder import RunFolder
+from trl_components.modules.encoders.base import text_use
+from trl_components.process import working_folder
+from trl_components.runs.files.checkpoints import Checkpoints
+from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.warm_start import take_words
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.settings.loading import as_library_sees

@@ -7,13 +7,12 @@ import numpy as np
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from trl_components import importing
-from trl_components.assembly.warm_start import init_from
+from trl_components.assembly.init_from import init_from
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
 from trl_components.data.logged import ROWS_AT_ONCE
 from trl_components.datasets.runs import replay_statistics
-from trl_components.envs.statistics import (
+from trl_components.envs.statistics.records import (
     Statistics,
     check_alike,
     in_words,
@@ -23,10 +22,11 @@ from trl_components.envs.statistics import (
     scaled_kinds,
 )
 from trl_components.errors import InputError
-from trl_components.modules.normalizer import normalizers_in
+from trl_components.modules.encoders.normalizer import normalizers_in
+from trl_components.process import importing
 from trl_components.protocols import Learnt
-from trl_components.runs.folder import RunFolder
-from trl_components.runs.policy import read_policy, stored_statistics
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.policies.policy import read_policy, stored_statistics
 from trl_components.settings import Settings
 from trl_components.settings.base import Layer
 from trl_components.settings.usage import unnoted, values_of

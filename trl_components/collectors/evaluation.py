@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from trl_components.collectors.acting import ActionSource, stack_observations
-from trl_components.collectors.calling import check_policy
+from trl_components.collectors.acting.actions import ActionSource, stack_observations
+from trl_components.collectors.acting.calling import check_policy
 from trl_components.collectors.episodes import Episode, success_rate
-from trl_components.collectors.players import Acting
-from trl_components.collectors.runners import Runner
-from trl_components.collectors.sources import Env, EnvSource, open_envs
-from trl_components.collectors.tensor_player import TensorPlayer
+from trl_components.collectors.players.base import Acting
+from trl_components.collectors.players.opening import Env, EnvSource, open_envs
+from trl_components.collectors.players.runners import Runner
+from trl_components.collectors.players.tensor_player import TensorPlayer
 from trl_components.envs.edge import Wanted
-from trl_components.envs.normalizers import holding
-from trl_components.envs.statistics import carried_by
+from trl_components.envs.statistics.normalizers import holding
+from trl_components.envs.statistics.records import carried_by
 from trl_components.errors import InputError, NonFiniteError
-from trl_components.modules.base import text_use
-from trl_components.seeding import derive_seed, preserved_random_state
-from trl_components.signals import WATCH
+from trl_components.modules.encoders.base import text_use
+from trl_components.process.seeding import derive_seed, preserved_random_state
+from trl_components.process.signals import WATCH
 from trl_components.text import Vocabulary
 
 

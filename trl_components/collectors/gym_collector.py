@@ -8,16 +8,16 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 
-from trl_components.collectors.array_player import ArrayPlayer
-from trl_components.collectors.calling import Call, check_policy
+from trl_components.collectors.acting.calling import Call, check_policy
 from trl_components.collectors.episodes import Episode
-from trl_components.collectors.players import Acting, Player
-from trl_components.collectors.runners import Runner
-from trl_components.collectors.sources import EnvSource, open_envs
-from trl_components.collectors.tensor_player import TensorPlayer
+from trl_components.collectors.players.array_player import ArrayPlayer
+from trl_components.collectors.players.base import Acting, Player
+from trl_components.collectors.players.opening import EnvSource, open_envs
+from trl_components.collectors.players.runners import Runner
+from trl_components.collectors.players.tensor_player import TensorPlayer
 from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
-from trl_components.envs.normalizers import hold_for
-from trl_components.envs.statistics import (
+from trl_components.envs.statistics.normalizers import hold_for
+from trl_components.envs.statistics.records import (
     Carried,
     Statistics,
     as_arrays,
@@ -27,8 +27,8 @@ from trl_components.envs.statistics import (
     scale_alike,
 )
 from trl_components.errors import InputError
-from trl_components.modules.base import text_use
-from trl_components.modules.normalizer import ObservationNormalizer
+from trl_components.modules.encoders.base import text_use
+from trl_components.modules.encoders.normalizer import ObservationNormalizer
 from trl_components.spaces import Key
 from trl_components.tensordicts import nested
 from trl_components.text import Vocabulary

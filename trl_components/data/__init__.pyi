@@ -1,12 +1,12 @@
+from ..methods.language.hindsight import InstructionHindsight
 from .buffer import ReplayBuffer
-from .her import GoalHindsight
-from .instructions import InstructionHindsight
+from .hindsight.her import GoalHindsight
 from .logged import MixedBuffer
 from .mixing import mixed_batches
-from .priorities import PrioritySampler
 from .reward_scaling import RewardScaler
+from .samplers import PrioritySampler
 from .step_info import discounted_info
-from .storage import ReplayStorage
+from .storage.ring import ReplayStorage
 
 __all__ = [
     "GoalHindsight",

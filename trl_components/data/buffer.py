@@ -10,9 +10,9 @@ from torch import Tensor
 from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
 
-from trl_components.data.priorities import PrioritySampler
 from trl_components.data.reward_scaling import RewardScaler
-from trl_components.data.storage import ReplayStorage
+from trl_components.data.samplers import PrioritySampler
+from trl_components.data.storage.ring import ReplayStorage
 from trl_components.errors import InputError
 from trl_components.spaces import MASK
 from trl_components.tensordicts import Leaves, batches, leaves, moved, nested

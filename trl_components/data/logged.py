@@ -10,11 +10,11 @@ from tensordict import TensorDictBase
 from torchrl.data.replay_buffers import Sampler
 
 from trl_components.data.buffer import ReplayBuffer
-from trl_components.data.columns import TERMINATED, observed_paths
-from trl_components.data.her import GoalHindsight
+from trl_components.data.hindsight.her import GoalHindsight
 from trl_components.data.mixing import gathers, side_by_side
 from trl_components.data.reward_scaling import RewardScaler
-from trl_components.data.storage import ReplayStorage
+from trl_components.data.storage.columns import TERMINATED, observed_paths
+from trl_components.data.storage.ring import ReplayStorage
 from trl_components.errors import InputError
 from trl_components.spaces import IS_LOGGED
 from trl_components.tensordicts import Leaves, leaves

@@ -8,8 +8,8 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_components import distributed
 from trl_components.errors import InputError
+from trl_components.process import distributed
 from trl_components.spaces import MASK, STEP_REWARDS
 from trl_components.tensordicts import has_float64, moved
 

@@ -4,7 +4,7 @@ import torch
 from tensordict import TensorDictBase
 from torch import Tensor
 
-from trl_components.data.columns import Columns
+from trl_components.data.storage.columns import Columns
 from trl_components.errors import InputError
 from trl_components.spaces import INFO, STEP_INFO, Key
 from trl_components.tensordicts import Leaves, path_of

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import Space
 from tensordict import TensorDictBase
 
-from trl_components import machine
 from trl_components.errors import InputError
+from trl_components.process import machine
 from trl_components.spaces import ACTION_MASK, MASK, Entry, observation_entries
 from trl_components.tensordicts import leaves, path_of
 from trl_components.text import UTF8, Vocabulary

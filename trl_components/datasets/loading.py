@@ -12,7 +12,7 @@ from trl_components.datasets.endings import Answer
 from trl_components.datasets.minari_format import read_minari
 from trl_components.datasets.runs import read_replay
 from trl_components.errors import InputError, check_choice
-from trl_components.runs.folder import RunFolder
+from trl_components.runs.files.folder import RunFolder
 from trl_components.spaces import Space, as_action_space, observation_entries
 from trl_components.text import Vocabulary
 

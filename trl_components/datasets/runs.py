@@ -7,15 +7,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
-from trl_components.data.columns import DONE, TRAJ_IDS
+from trl_components.data.storage.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import SIDES, Arrays, check_room, from_columns, name_of
-from trl_components.envs.normalizers import RAW_REWARD, RAW_SIDES, UNSCALED, flag_of
-from trl_components.envs.statistics import Statistics, as_arrays, in_words, names_of, scaled_kinds
+from trl_components.envs.statistics.normalizers import RAW_REWARD, RAW_SIDES, UNSCALED, flag_of
+from trl_components.envs.statistics.records import (
+    Statistics,
+    as_arrays,
+    in_words,
+    names_of,
+    scaled_kinds,
+)
 from trl_components.errors import InputError
 from trl_components.protocols import Learnt
-from trl_components.runs.folder import RunFolder
-from trl_components.runs.migrations import Tree, load_checkpoint
-from trl_components.runs.policy import read_policy, stored_statistics
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.migrations import Tree, load_checkpoint
+from trl_components.runs.policies.policy import read_policy, stored_statistics
 from trl_components.spaces import Entry, observation_entries, space_from_json
 from trl_components.tensordicts import path_of
 from trl_components.text import Vocabulary

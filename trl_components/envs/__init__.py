@@ -1,9 +1,6 @@
 """The Gymnasium side. Importing this registers our own environments, under trl/."""
 
-from trl_components.envs.changes import change_env
-from trl_components.envs.distractors import Distractors
-from trl_components.envs.make import make_env
-from trl_components.envs.termination import termination_rule
-from trl_components.text import Vocabulary
+from trl_components import exports
+from trl_components.envs import make as make
 
-__all__ = ["Distractors", "Vocabulary", "change_env", "make_env", "termination_rule"]
+__getattr__, __dir__, __all__ = exports.from_stub(__name__, __file__)

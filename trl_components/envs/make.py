@@ -15,15 +15,15 @@ from gymnasium.envs.registration import EnvSpec
 from torch.utils._pytree import tree_map_only
 from torchrl.envs import EnvBase, StepCounter
 
-from trl_components import importing
 from trl_components.envs import games
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
+from trl_components.process import importing
 
 gym.register(
-    "trl/LanguageReach-v0", "trl_components.envs.reach:LanguageReach", max_episode_steps=20
+    "trl/LanguageReach-v0", "trl_components.envs.toys.reach:LanguageReach", max_episode_steps=20
 )
-gym.register("trl/BitFlip-v0", "trl_components.envs.bit_flip:BitFlip")
-gym.register("trl/Catch-v0", "trl_components.envs.catch:Catch")
+gym.register("trl/BitFlip-v0", "trl_components.envs.toys.bit_flip:BitFlip")
+gym.register("trl/Catch-v0", "trl_components.envs.toys.catch:Catch")
 
 # (ids, the module that registers them, the extra that installs it)
 _FAMILIES = [

@@ -8,11 +8,11 @@ import gymnasium as gym
 import numpy as np
 
 from trl_components.envs.edge import Arrays, Edge, Outcome, Wanted, check_interface
-from trl_components.envs.normalizers import RAW_REWARD, Normalizers, flag_of
 from trl_components.envs.single import Turn
-from trl_components.envs.statistics import Path
+from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizers, flag_of
+from trl_components.envs.statistics.records import Path
 from trl_components.errors import InputError
-from trl_components.seeding import derive_seed
+from trl_components.process.seeding import derive_seed
 
 MAX_RECORDED_STEPS = 200_000
 """A longer episode is not recorded, so that one that never ends does not fill the memory."""

@@ -20,9 +20,9 @@ from torchrl.envs import AutoResetTransform, EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
-from trl_components.envs.normalizers import Normalizers
+from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError, brief
-from trl_components.seeding import preserved_random_state
+from trl_components.process.seeding import preserved_random_state
 from trl_components.spaces import (
     ACTION_MASK,
     IS_INIT,

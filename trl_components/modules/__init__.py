@@ -1,6 +1,5 @@
 """Networks, as TensorDictModules: an encoder, a backbone and a head."""
 
-import lazy_loader
+from trl_components import exports
 
-# The names are in __init__.pyi. Each is imported at first use, so that --help needs no torch.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__getattr__, __dir__, __all__ = exports.from_stub(__name__, __file__)

@@ -1,14 +1,14 @@
 from .actors import Actor, DeterministicActor, SquashedGaussianActor
 from .backbones import Backbone, BatchNormBackbone, PlainBackbone, ResidualBackbone
-from .base import Encoder
 from .critics import CriticEnsemble
 from .dynamics import DynamicsModel
-from .encoders import ObservationEncoder
+from .encoders.base import Encoder
+from .encoders.images import ImageEncoder
+from .encoders.memory import MemoryEncoder
+from .encoders.normalizer import ObservationNormalizer
+from .encoders.observation import ObservationEncoder
 from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
-from .images import ImageEncoder
 from .kaixhin import import_kaixhin
-from .memory import MemoryEncoder
-from .normalizer import ObservationNormalizer
 from .packnet import PackNet
 from .rainbow import RainbowNetwork
 from .td7 import EmbeddingBackbone

@@ -24,8 +24,8 @@ from trl_components.modules.backbones import (
     chosen_backbone,
     through,
 )
-from trl_components.modules.base import Encoder
-from trl_components.modules.encoders import as_encoder
+from trl_components.modules.encoders.base import Encoder
+from trl_components.modules.encoders.observation import as_encoder
 from trl_components.modules.layers import ActionScale
 from trl_components.spaces import PREVIOUS_ACTION, Key, Observation, Space, as_action_space
 

@@ -15,8 +15,8 @@ from trl_components.modules.backbones import (
     build_ensemble,
     chosen_backbone,
 )
-from trl_components.modules.base import Encoder
-from trl_components.modules.encoders import as_encoder
+from trl_components.modules.encoders.base import Encoder
+from trl_components.modules.encoders.observation import as_encoder
 from trl_components.modules.heads import ValueHead
 from trl_components.modules.layers import ActionScale
 from trl_components.spaces import Key, Observation, Space, as_action_space

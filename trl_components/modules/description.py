@@ -9,11 +9,11 @@ from torch import nn
 from trl_components.errors import InputError
 from trl_components.modules.actors import DeterministicActor, SquashedGaussianActor, only_chooses
 from trl_components.modules.backbones import BatchNormBackbone, PlainBackbone, ResidualBackbone
-from trl_components.modules.base import Encoder
 from trl_components.modules.critics import CriticEnsemble
-from trl_components.modules.encoders import ObservationEncoder
+from trl_components.modules.encoders.base import Encoder
+from trl_components.modules.encoders.memory import MemoryEncoder
+from trl_components.modules.encoders.observation import ObservationEncoder
 from trl_components.modules.heads import CategoricalHead, QuantileHead, ScalarHead
-from trl_components.modules.memory import MemoryEncoder
 from trl_components.modules.rainbow import RainbowNetwork
 from trl_components.modules.td7 import EmbeddingBackbone
 from trl_components.spaces import space_from_json, space_to_json

@@ -8,7 +8,7 @@ from gymnasium import spaces
 from torch import Tensor
 
 from trl_components.errors import InputError
-from trl_components.modules.encoders import ObservationEncoder
+from trl_components.modules.encoders.observation import ObservationEncoder
 from trl_components.modules.rainbow import RainbowNetwork
 
 _STREAMS = {

@@ -16,7 +16,7 @@ from trl_components.modules.backbones import (
     build_member,
     through,
 )
-from trl_components.modules.base import Encoder
+from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.heads import CategoricalHead, End
 from trl_components.spaces import ACTION_MASK, OTHER_ACTIONS, Observation, Space
 

@@ -12,7 +12,7 @@ from torchrl.objectives import LossModule
 from trl_components import functional
 from trl_components.errors import InputError
 from trl_components.modules import Encoder, ImageEncoder
-from trl_components.modules.images import ImageLayout
+from trl_components.modules.encoders.images import ImageLayout
 from trl_components.objectives.base import Reduction, TransitionLoss
 from trl_components.spaces import Key
 

@@ -8,10 +8,10 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
-from trl_components import distributed
 from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import act
 from trl_components.objectives import weights
+from trl_components.process import distributed
 from trl_components.spaces import Key
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trl_components.modules import RainbowNetwork
 from trl_components.modules.actors import Actor, act
-from trl_components.modules.base import is_tracing
+from trl_components.modules.encoders.base import is_tracing
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import ACTION_MASK, Key

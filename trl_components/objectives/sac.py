@@ -12,7 +12,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 from trl_components import protocols
 from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import act_with_log_prob, check_one_policy
-from trl_components.modules.base import is_tracing
+from trl_components.modules.encoders.base import is_tracing
 from trl_components.modules.heads import LossFunction
 from trl_components.objectives import weights
 from trl_components.objectives.actor_critic import ActorCriticLoss

@@ -16,7 +16,7 @@ from trl_components.errors import InputError
 from trl_components.functional.augment import rotate_images
 from trl_components.modules import Encoder
 from trl_components.modules.backbones import mlp
-from trl_components.modules.encoders import OneHot
+from trl_components.modules.encoders.observation import OneHot
 from trl_components.modules.layers import ActionScale
 from trl_components.objectives.auxiliary import AuxiliaryLoss, Views
 from trl_components.objectives.base import masked_mean

@@ -12,7 +12,7 @@ from tensordict import TensorDict, TensorDictParams
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
-from trl_components.modules import statistics
+from trl_components.modules import norms
 
 
 def parameters_of(network: nn.Module) -> TensorDictParams:
@@ -70,12 +70,12 @@ def partly_frozen(network: nn.Module, ids: Container[int]) -> contextlib.Abstrac
 def _held(
     network: nn.Module, replace: Callable[[Tensor], Tensor], batch_statistics: bool = False
 ) -> Iterator[None]:
-    layers = [x for x in network.modules() if x.training and statistics.may_keep_statistics(x)]
-    norms = [x for x in layers if isinstance(x, statistics.KNOWN_NORMS) and not batch_statistics]
+    layers = [x for x in network.modules() if x.training and norms.may_keep_statistics(x)]
+    known = [x for x in layers if isinstance(x, norms.KNOWN_NORMS) and not batch_statistics]
     with (
         _replaced(network, replace),
-        statistics.in_eval_mode(norms),
-        statistics.on_copied_buffers(layer for layer in layers if layer not in norms),
+        norms.in_eval_mode(known),
+        norms.on_copied_buffers(layer for layer in layers if layer not in known),
     ):
         yield
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trl_components.reports.curves import ALL_TASKS, Curve
 from trl_components.reports.sequences import Matrix
-from trl_components.runs import plots
+from trl_components.runs.files import plots
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

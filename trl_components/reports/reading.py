@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from trl_components.errors import InputError, suggest
-from trl_components.runs.folder import RunFolder, flatten
-from trl_components.runs.metrics import Row, parse_metrics
+from trl_components.runs.files.folder import RunFolder, flatten
+from trl_components.runs.files.metrics import Row, parse_metrics
 from trl_components.settings.sources import is_packaged, packaged, preset, presets
 
 # These say where and how a run was made, not what was learnt.

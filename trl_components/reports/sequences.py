@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from trl_components.methods.continual.measures import forward_transfer
 from trl_components.reports.grouping import Group
 from trl_components.reports.reading import StoredRun
 from trl_components.reports.statistics import interquartile_mean
-from trl_components.runs.transfer import forward_transfer
 
 # Only in these may a run differ from the `scratch` run that is its reference.
 _OF_THE_METHOD = (

@@ -9,9 +9,9 @@ from pathlib import Path
 from trl_components.reports.comparison import Report
 from trl_components.reports.figures import draw_curves, draw_matrices
 from trl_components.reports.tables import Row
-from trl_components.runs import plots
-from trl_components.runs.formats import write_text
-from trl_components.runs.metrics import as_cell
+from trl_components.runs.files import plots
+from trl_components.runs.files.formats import write_text
+from trl_components.runs.files.metrics import as_cell
 
 _NOTES = {
     "report": "Each score is the interquartile mean over seeds, with its 95% bootstrap interval. "

@@ -10,16 +10,16 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from trl_components.data import RewardScaler
-from trl_components.envs.statistics import Statistics, is_partial, names_of
+from trl_components.envs.statistics.records import Statistics, is_partial, names_of
 from trl_components.errors import InputError
-from trl_components.modules.base import text_use
+from trl_components.modules.encoders.base import text_use
 from trl_components.modules.heads import CategoricalHead
 from trl_components.modules.packnet import weights_of
-from trl_components.runs.files import load_tree
-from trl_components.runs.folder import RunFolder
-from trl_components.runs.migrations import returned_weights
-from trl_components.runs.policy import fill, read_policy, stored_statistics
-from trl_components.runs.saving import Tree, head_of, stored_critics
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.migrations import returned_weights
+from trl_components.runs.files.trees import load_tree
+from trl_components.runs.policies.policy import fill, read_policy, stored_statistics
+from trl_components.runs.policies.saving import Tree, head_of, stored_critics
 from trl_components.spaces import observation_entries, space_from_json
 from trl_components.text import Vocabulary
 from trl_components.training.groups import actor_of, critics_of, innermost

@@ -15,8 +15,8 @@ from omegaconf import MISSING, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trl_components.errors import InputError, suggest
-from trl_components.runs.folder import RunFolder, flatten, from_second_config
-from trl_components.runs.formats import check_version
+from trl_components.runs.files.folder import RunFolder, flatten, from_second_config
+from trl_components.runs.files.formats import check_version
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, check_references, setting_types, validated
 from trl_components.settings.section import adapter_of

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from trl_components import importing
+from trl_components.process import importing
 from trl_components.settings.base import Settings
 from trl_components.settings.section import PinnedPath
 

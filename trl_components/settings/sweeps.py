@@ -19,13 +19,13 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from trl_components.errors import InputError, Interrupted, import_extra
-from trl_components.runs.folder import RunFolder
+from trl_components.process.signals import WATCH
+from trl_components.runs.files.folder import RunFolder
 from trl_components.settings.arguments import Arguments, parse_arguments
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, setting_types
 from trl_components.settings.loading import literal
 from trl_components.settings.sources import own_hydra
-from trl_components.signals import WATCH
 
 Load = Callable[[Layer], Settings]
 Launch = Callable[[Settings], dict[str, Any] | None]

@@ -1,9 +1,9 @@
-from .acting import CompiledActing
-from .control import ControlRollouts
+from ..collectors.acting.compiled import CompiledActing
+from ..methods.language.writer import InstructionLearner
+from ..methods.model_based.fitting import ModelFitter
+from ..runs.live.control import ControlRollouts
 from .groups import Group
-from .instructions import InstructionLearner
 from .learner import Learner
-from .model_fitting import ModelFitter
 from .rates import rate_schedule
 from .schedule import Schedule
 

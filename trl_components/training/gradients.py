@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trl_components import distributed
 from trl_components.errors import InputError, NonFiniteError
+from trl_components.process import distributed
 from trl_components.tensordicts import Path, nested
 from trl_components.training.groups import OTHER_LOSSES, Group
 from trl_components.training.reads import Reads

@@ -17,20 +17,22 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchrl.objectives import LossModule
 
-from trl_components import distributed, protocols
+from trl_components import protocols
 from trl_components.errors import InputError, RunError, check_choice
-from trl_components.modules import ValueHead
-from trl_components.tensordicts import flat, leaves, moved
-from trl_components.training.adam import TraceableAdam
-from trl_components.training.compilation import (
+from trl_components.graphs.adam import TraceableAdam
+from trl_components.graphs.compilation import (
     TensorCensus,
     compile_step,
     missing_compiler,
     summary_of,
 )
+from trl_components.graphs.guard import Changed, FirstCallDiffers, Guard, Unrepeatable
+from trl_components.modules import ValueHead
+from trl_components.process import distributed
+from trl_components.process.threads import THREADS, adding_in_order
+from trl_components.tensordicts import flat, leaves, moved
 from trl_components.training.gradients import FiniteWatch, GradientPass
 from trl_components.training.groups import Group
-from trl_components.training.guard import Changed, FirstCallDiffers, Guard, Unrepeatable
 from trl_components.training.optimizer_state import (
     DROP_PERIOD,
     drop_vanishing_moments,
@@ -39,7 +41,6 @@ from trl_components.training.optimizer_state import (
 )
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step, Traceable
 from trl_components.training.targets import TargetStep
-from trl_components.training.threads import THREADS, adding_in_order
 
 T = TypeVar("T")
 _IS_CPU, _REQUIRES_GRAD = operator.attrgetter("is_cpu"), operator.attrgetter("requires_grad")

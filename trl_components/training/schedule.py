@@ -5,8 +5,8 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
-from trl_components import distributed
 from trl_components.errors import InputError
+from trl_components.process import distributed
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from trl_components import protocols
+from trl_components.graphs.adam import TraceableAdam
 from trl_components.modules.heads import ValueHead
-from trl_components.modules.statistics import KNOWN_NORMS
-from trl_components.training.adam import TraceableAdam
+from trl_components.modules.norms import KNOWN_NORMS
 from trl_components.training.gradients import GradientPass, Gradients, Metrics, average
 from trl_components.training.targets import TargetStep
 

@@ -1,0 +1,184 @@
+"""From observations to actions that an environment accepts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor
+
+from trl_components.collectors.acting.calling import Call, PolicyCaller
+from trl_components.collectors.acting.moves import check_moves
+from trl_components.errors import InputError, NonFiniteError
+from trl_components.spaces import ACTION_MASK, Entry, Key, action_bounds
+from trl_components.text import Vocabulary
+
+_FEW_NUMBERS = 32
+
+
+def stack_observations(
+    entries: list[Entry], observations: Sequence[list[Any]], vocabulary: Vocabulary
+) -> dict[Key, np.ndarray]:
+    stacked = {}
+    for place, entry in enumerate(entries):
+        column = []
+        for observation in observations:
+            column.append(observation[place])
+        stacked[entry.key] = np.array(
+            list(map(vocabulary.encode, column)) if entry.kind == "text" else column
+        )
+    return stacked
+
+
+Chosen = tuple[np.ndarray, np.ndarray, dict[Key, Tensor] | None]
+"""The actions to take, those to store, and the policy's further outputs and state."""
+
+
+class ActionSource(PolicyCaller):
+    """Random or policy actions, within the action space and of its dtype.
+
+    With `checks_moves`, one that the observation's mask forbids is an error.
+    """
+
+    def __init__(
+        self,
+        policy: Any,
+        action_space: Any,
+        *,
+        explore: bool,
+        count: int = 1,
+        noise: float = 0.0,
+        device: torch.device | str | None = None,
+        policy_keys: Sequence[Key] = (),
+        wrap_call: Callable[[Call], Call] | None = None,
+        checks_moves: bool = True,
+    ) -> None:
+        if not isinstance(action_space, spaces.Box | spaces.Discrete):
+            raise InputError(f"Actions must be a Box or Discrete space, not {action_space}.")
+        super().__init__(
+            policy,
+            explore=explore,
+            count=count,
+            device=device,
+            policy_keys=policy_keys,
+            wrap_call=wrap_call,
+        )
+        if noise < 0:
+            raise InputError(f"exploration_noise cannot be negative, but it is {noise}.")
+        self._space: Any = action_space
+        self._checks_moves = checks_moves
+        self._discrete = isinstance(action_space, spaces.Discrete)
+        self._noise = 0.0
+        if noise:
+            low, high = action_bounds(action_space)
+            self._noise = noise * (high - low).numpy() / 2
+        self._noisy = bool(noise)
+        self._limits = ([], []) if noise else _finite_limits(action_space)
+        self.generator = np.random.default_rng()
+
+    def check_random(self) -> None:
+        if not self._discrete and not self._space.is_bounded():
+            raise InputError(f"Random actions need finite bounds, and {self._space} has none.")
+
+    def choose(
+        self, observations: dict[Key, np.ndarray], count: int, at_random: float = 0.0
+    ) -> Chosen:
+        """`at_random` is the chance of a random action. A policy with memory sees every step."""
+        mask = self._legal(observations, count) if ACTION_MASK in observations else None
+        if at_random >= 1 and self.memory is None and not self._policy_keys:
+            actions = self.random(count, mask)
+            return actions, actions, None
+        inputs = {}
+        for key, value in observations.items():
+            inputs[key] = torch.from_numpy(value)
+        raw, outputs = self.call(inputs)
+        given = raw if raw.is_cpu else raw.cpu()
+        if given.dtype is torch.bfloat16:  # NumPy has no such type.
+            given = given.float()
+        inside = self._if_inside(given, count)
+        actions = self._fitted(given.numpy(), observations, count) if inside is None else inside
+        if at_random:
+            rows = self.generator.random(count) < at_random
+            actions[rows] = self.random(count, mask)[rows]
+        if mask is not None and self._checks_moves:
+            check_moves(actions, mask, self._space)
+        if outputs is None:
+            return actions, actions, None
+        kept = self.further(outputs, torch.from_numpy(actions))
+        # Beside its log-probability, an action must be the one that was drawn, not a clipped one.
+        is_own = bool(self.own_outputs) and not self._discrete
+        stored = given.numpy().reshape(actions.shape).copy() if is_own else actions
+        return actions, stored, {key: x.to("cpu", copy=True) for key, x in kept.items()}
+
+    def _legal(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray | None:
+        mask = observations[ACTION_MASK]
+        if not self._discrete or mask.shape != (count, self._space.n):
+            return None
+        return mask != 0
+
+    def random(self, count: int, legal: np.ndarray | None) -> np.ndarray:
+        space, shape = self._space, (count, *self._space.shape)
+        if legal is not None:
+            return space.start + (self.generator.random(legal.shape) + legal).argmax(-1)
+        if self._discrete:
+            return self.generator.integers(space.start, space.start + space.n, count)
+        if space.dtype.kind != "f":
+            return self.generator.integers(space.low, space.high, shape, space.dtype, endpoint=True)
+        return self._fit(self.generator.uniform(space.low, space.high, shape))
+
+    def _if_inside(self, actions: Tensor, count: int) -> np.ndarray | None:
+        """A few numbers that need no change. Python checks those faster than NumPy."""
+        low, high = self._limits
+        if not 0 < count * len(low) <= _FEW_NUMBERS or actions.shape != (count, len(low)):
+            return None
+        rows = actions.tolist()
+        for row in rows:
+            for place, value in enumerate(row):
+                if not low[place] <= value <= high[place]:
+                    return None
+        return np.array(rows, self._space.dtype)
+
+    def _fitted(
+        self, actions: np.ndarray, observations: dict[Key, np.ndarray], count: int
+    ) -> np.ndarray:
+        shape = (count, *self._space.shape)
+        if actions.shape != shape:
+            if actions.size != np.prod(shape):
+                hint = " A Discrete action is a number, not one-hot." * self._discrete
+                raise InputError(
+                    f"The policy gave actions of shape {actions.shape}, not {shape}.{hint}"
+                )
+            actions = actions.reshape(shape)
+        if self._noisy:
+            actions = actions + self._noise * self.generator.standard_normal(shape)
+        if not np.isfinite(actions).all():
+            bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
+            culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"
+            raise NonFiniteError(f"{culprit} is not finite")
+        return self._checked_choices(actions) if self._discrete else self._fit(actions)
+
+    def _checked_choices(self, actions: np.ndarray) -> np.ndarray:
+        first, last = self._space.start, self._space.start + self._space.n - 1
+        choices = actions.astype(self._space.dtype)
+        if ((choices < first) | (choices > last) | (choices != actions)).any():
+            raise InputError(
+                f"The policy chose {actions.tolist()}, but actions are the whole numbers "
+                f"from {first} to {last}."
+            )
+        return choices
+
+    def _fit(self, actions: np.ndarray) -> np.ndarray:
+        # Cast first: rounding could carry a clipped value past a bound.
+        space = self._space
+        actions = (
+            actions if space.dtype.kind == "f" else np.rint(actions.clip(space.low, space.high))
+        )
+        return np.minimum(np.maximum(np.asarray(actions, space.dtype), space.low), space.high)
+
+
+def _finite_limits(space: Any) -> tuple[list[float], list[float]]:
+    """The bounds of a vector of floats, with the largest numbers for infinite ones."""
+    if space.dtype.kind != "f" or len(space.shape) != 1:
+        return [], []
+    return np.nan_to_num(space.low).tolist(), np.nan_to_num(space.high).tolist()

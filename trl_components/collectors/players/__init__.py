@@ -1,0 +1,1 @@
+"""Stepping environments of each kind, and recording their steps."""

@@ -1,0 +1,243 @@
+"""Playing environments that step in tensors, without leaving their device."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from tensordict import TensorDict
+from torch import Tensor
+
+from trl_components.collectors.acting.actions import ActionSource
+from trl_components.collectors.acting.calling import PolicyCaller
+from trl_components.collectors.acting.moves import MoveWatch
+from trl_components.collectors.episodes import MAX_UNREAD, Episode
+from trl_components.collectors.players.base import Acting
+from trl_components.envs.edge import success_in
+from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizing, flag_of
+from trl_components.envs.statistics.records import as_arrays, as_tensors
+from trl_components.envs.tensor_envs import TensorEnv, Tensors
+from trl_components.errors import InputError, NonFiniteError
+from trl_components.process.seeding import derive_seed
+from trl_components.spaces import ACTION_MASK, MASK, Entry, action_bounds
+from trl_components.tensordicts import Leaves, moved, nested, path_of
+
+_MAX_UNREAD_STEPS = 2**24
+
+
+class TensorPlayer:
+    """On an accelerator, finished episodes and bad numbers show only when episodes are popped."""
+
+    def __init__(self, env: TensorEnv, acting: Acting, explore: bool = True) -> None:
+        self._env, self._acting, self.count = env, acting, env.count
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.normalizers: Normalizing = env.normalizers
+        options = {"device": acting.policy_device, "policy_keys": acting.policy_keys}
+        self.caller = PolicyCaller(
+            acting.policy,
+            explore=explore,
+            count=env.count,
+            action_key=env.action_key,
+            **options,  # type: ignore[arg-type]
+        )
+        self._moves = MoveWatch(env.action_space)
+        self._chance = None
+        if isinstance(env.action_space, spaces.Box | spaces.Discrete):
+            self._chance = ActionSource(None, env.action_space, explore=True)
+            if acting.policy is None or acting.init_random_frames:
+                self._chance.check_random()
+        if acting.exploration_noise < 0:
+            raise InputError("exploration_noise cannot be negative.")
+        self._noise = None
+        if acting.exploration_noise:
+            low, high = action_bounds(env.action_space)
+            self._noise = acting.exploration_noise * (high - low).numpy() / 2
+        self._first_id = self._steps = 0
+        self._unread: list[Tensor] = []
+        self._finished: list[Episode] = []
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self._env.entries
+
+    def start(self, seed: int) -> None:
+        self._seed, self._generator = seed, np.random.default_rng(derive_seed(seed, "actions"))
+        self._env.reset(derive_seed(seed))
+        self._device = device = next(iter(self._env.observations.values())).device
+        if self._chance is not None:
+            self._chance.generator = self._generator
+        self._bounds = None
+        if isinstance(space := self.action_space, spaces.Box):
+            self._bounds = [torch.tensor(x).float().to(device) for x in (space.low, space.high)]
+        # No environment can have started more episodes than it has made steps.
+        self._first_id, self._steps = self._first_id + self._steps * self.count, 1
+        self._ids = self._first_id + torch.arange(self.count, device=device)
+        self._totals = torch.zeros(2, self.count, device=device)  # Returns and lengths.
+        self._is_finite: dict[str, Tensor] = {}
+        self._has_chosen_well = torch.ones((), dtype=torch.bool, device=device)
+        self._forget(torch.ones(self.count, dtype=torch.bool, device=device))
+
+    def _forget(self, chosen: Tensor) -> None:
+        if (memory := self.caller.memory) is not None:
+            memory.initial |= self._env.initial_state
+            memory.reset(chosen)
+
+    def play(self, length: int, frames: int, warm_up: int) -> TensorDict:
+        with self.caller.acting():
+            times = range(frames, frames + length * self.count, self.count)
+            steps = [self.step(float(time < warm_up)) for time in times]
+        tensors = _stacked(steps)
+        observed = [(*side, *path_of(x.key)) for x in self.entries for side in ((), ("next",))]
+        checked = [*observed, ("action",), ("next", "reward")]
+        for path in (path for path in checked if tensors[path].is_floating_point()):
+            name, is_finite = ".".join(path).removeprefix("next."), tensors[path].isfinite().all()
+            self._is_finite[name] = is_finite & self._is_finite.get(name, is_finite)
+        if self._device.type == "cpu" or len(self._unread) * self.count > _MAX_UNREAD_STEPS:
+            self._read()
+        return nested(tensors, (self.count, length))
+
+    def step(self, at_random: float) -> Leaves:
+        """One step of each environment, inside `caller.acting()`."""
+        shown = self._env.observations
+        action, stored, outputs = self._choose(shown, at_random)
+        self._moves.note(action, shown)
+        self._env.normalizers.begin_step()
+        step = self._env.step(action)
+        unscaled = self._unscaled()
+        done, is_real = step.terminated | step.truncated, step.is_real
+        row: Leaves = {path_of(key): x for key, x in {**shown, **outputs}.items()}
+        row |= {("next", *path_of(key)): x for key, x in step.following.items()}
+        row |= {("next", "info", *path_of(key)): x for key, x in (step.info | unscaled).items()}
+        ends = {"reward": step.reward, "terminated": step.terminated, "truncated": step.truncated}
+        row |= {("next", name): x[:, None] for name, x in {**ends, "done": done}.items()}
+        row |= {("action",): stored, ("collector", "traj_ids"): self._ids}
+        gained = torch.stack([unscaled.get(RAW_REWARD, step.reward), torch.ones_like(step.reward)])
+        if is_real is not None:
+            row[MASK], done, gained = is_real, done & is_real, gained.masked_fill(~is_real, 0)
+        totals = self._totals + gained
+        success = torch.full_like(step.reward, torch.nan) if step.success is None else step.success
+        self._unread.append(torch.cat([totals * done, success[None]]))
+        self._totals, self._ids = totals.masked_fill(done, 0), self._ids + done * self.count
+        self._steps += 1
+        self._forget(done if is_real is None else done | ~is_real)
+        return row
+
+    def _unscaled(self) -> Tensors:
+        found = self._env.normalizers.unscaled(self.entries)
+        info: Tensors = {}
+        for path, value in found.items():
+            info[path] = moved(torch.as_tensor(value).float(), self._device)
+            info[flag_of(path)] = torch.ones(self.count, dtype=torch.bool, device=self._device)
+        return info
+
+    def _choose(self, shown: Tensors, at_random: float) -> tuple[Tensor, Tensor, Tensors]:
+        """The action to take, the one to store, and what else is to be stored."""
+        caller = self.caller
+        if self._acting.policy is None or (at_random >= 1 and caller.memory is None):
+            return (action := self._random(shown)), action, {}
+        given, outputs = caller.call({key: value.clone() for key, value in shown.items()})
+        shape = (self.count, *(self.action_space.shape or ()))
+        if given.numel() != np.prod(shape):
+            raise InputError(f"The policy gave actions of shape {tuple(given.shape)}, not {shape}.")
+        action = given = moved(given, self._device).reshape(shape).clone()
+        if isinstance(space := self.action_space, spaces.Discrete):
+            first, action = int(space.start), given.long()
+            action = action.clamp(first, first + int(space.n) - 1)
+            self._has_chosen_well, given = self._has_chosen_well & (action == given).all(), action
+        if self._noise is not None:
+            action = action + self._sent(self._noise * self._generator.standard_normal(shape))
+        if self._bounds is not None:
+            action = action.clamp(*self._bounds)
+        if at_random:
+            rows = self._sent(self._generator.random(self.count) < at_random)
+            action = torch.where(
+                rows.view(-1, *[1] * (action.ndim - 1)), self._random(shown), action
+            )
+        kept = {} if outputs is None else caller.further(outputs, action)
+        kept = {key: moved(value, self._device).clone() for key, value in kept.items()}
+        return action, given if caller.own_outputs else action, kept
+
+    def _random(self, shown: Tensors) -> Tensor:
+        space, mask = self.action_space, shown.get(ACTION_MASK)
+        if isinstance(space, spaces.Discrete) and mask is not None and mask.shape[1:] == (space.n,):
+            chances = self._sent(self._generator.random(mask.shape))
+            return int(space.start) + (chances + 2 * (mask != 0)).argmax(-1)
+        if self._chance is None:
+            return self._env.random_action(int(self._generator.integers(2**31)))
+        return self._sent(self._chance.random(self.count, None))
+
+    def _sent(self, values: np.ndarray) -> Tensor:
+        values = values.astype(np.float32) if values.dtype.kind == "f" else values
+        return moved(torch.from_numpy(values), self._device)
+
+    def ended(self) -> list[tuple[int, Episode]]:
+        """The episodes that have ended since the last call, each after its environment's number."""
+        if not self._has_chosen_well:
+            raise InputError(f"The policy chose an action that is not in {self.action_space}.")
+        self._moves.check()
+        steps, self._unread = self._unread, []
+        rows = torch.stack(steps).mT.cpu().numpy() if steps else np.zeros((0, 0, 3))
+        return [
+            (
+                env,
+                Episode(
+                    float(rows[time, env, 0]), int(rows[time, env, 1]), _success(rows[time, env, 2])
+                ),
+            )
+            for time, env in np.argwhere(rows[..., 1])[-MAX_UNREAD - self.count :].tolist()
+        ]
+
+    def open_episodes(self) -> list[Episode]:
+        return [Episode(total, int(length), None) for total, length in self._totals.T.tolist()]
+
+    def _read(self) -> None:
+        for name, is_finite in self._is_finite.items():
+            if not is_finite:
+                raise NonFiniteError(f"The entry {name!r} of a step is not finite.")
+        self._finished = [*self._finished, *(episode for _, episode in self.ended())][-MAX_UNREAD:]
+
+    def pop_episodes(self) -> list[Episode]:
+        self._read()
+        episodes, self._finished = self._finished, []
+        return episodes
+
+    def take_turns(self, between_episodes: Callable[[], None]) -> bool:
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        self._read()
+        return {
+            "seed": self._seed,
+            "next_id": self._first_id + self._steps * self.count,
+            "finished": [(x.total_reward, x.length, x.success) for x in self._finished],
+            "normalizers": as_tensors(self._env.normalizers.state()),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        warnings.warn(
+            "An environment of tensors does its own resetting, so its episodes cannot be played "
+            "again. New episodes start.",
+            stacklevel=3,
+        )
+        self._first_id, self._steps = state["next_id"], 0
+        self._finished, self._unread = [Episode(*fields) for fields in state["finished"]], []
+        self._env.normalizers.restore(as_arrays(state.get("normalizers", [])))
+        self.start(derive_seed(state["seed"], "resume", state["frames"]))
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def _stacked(steps: list[Leaves]) -> Leaves:
+    """[envs, time]. Zeros stand where a step lacks an optional entry of info."""
+    examples = {path: value for step in steps for path, value in step.items()}
+    return {
+        path: torch.stack([x[path] if path in x else torch.zeros_like(like) for x in steps], 1)
+        for path, like in examples.items()
+    }
+
+
+def _success(value: float) -> bool | None:
+    return None if np.isnan(value) else success_in({"success": float(value)})

@@ -1,0 +1,196 @@
+"""A runner over a Gymnasium vector environment, which does its own resetting."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
+from gymnasium.vector.utils import iterate
+from torch import Tensor
+
+from trl_components.collectors.players.runners import Runner
+from trl_components.envs.edge import Arrays, Edge, Wanted
+from trl_components.envs.make import own_copy
+from trl_components.envs.played import Advance, with_unscaled
+from trl_components.envs.statistics.normalizers import Normalizers
+from trl_components.errors import InputError, brief
+from trl_components.process.seeding import derive_seed
+
+
+class VectorRunner(Runner):
+    """In any autoreset mode."""
+
+    normalizers: Normalizers
+
+    def __init__(self, env: VectorEnv, wanted: Wanted) -> None:
+        self.count, self.normalizers = env.num_envs, Normalizers(env)
+        self.observation_space, self.action_space = (
+            env.single_observation_space,
+            env.single_action_space,
+        )
+        self._edge = Edge(self.observation_space, self.action_space, wanted)
+        self._env = env
+        self._mode = autoreset_mode(env)
+        # Resetting at once wastes no step. But wrappers and native vector environments may ignore
+        # the mask, and without shared memory AsyncVectorEnv would reset a second time.
+        takes_mask = type(env) is SyncVectorEnv or (
+            type(env) is AsyncVectorEnv and env.shared_memory
+        )
+        self._resets_by_mask = self._mode == AutoresetMode.DISABLED or (
+            self._mode == AutoresetMode.NEXT_STEP and takes_mask
+        )
+        self._resetting = np.zeros(self.count, bool)
+        # In this mode Gymnasium resets before it copies the last observation.
+        self._may_lose_last = self._mode == AutoresetMode.SAME_STEP
+        if self._may_lose_last and isinstance(inner := env.unwrapped, SyncVectorEnv):
+            inner.envs = [x if type(x) is _CopyingLast else _CopyingLast(x) for x in inner.envs]
+            self._may_lose_last = False
+
+    def _started(self, result: tuple, chosen: np.ndarray) -> dict[int, Arrays]:
+        rows = self._rows(result[0])
+        return {i: self._edge.start((rows[i], self._info(result[1], i))) for i in chosen.tolist()}
+
+    def _rows(self, batched: object) -> list[Any]:
+        """Each environment's observation."""
+        try:
+            rows = list(iterate(self._env.observation_space, batched))
+        except (KeyError, IndexError, TypeError, ValueError):
+            rows = []
+        if len(rows) != self.count:
+            raise InputError(
+                f"The observations should be {self.count} of {brief(self.observation_space)}, "
+                f"stacked along a first axis, and they are {brief(batched)}."
+            )
+        return rows
+
+    def _info(self, infos: Mapping[Any, Any], index: int) -> dict[Any, Any]:
+        """One environment's part. An entry that has no row for each is the same for all."""
+
+        def part(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return self._info(value, index)
+            return value[index] if _length(value) == self.count else value
+
+        return {
+            key: part(value)
+            for key, value in infos.items()
+            if not (isinstance(key, str) and key.startswith("_"))
+            and (f"_{key}" not in infos or infos[f"_{key}"][index])
+        }
+
+    def _last(self, infos: Mapping[str, Any], index: int) -> tuple[Any, dict[Any, Any]]:
+        """The observation and the info that SAME_STEP autoreset has put aside."""
+        if (final := infos.get("final_obs")) is None:
+            raise InputError(
+                "With SAME_STEP autoreset, info must hold an episode's last observation as "
+                f"'final_obs'. It has {list(infos)}."
+            )
+        is_batched = isinstance(final, Mapping | tuple)
+        # Without a "final_info", the step's own info is all that tells of the episode's end.
+        info = self._info(infos, index)
+        return (self._rows(final) if is_batched else final)[index], info.get("final_info", info)
+
+    def reset(self, seed: int) -> None:
+        result = self._env.reset(seed=derive_seed(seed))
+        self.observations = list(self._started(result, np.arange(self.count)).values())
+        self.entries = self._edge.entries
+        self._resetting[:] = False
+
+    def step(self, actions: np.ndarray) -> list[Advance | None]:
+        self.normalizers.begin_step()
+        batched, rewards, terminated, truncated, infos = self._env.step(actions.copy())
+        for name, x in (("rewards", rewards), ("terminated", terminated), ("truncated", truncated)):
+            if _length(x) != self.count:
+                raise InputError(f"{name} should have {self.count} values, and is {brief(x)}.")
+        done = np.logical_or(np.ravel(terminated), np.ravel(truncated))
+        unscaled = self.normalizers.unscaled(self.entries)
+        outcomes, before, self.observations = [], self.observations, []
+        for i, raw in enumerate(self._rows(batched)):
+            info, outcome = self._info(infos, i), None
+            was_reset = done[i] and self._mode == AutoresetMode.SAME_STEP
+            last = self._last(infos, i) if was_reset else (raw, info)
+            if not self._resetting[i]:
+                outcome = self._edge.outcome(
+                    (last[0], rewards[i], terminated[i], truncated[i], last[1])
+                )
+            elif rewards[i] or done[i]:
+                warnings.warn(
+                    "The step after an episode's end paid a reward or ended another. It is left "
+                    "out, since NEXT_STEP autoreset spends it on the reset. If the environment "
+                    "resets sooner, set its metadata['autoreset_mode'] to SAME_STEP.",
+                    stacklevel=1,
+                )
+            goes_on = outcome is not None and not was_reset
+            self.observations.append(
+                outcome.following if outcome and goes_on else self._edge.start((raw, info))
+            )
+            outcomes.append(outcome)
+            if self._may_lose_last and outcome and not goes_on:
+                _check_last(before[i], outcome.following, self.observations[i])
+        if self._resets_by_mask and done.any():
+            result = self._env.reset(options={"reset_mask": done.copy()})
+            for index, fresh in self._started(result, np.flatnonzero(done)).items():
+                self.observations[index] = fresh
+        elif self._mode == AutoresetMode.NEXT_STEP:
+            self._resetting = done
+        return [
+            x and (*with_unscaled(x, unscaled, i), self.observations[i])
+            for i, x in enumerate(outcomes)
+        ]
+
+    def restart(self, chosen: list[int]) -> None:
+        raise InputError(
+            "An episode reached the step cap, and one member of a vector environment cannot be "
+            "reset. Give the environment a time limit, or pass an id or a factory."
+        )
+
+    def open_episodes(self) -> dict[str, Any]:
+        return {"records": None, "normalizers": self.normalizers.state()}
+
+    def restore(self, episodes: dict[str, Any], fallback_seed: int) -> list[int]:
+        warnings.warn(
+            "A vector environment does its own resetting, so its episodes cannot be played again. "
+            "New episodes start. Pass an id or a factory to resume exactly.",
+            stacklevel=3,
+        )
+        self.normalizers.restore(episodes.get("normalizers", []))
+        self.reset(fallback_seed)
+        return list(range(self.count))
+
+    def close(self) -> None:
+        self._env.close()
+
+
+def autoreset_mode(env: VectorEnv) -> AutoresetMode:
+    # Vector environments of one class can share one metadata dict, so the attribute is first.
+    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
+    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+
+
+class _CopyingLast(gym.Wrapper):
+    def observation_scaling(self) -> dict:
+        return {}
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation, info = own_copy(observation), own_copy(info)
+        return observation, reward, terminated, truncated, info
+
+
+def _check_last(before: Arrays, last: Arrays, first: Arrays) -> None:
+    if all(map(np.array_equal, last, first)) and not all(map(np.array_equal, last, before)):
+        warnings.warn(
+            "An episode's last observation equals the next one's first. If the environment reuses "
+            "its arrays, SAME_STEP autoreset has overwritten it: use another mode, or a factory.",
+            stacklevel=1,
+        )
+
+
+def _length(value: object) -> int | None:
+    """Along the first axis, if it has one."""
+    if isinstance(value, np.ndarray | Tensor):
+        return len(value) if value.ndim else None
+    return len(value) if isinstance(value, list | tuple) else None

@@ -1,0 +1,89 @@
+"""Playing a stored policy, to make a dataset."""
+
+import gymnasium as gym
+import torch
+from gymnasium.wrappers import TimeLimit
+from tensordict import TensorDictBase
+from torchrl.envs import EnvBase
+
+from trl_components.assembly.envs import SINGLE, env_maker
+from trl_components.assembly.hindsight import build_her
+from trl_components.collectors import GymCollector
+from trl_components.data import ReplayBuffer
+from trl_components.data.storage.columns import DONE, TRAJ_IDS
+from trl_components.datasets.arrays import from_transitions
+from trl_components.datasets.runs import Replay, unscaled
+from trl_components.errors import InputError
+from trl_components.process.seeding import derive_seed
+from trl_components.runs import Policy
+from trl_components.settings import (
+    ContinualSettings,
+    GoalSACSettings,
+    RainbowSettings,
+    Settings,
+    TD3Settings,
+)
+
+_STEPS_AT_ONCE = 100
+
+
+def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
+    """`eval.episodes` whole episodes of the training environment, each cut at `eval.max_steps`."""
+    played, seed = cfg.for_evaluation(1, as_in_training=True), derive_seed(cfg.seed, "dataset")
+    has_her = isinstance(cfg, GoalSACSettings | TD3Settings | RainbowSettings)
+    info_keys = build_her(cfg)[1] if has_her else []  # type: ignore[arg-type]
+    env = env_maker(played, policy.task if isinstance(cfg, ContinualSettings) else None)()
+    torch.manual_seed(seed)
+    collector = GymCollector(
+        TimeLimit(env, cfg.eval.max_steps) if isinstance(env, gym.Env) else env,
+        policy.actor if explore else policy,
+        frames_per_batch=_batch_of(env),
+        seed=seed,
+        exploration_noise=_noise_of(cfg) if explore else 0,
+        info_keys=info_keys,
+        text_key=policy.text_key,
+        vocabulary=policy.vocabulary,
+    )
+    workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
+    collector.shutdown()
+    SINGLE.close()
+    replay = ReplayBuffer(sum(x.numel() for x in workspaces))  # It evens out rare entries of info.
+    for workspace in workspaces:
+        replay.extend(workspace)
+    steps = replay[:]
+    steps = steps[torch.isin(steps[TRAJ_IDS], torch.tensor(chosen))]
+    spaces = collector.observation_space, collector.action_space
+    arrays = from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary)
+    return unscaled(Replay(arrays, *spaces), collector.carried.now, policy.text_key)
+
+
+def _noise_of(cfg: Settings) -> float:
+    if isinstance(cfg, ContinualSettings):
+        return cfg.exploration_noise if cfg.algorithm == "td3" else 0
+    return cfg.exploration_noise if isinstance(cfg, TD3Settings) else 0
+
+
+def _play(
+    collector: GymCollector, episodes: int, max_steps: int
+) -> tuple[list[TensorDictBase], list[int]]:
+    """The steps, and the ids of each environment's first episodes.
+
+    Taking the episodes that finish first would favour short ones.
+    """
+    count = collector.num_envs
+    workspaces: list[TensorDictBase] = []
+    shares = [len(range(env, episodes, count)) for env in range(count)]
+    finished: list[list[int]] = [[] for _ in shares]
+    while any(len(ids) < share for ids, share in zip(finished, shares, strict=True)):
+        if len(workspaces) * _STEPS_AT_ONCE > shares[0] * (max_steps + 1):
+            raise InputError(f"Episodes do not end within {max_steps:,} steps. Add a time limit.")
+        workspaces.append(steps := collector.collect(_STEPS_AT_ONCE * count).cpu())
+        for ids, played, done in zip(finished, steps[TRAJ_IDS], steps[DONE], strict=True):
+            ids += played[done[:, 0]].tolist()
+    return workspaces, [x for ids, share in zip(finished, shares, strict=True) for x in ids[:share]]
+
+
+def _batch_of(env: object) -> int:
+    if isinstance(env, EnvBase):
+        return env.batch_size.numel()
+    return env.num_envs if isinstance(env, gym.vector.VectorEnv) else 1

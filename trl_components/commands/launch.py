@@ -1,0 +1,75 @@
+"""One call of a recipe's function, and what the builders need to know of it."""
+
+import contextvars
+import dataclasses
+import random
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from trl_components.assembly.devices import learner_device
+from trl_components.assembly.envs import SINGLE
+from trl_components.commands.scripts import Script
+from trl_components.commands.unapplied import Unapplied
+from trl_components.process import distributed, working_folder
+from trl_components.process.seeding import derive_seed
+from trl_components.process.threads import THREADS
+from trl_components.runs.files.loggers import check_logger
+from trl_components.settings import Settings, usage
+from trl_components.settings.outside import announce_imports, pin_paths
+
+S = TypeVar("S", bound=Settings)
+
+
+@dataclasses.dataclass
+class Launch:
+    function: Callable[..., object]
+    script: Script
+    cfg: Settings
+    summary: dict[str, Any] | None = None
+    unapplied: Unapplied | None = None
+    """Of a new run that has finished."""
+
+    def sources(self) -> list[str]:
+        return [usage.source_of(self.function), *self.script.nearby_sources()]
+
+
+current: contextvars.ContextVar[Launch | None] = contextvars.ContextVar("launch", default=None)
+
+
+def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str, Any] | None:
+    """Returns the summary of the last run that the function finished."""
+    pin_paths(cfg)
+    announce_imports(cfg)
+    usage.start_noting(cfg)
+    device = learner_device(cfg)
+    if cfg.log.logger is not None:
+        check_logger(cfg.log.logger)
+    record = Launch(function, script, cfg)
+    token = current.set(record)
+    try:
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        with (
+            working_folder.remembered(),
+            THREADS.chosen(cfg.threads),
+            distributed.joined(device, cfg.rank_timeout),
+        ):
+            seed_process(cfg)
+            function(cfg)
+        if record.unapplied is not None:
+            record.unapplied.check_end()
+    finally:
+        current.reset(token)
+        SINGLE.close()
+        SINGLE.made.clear()
+    return record.summary
+
+
+def seed_process(cfg: Settings) -> None:
+    seed = derive_seed(cfg.seed, "process", distributed.rank())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)

@@ -1,0 +1,1 @@
+"""Relabelling samples with what their episodes achieved."""

@@ -1,0 +1,1 @@
+"""A ring of transitions, and how samples are put together from it."""

@@ -1,0 +1,1 @@
+"""The running statistics in an environment's wrappers and transforms."""

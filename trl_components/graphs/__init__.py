@@ -1,0 +1,1 @@
+"""Tracing, compiling and recording functions of tensors. It knows no RL."""

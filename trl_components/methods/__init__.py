@@ -1,0 +1,1 @@
+"""What only one family of methods needs. Losses are in `objectives`, and networks in `modules`."""

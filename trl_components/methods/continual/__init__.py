@@ -1,0 +1,1 @@
+"""Learning a sequence of tasks."""

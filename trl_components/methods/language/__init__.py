@@ -1,0 +1,1 @@
+"""Hindsight for tasks that are given in words."""

@@ -1,0 +1,1 @@
+"""Learning from the rollouts of a dynamics model."""

@@ -1,0 +1,1 @@
+"""The files of a run folder, their formats and their migrations."""

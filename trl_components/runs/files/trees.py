@@ -1,0 +1,136 @@
+"""Nested tensors as files that open without unpickling."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from trl_components.data.storage.allocation import Allocator
+from trl_components.errors import InputError
+from trl_components.runs.files.formats import FORMAT_VERSION, atomic, check_version
+
+_PIECE_BYTES = 16 << 20
+
+
+class DamagedFileError(InputError):
+    """A stored file is cut short, or its contents have changed."""
+
+
+def save_tree(path: Path, tree: Any) -> None:
+    """Store nested dicts, lists and tuples of tensors and plain values as one safetensors file.
+
+    The nesting is JSON in the file's metadata. Contiguous CPU tensors are not copied.
+    """
+    tensors: dict[str, Tensor] = {}
+    layout = json.dumps(_encode(_on_host(tree, path.parent), tensors, set()))
+    metadata = {
+        "format_version": FORMAT_VERSION,
+        "tree": layout,
+        "crc32": _checksum(layout, tensors),
+    }
+    with atomic(path) as partial:
+        try:
+            save_file(tensors, partial, {name: str(value) for name, value in metadata.items()})
+        except SafetensorError as error:
+            raise OSError(error) from error
+        partial.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private.
+
+
+def check_storable(name: str, tree: Any) -> None:
+    try:
+        _encode(tree, {}, set())
+    except InputError as error:
+        raise InputError(f"A checkpoint could not hold {name}. {error}") from None
+
+
+def _on_host(tree: Any, directory: Path) -> Any:
+    """Large tensors of a device go piece by piece to mapped files, and so take no host memory."""
+
+    def staged(tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.nbytes <= _PIECE_BYTES:
+            return tensor
+        mapped = Allocator("cpu", directory).empty(tuple(tensor.shape), tensor.dtype)
+        pieces = (
+            x.reshape(-1).split(_PIECE_BYTES // x.itemsize) for x in (mapped, tensor.detach())
+        )
+        for target, source in zip(*pieces, strict=True):
+            target.copy_(source)
+        return mapped
+
+    return tree_map_only(Tensor, staged, tree)
+
+
+def load_tree(path: Path) -> Any:
+    """What `save_tree` stored, with every tensor on the CPU and mapped from the file."""
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            check_version(int(metadata["format_version"]), path)
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        intact = int(metadata["crc32"]) == _checksum(metadata["tree"], tensors)
+    except InputError:
+        raise
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise DamagedFileError(f"{path} is damaged ({error}).") from error
+    if not intact:
+        raise DamagedFileError(f"{path} is damaged (its checksum does not match).")
+    return _decode(json.loads(metadata["tree"]), tensors)
+
+
+def stored_version(path: Path) -> int:
+    with safe_open(path, "pt") as file:
+        return int(file.metadata()["format_version"])
+
+
+def _checksum(layout: str, tensors: Mapping[str, Tensor]) -> int:
+    value = zlib.crc32(layout.encode())
+    for name, tensor in sorted(tensors.items()):
+        value = zlib.crc32(f"{name}{tensor.dtype}{list(tensor.shape)}".encode(), value)
+        if tensor.numel():
+            value = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, value)
+    return value
+
+
+def _encode(value: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
+    if isinstance(value, Tensor):
+        tensor = value.detach().cpu().contiguous()
+        is_view = tensor.storage_offset() or 0 in tensor.stride()
+        if tensor.untyped_storage().data_ptr() in storages or is_view:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)  # For safetensors.
+        storages.add(tensor.untyped_storage().data_ptr())
+        name = str(len(tensors))
+        tensors[name] = tensor
+        return {"tensor": name}
+    if isinstance(value, Mapping):
+        return {"dict": [[_encode(x, tensors, storages) for x in item] for item in value.items()]}
+    if isinstance(value, list | tuple):
+        items = [_encode(item, tensors, storages) for item in value]
+        return items if isinstance(value, list) else {"tuple": items}
+    if isinstance(value, np.generic):
+        return value.item()
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    raise InputError(
+        f"A state holds a {type(value).__name__}, which cannot be stored. Use tensors, numbers, "
+        "strings, lists, tuples and dicts."
+    )
+
+
+def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+    if isinstance(value, list):
+        return [_decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "tensor" in value:
+        return tensors[value["tensor"]]
+    if "tuple" in value:
+        return tuple(_decode(value["tuple"], tensors))
+    return dict(_decode(value["dict"], tensors))

@@ -1,0 +1,1 @@
+"""A run while it trains: counting, hooks, evaluation, and when to save."""

@@ -1,0 +1,1 @@
+"""Saving a policy, and using a saved one."""

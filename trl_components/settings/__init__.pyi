@@ -1,0 +1,25 @@
+from ..methods.continual.settings import ContinualSettings
+from ..methods.model_based.settings import VAMLSettings
+from .actor_critic import (
+    ActorCriticSettings,
+    GoalSACSettings,
+    LanguageSACSettings,
+    SACSettings,
+    TD3Settings,
+    TD7Settings,
+)
+from .base import Settings
+from .rainbow import RainbowSettings
+
+__all__ = [
+    "ActorCriticSettings",
+    "ContinualSettings",
+    "GoalSACSettings",
+    "LanguageSACSettings",
+    "RainbowSettings",
+    "SACSettings",
+    "Settings",
+    "TD3Settings",
+    "TD7Settings",
+    "VAMLSettings",
+]
