@@ -10,7 +10,8 @@ import time
 
 import timing
 
-from trl_components import assembly
+from trl_components import assembly, objectives
+from trl_components.settings import RainbowSettings
 from trl_components.settings.loading import load_settings
 
 
@@ -21,10 +22,10 @@ def measure(preset: str, compile: bool, device: str, rounds: int) -> None:
         "compile": compile,
         "device": device,
     }
-    cfg = load_settings(assembly.RainbowSettings, settings)
+    cfg = load_settings(RainbowSettings, settings)
     network = assembly.build_rainbow_network(cfg, *assembly.env_spaces(cfg))
     learner, collector = (
-        assembly.build_rainbow(cfg, network),
+        assembly.build_learner(cfg, objectives.RainbowLoss(network, gamma=cfg.gamma)),
         assembly.build_collector(cfg, network),
     )
     replay = assembly.build_replay(cfg, collector)

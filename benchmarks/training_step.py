@@ -38,24 +38,36 @@ def serve(train: Train, steps: int) -> None:
 
 
 def ours(options: argparse.Namespace) -> None:
-    """The loop of the recipe, with its `Run`, in names that every release has."""
-    from trl_components import assembly, modules
+    """The loop of the recipe, with its `Run`, also for release 0.2.0."""
+    from trl_components import assembly, modules, objectives
+    from trl_components.settings import GoalSACSettings, SACSettings, TD3Settings
 
     td3, her = options.work == "td3", options.work == "her"
 
     def main(cfg: Any) -> None:
         actor_class = modules.DeterministicActor if td3 else modules.SquashedGaussianActor
-        actor, critics = assembly.build_networks(cfg, actor_class, *assembly.env_spaces(cfg))
-        learner = (assembly.build_td3 if td3 else assembly.build_sac)(cfg, actor, critics)
+        spaces = assembly.env_spaces(cfg)
+        encoder = assembly.build_encoder(cfg, spaces[0])
+        actor = actor_class(encoder, spaces[1], hidden=cfg.hidden)
+        critics = modules.CriticEnsemble(encoder.sibling(), spaces[1], hidden=cfg.hidden)
+        loss = (objectives.TD3Loss if td3 else objectives.SACLoss)(
+            actor, critics, **cfg.loss_options()
+        )
+        learner = assembly.build_learner(cfg, loss)
         collector = assembly.build_collector(cfg, actor, exploration_noise=0.1 * td3)
         replay = assembly.build_replay(cfg, collector, assembly.build_her(cfg)[0] if her else None)
+
+        def by_hand(replay: Any, count: int) -> None:
+            for batch in replay.batches(count):
+                replay.update_priority(batch["index"], learner.update(batch)["td_error"])
+
+        train_round = getattr(learner, "train", by_hand)
 
         def train(steps: int) -> None:
             end = run.steps + steps
             while run.steps < end:
                 replay.extend(collector.collect(run.frames_due))
-                for batch in replay.batches(run.updates_due):
-                    replay.update_priority(batch["index"], learner.update(batch)["td_error"])
+                train_round(replay, run.updates_due)
                 run.report()
             learner.check_finite()  # On a GPU, this waits for the last update.
 
@@ -63,9 +75,7 @@ def ours(options: argparse.Namespace) -> None:
             run.track(policy=actor, collector=collector, learner=learner, replay=replay)
             serve(train, 100 * options.hundreds)
 
-    kind = (
-        assembly.GoalSACSettings if her else assembly.TD3Settings if td3 else assembly.SACSettings
-    )
+    kind = GoalSACSettings if her else TD3Settings if td3 else SACSettings
     settings = f"env.id={options.env} warmup_steps={RANDOM_STEPS} batch_size={options.batch}"
     settings += f" device={options.device} threads={options.threads or 'null'} total_steps=1e7"
     settings += " compile=true eval.every=0 checkpoint.every=0"

@@ -12,13 +12,13 @@ import statistics
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
+from trl_components.runs.warm_start import warm_start
 
 from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector
 from trl_components.envs import Distractors, make_env
 from trl_components.objectives import CriticValues, LikelihoodLoss, SACLoss, VAMLLoss
 from trl_components.runs.files.folder import RunFolder
-from trl_components.runs.warm_start import warm_start
 from trl_components.training import Group, Learner
 
 ROWS = [(0, 16), (20, 16), (20, 200)]  # Distractors and width.

@@ -47,8 +47,7 @@ def main(cfg: MySettings) -> None:
         run.track(policy=actor, collector=collector, learner=learner, replay=replay)
         while run.active:
             replay.extend(collector.collect(run.frames_due))
-            for batch in replay.batches(run.updates_due):
-                replay.update_priority(batch["index"], learner.update(batch)["td_error"])
+            learner.train(replay, run.updates_due)
             run.report()
         run.finish()
 

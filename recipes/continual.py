@@ -48,9 +48,7 @@ def main(cfg: ContinualSettings) -> None:
                 else:  # No new steps: PackNet fine-tunes what it kept on the task's buffer.
                     sequence.consolidate(replay, parts["control"], run.steps)
                     updates = sequence.take_finetune_updates(100)
-                for batch in replay.batches(updates):
-                    metrics = learner.update(batch)
-                    replay.update_priority(batch["index"], metrics["td_error"])
+                learner.train(replay, updates)
                 run.report()
             sequence.finish_task()
             run.save()

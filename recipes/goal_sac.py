@@ -42,9 +42,7 @@ def main(cfg: GoalSACSettings) -> None:
         )
         while run.active:
             replay.extend(collector.collect(run.frames_due))
-            for batch in replay.batches(run.updates_due):
-                metrics = learner.update(batch)
-                replay.update_priority(batch["index"], metrics["td_error"])
+            learner.train(replay, run.updates_due)
             run.report()
         run.finish()
 

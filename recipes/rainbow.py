@@ -34,13 +34,8 @@ def main(cfg: RainbowSettings) -> None:
     with assembly.open_run(cfg) as run:
         run.track(policy=network, collector=collector, learner=learner, replay=replay, probe=probe)
         while run.active:
-            workspace = collector.collect(run.frames_due)
-            if cfg.clips_rewards:
-                workspace["next", "reward"].clamp_(-1, 1)  # Reported returns stay raw.
-            replay.extend(workspace)
-            for batch in replay.batches(run.updates_due):
-                metrics = learner.update(batch)
-                replay.update_priority(batch["index"], metrics["td_error"])
+            replay.extend(collector.collect(run.frames_due))
+            learner.train(replay, run.updates_due)
             run.report()
         run.finish()
 

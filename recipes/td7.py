@@ -30,8 +30,7 @@ def main(cfg: TD7Settings) -> None:
     loss = objectives.TD7Loss(
         actor, critics, gamma=cfg.gamma, policy_noise=cfg.policy_noise, noise_clip=cfg.noise_clip
     )
-    period = cfg.target_delay or cfg.policy_delay
-    learner = assembly.build_learner(cfg, loss, target_updaters=[(loss, period)])
+    learner, period = assembly.build_learner(cfg, loss), cfg.target_interval()
     hindsight, info_keys = assembly.build_her(cfg)
     collector = assembly.build_collector(
         cfg, actor, exploration_noise=cfg.exploration_noise, info_keys=info_keys
@@ -45,9 +44,9 @@ def main(cfg: TD7Settings) -> None:
         )
         while run.active:
             replay.extend(collector.collect(run.frames_due))
-            for batch in replay.batches(run.updates_due):
-                metrics = learner.update(batch)
-                replay.update_priority(batch["index"], metrics["td_error"])
+            end = learner.updates + run.updates_due
+            while learner.updates < end:  # New steps' priority is set anew when the targets move.
+                learner.train(replay, min(end - learner.updates, period - learner.updates % period))
                 if cfg.replay.prioritized and learner.updates % period == 0:
                     replay.sampler.reset_largest()
             run.report()

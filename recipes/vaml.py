@@ -57,10 +57,7 @@ def main(cfg: VAMLSettings) -> None:
                 starts = replay.sample(cfg.rollout.per_step * collector.frames_per_batch)
                 imagined.extend(dreamer.collect(starts, run.steps))
             fresh = cfg.rollout.per_step * cfg.rollout.keep_steps * dreamer.length_at(run.steps)
-            for batch in data.mixed_batches(
-                replay, imagined, run.updates_due, real_share=share, newest=fresh
-            ):
-                learner.update(batch)
+            learner.train(data.Mixture(replay, imagined, share, newest=fresh), run.updates_due)
             run.report()
         run.finish()
 

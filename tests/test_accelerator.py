@@ -246,10 +246,10 @@ def test_1024_simulated_copies_reach_replay_without_the_host(kind):
 )
 @on_pretend
 def test_a_device_without_float64_trains_eagerly(recipe, settings, tmp_path):
-    from trl_components.training import learner
+    from trl_components.graphs import cache
 
     pretend.refused_dtypes.add(torch.float64)
-    learner.BREAK_EVEN_UPDATES = 2
+    cache.BREAK_EVEN_UPDATES = 2
     with pytest.warns(match="Training without compilation"):
         result = train(recipe, tmp_path, f"{settings} {SHORT} device=pretend compile=auto")
     assert result["updates"] > 0 and not result["compiled"]
@@ -265,11 +265,12 @@ def test_a_large_tensor_leaves_the_device_in_pieces(tmp_path):
 
 def test_the_chosen_gpu_becomes_the_current_one(monkeypatch, tmp_path):
     from trl_components import assembly
+    from trl_components.settings import SACSettings
 
     chosen = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
-    assembly.recipe(assembly.SACSettings)(lambda cfg: None)(["device=cuda:1"])
+    assembly.recipe(SACSettings)(lambda cfg: None)(["device=cuda:1"])
     assert chosen == [torch.device("cuda", 1)]
 
 

@@ -62,7 +62,7 @@ def setting_values(settings, prefix=""):
 
 
 def loaded(recipe, **overrides):
-    cfg = load_settings(cli._recipe(recipe).settings, overrides)
+    cfg = load_settings(cli.find_recipe(recipe).settings, overrides)
     return dict(setting_values(dataclasses.asdict(cfg)))
 
 
@@ -95,7 +95,7 @@ def interface():
             module = importlib.import_module(f"trl_components.{package.name}")
             for name in getattr(module, "__all__", ()):
                 lines += describe(f"{package.name}.{name}", getattr(module, name))
-    for command in cli._TOOLS:
+    for command in cli.TOOLS:
         options = [a.option_strings[-1:] or [a.dest] for a in cli._parser(command)._actions]
         lines += [f"command {command} {option}" for (option,) in options if option != "--help"]
     settings = {}

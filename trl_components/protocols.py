@@ -1,7 +1,7 @@
 """What the library's parts ask of each other. Any object that has these members will do."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,6 +18,7 @@ __all__ = [
     "Constrained",
     "Critic",
     "JointBatch",
+    "Replay",
     "RunningStatistics",
     "ScalesObservations",
     "Scaling",
@@ -125,6 +126,15 @@ class Updater(Protocol):
     """Moves target networks, as TorchRL's `SoftUpdate` does."""
 
     def step(self) -> None: ...
+
+
+class Replay(Protocol):
+    """What `Learner.train` draws from."""
+
+    def batches(self, count: int) -> Iterable[TensorDictBase]:
+        """Each has the `index` of its rows. Drawing them changes nothing that the loss reads."""
+
+    def update_priority(self, index: Tensor, priority: Tensor) -> None: ...
 
 
 class Episode(Protocol):

@@ -238,3 +238,15 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
         return spaces.Text(max_length=10_000)
     low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))
     return spaces.Box(low, high, dtype=data["dtype"])
+
+
+def same_spaces(
+    first: tuple[spaces.Space, spaces.Space], second: tuple[spaces.Space, spaces.Space]
+) -> bool:
+    """Whether one network serves both (observation, action) pairs. Observed bounds may differ."""
+
+    def layout(space: Space) -> list[tuple]:
+        entries = observation_entries(space)
+        return [(entry.key, entry.kind == "text" or entry.space.shape) for entry in entries]
+
+    return layout(first[0]) == layout(second[0]) and first[1] == second[1]

@@ -14,11 +14,11 @@ import yaml
 
 from tests.helpers import TINY, arguments, assert_same_run, refusal, summary, train
 from trl_components import assembly, cli, load_policy
-from trl_components.assembly import ContinualSettings, SACSettings
 from trl_components.errors import InputError
 from trl_components.modules import SquashedGaussianActor
-from trl_components.runs import Run, load_weights
+from trl_components.runs import Run
 from trl_components.runs.files.folder import RunFolder
+from trl_components.settings import ContinualSettings, SACSettings
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 from trl_components.settings.sources import packaged, presets
@@ -131,7 +131,7 @@ def test_a_sweep_gives_each_run_a_folder(launcher, tmp_path, monkeypatch):
 
 
 def test_a_copied_recipe_with_a_swapped_layer_resumes_and_asks_for_its_module(tmp_path):
-    source = (ROOT / "tests/fixtures/release-1/recipes/sac.py").read_text()
+    source = (ROOT / "recipes/sac.py").read_text()
     edit = "    import torch\n    actor.net[1] = torch.nn.Tanh()\n    learner = "
     (tmp_path / "mine.py").write_text(source.replace("    learner = ", edit))
     subprocess.run(
@@ -144,7 +144,8 @@ def test_a_copied_recipe_with_a_swapped_layer_resumes_and_asks_for_its_module(tm
     env = settings().env_factory()()
     actor = SquashedGaussianActor(env.observation_space, env.action_space, hidden=[16])
     before = actor.net[0].weight.clone()
-    load_weights(tmp_path / "run", actor)
+    actor.net[1] = torch.nn.Tanh()
+    load_policy(tmp_path / "run", actor=actor)
     assert not torch.equal(actor.net[0].weight, before)
 
 

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from trl_components.assembly import ContinualSettings
 from trl_components.envs import change_env, make_env
 from trl_components.errors import InputError
+from trl_components.settings import ContinualSettings
 from trl_components.settings.loading import load_settings
 from trl_components.settings.sources import CONFIGS
 

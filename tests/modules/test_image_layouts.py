@@ -11,7 +11,9 @@ from tests.helpers import box
 from trl_components.errors import InputError
 from trl_components.modules import DeterministicActor, ImageEncoder, ObservationEncoder
 from trl_components.modules.description import build_network, describe_network
-from trl_components.modules.encoders.images import ImageLayout, stored_channels
+from trl_components.modules.encoders.images import ImageLayout
+from trl_components.runs.files import trees
+from trl_components.runs.files.migrations import load_stored_policy
 
 
 def images(shape):
@@ -94,23 +96,24 @@ def test_a_shape_that_can_be_read_in_two_ways_is_refused(shape, channels, messag
         ((84, 84, 4, 3), {"channels": "auto"}, (84, 4)),
         ((84, 84, 3, 3), {"channels": "last"}, (84, 3)),
         ((6, 7, 12), {"channels": "auto"}, (7, 12)),
-        ((84, 84, 3, 3), {"channels": "auto", "reads_any_stack": True}, (84, 84)),
     ],
 )
-def test_a_description_keeps_the_meaning_that_it_was_stored_with(shape, stored, sides):
-    layout = ImageLayout(images(shape), stored_channels(stored))
+def test_a_policy_of_format_2_reads_its_images_as_it_did(
+    shape, stored, sides, tmp_path, monkeypatch
+):
+    weights = {"weights": {"own": [{}]}, "interface": None, "critics": None}
+    monkeypatch.setattr(trees, "FORMAT_VERSION", 2)
+    trees.save_tree(tmp_path / "policy", {"actor": {"encoder": stored}, **weights})
+    channels = load_stored_policy(tmp_path / "policy")["actor"]["encoder"]["channels"]
+    layout = ImageLayout(images(shape), channels)
     assert (layout.height, layout.width) == sides
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_stored_policy_over_frames_stacked_last_acts_as_it_did(is_old):
-    encoder = ObservationEncoder(images((12, 12, 3, 3)), channels="first" if is_old else "auto")
+@pytest.mark.parametrize("channels", ["by_last_three", "auto"])
+def test_a_stored_policy_over_frames_stacked_last_acts_as_it_did(channels):
+    encoder = ObservationEncoder(images((12, 12, 3, 3)), channels=channels)
     actor = DeterministicActor(encoder, box(1), hidden=[])
-    description = describe_network(actor)
-    if is_old:  # Then, "auto" took the last two axes of this shape for height and width.
-        description["encoder"]["channels"] = "auto"
-        del description["encoder"]["reads_any_stack"]
-    loaded = build_network(description)
+    loaded = build_network(describe_network(actor))
     loaded.load_state_dict(actor.state_dict())
     seen = {"pixels": torch.randint(256, (2, 12, 12, 3, 3), dtype=torch.uint8)}
     assert torch.equal(loaded.choose(seen), actor.choose(seen))

@@ -14,6 +14,7 @@ from tests.toys import Counter, Signpost
 from trl_components import modules
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.errors import InputError
+from trl_components.modules.actors import act_with_log_prob
 from trl_components.modules.description import build_network, describe_network
 from trl_components.objectives import RainbowLoss, SACLoss, TD3Loss
 
@@ -121,6 +122,7 @@ def halved(base, method):
     return actor
 
 
+@pytest.mark.filterwarnings("ignore:Halved overrides sample")
 @pytest.mark.parametrize(
     ("kind", "method"),
     [(SACLoss, "forward"), (SACLoss, "choose"), (SACLoss, "sample"), (TD3Loss, "forward")],
@@ -136,6 +138,20 @@ def test_the_collector_and_the_loss_see_one_policy(kind, method):
     assert len(judged) == 3
     for actions in (batch["action"], *judged):
         assert_close(actions, torch.full((6, 1), 0.5), atol=0.01, rtol=0)
+
+
+def test_an_override_that_evaluation_would_miss_is_named():
+    with pytest.warns(match="Halved overrides sample, which evaluation does not call"):
+        halved(modules.SquashedGaussianActor, "sample")
+
+
+@pytest.mark.parametrize("method", ["forward", "choose"])
+def test_an_action_that_is_changed_afterwards_keeps_the_density_of_its_sample(method):
+    actor, batch = halved(modules.SquashedGaussianActor, method), transitions(5, observations=1)
+    with torch.random.fork_rng():
+        action, log_prob = actor.sample(batch)
+    assert_close(act_with_log_prob(actor, batch), (action / 2, log_prob))
+    assert "action_log_prob" not in batch
 
 
 def test_an_actor_whose_density_is_unknown_is_refused():

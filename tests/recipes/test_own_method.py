@@ -3,7 +3,6 @@
 import ast
 import importlib
 import json
-import re
 import runpy
 import shutil
 import subprocess
@@ -141,7 +140,6 @@ def test_a_package_registers_its_recipe(tmp_path, monkeypatch, capsys):
         ("critic.members=5", []),
         ("control.every=50", []),
         ("gamma=0.5", [(", **cfg.loss_options()", "")]),
-        ("quantiles=3", [("cfg.quantiles", "4")]),
     ],
 )
 def test_a_setting_that_nothing_applies_is_refused_and_never_recorded(settings, edits, tmp_path):
@@ -170,7 +168,7 @@ def test_a_setting_that_is_read_only_in_the_loop_counts_as_applied(tmp_path):
 OWN_LEARNER = """
 import torch
 from torchrl.objectives import SoftUpdate
-from trl_components import assembly, modules, objectives, training
+from trl_components import assembly, modules, objectives, settings, training
 
 class Words(modules.Encoder):
     def __init__(self):
@@ -183,7 +181,7 @@ class Words(modules.Encoder):
 def make_policy(cfg, observations, actions):
     return modules.SquashedGaussianActor(Words(), actions, hidden=cfg.hidden)
 
-@assembly.recipe(assembly.SACSettings, policy=make_policy)
+@assembly.recipe(settings.SACSettings, policy=make_policy)
 def main(cfg):
     actor = make_policy(cfg, *assembly.env_spaces(cfg))
     critics = modules.CriticEnsemble(Words(), actor.action_space, hidden=cfg.hidden)
@@ -225,7 +223,7 @@ def test_an_own_text_encoder_and_an_own_learner_get_their_words_and_init_from(tm
 
 
 def test_run_raises_where_the_command_exits(tmp_path, capsys):
-    main = cli._recipe("sac")
+    main = cli.find_recipe("sac")
     with pytest.raises(InputError, match="Did you mean 'lr'"):
         main.run(["lrr=1"])
     assert "Did you mean 'lr'" in refusal(capsys, ["sac", "lrr=1"])
@@ -259,20 +257,11 @@ def test_a_recipe_shows_its_method_on_one_page_in_public_names(file):
 
 
 SAC = (ROOT / "recipes/sac.py").read_text()
-FIRST_SAC = (ROOT / "tests/fixtures/release-1/recipes/sac.py").read_text()
 
 
-def test_a_first_release_script_keeps_the_names_that_it_chose_for_its_own_settings(tmp_path):
-    own = """class Mine(assembly.SACSettings):
-    normalize_rewards: bool = False
-    lr_schedule: str = "none"
-    activation: str = "ReLU"
-
-@assembly.recipe(Mine)"""
-    source = re.sub(r"@assembly.recipe\(.*\)", own, FIRST_SAC)
-    script(tmp_path, source)["main"].run(tiny(tmp_path / "own"))
-    helpers.train("sac", tmp_path / "plain")
-    assert_same_run(tmp_path / "own", tmp_path / "plain")
+def test_a_setting_under_the_name_of_a_group_of_the_librarys_is_refused(tmp_path):
+    with pytest.raises(InputError, match="memory is a group of the library's. Rename MySettings"):
+        script(tmp_path, EXAMPLE, ("quantiles: int = 16", "memory: int = 16"))
 
 
 def test_copies_of_the_settings_and_other_names_for_them_count_and_printing_does_not(tmp_path):

@@ -27,6 +27,7 @@ from tests.recipes.test_own_method import ROOT, script, tiny
 from trl_components import cli
 from trl_components.assembly import replay as replay_builder
 from trl_components.collectors import GymCollector, evaluation
+from trl_components.graphs import cache
 from trl_components.process.signals import STOP_SIGNALS
 from trl_components.runs.files import loggers
 from trl_components.training import learner
@@ -235,8 +236,8 @@ def test_resuming_after_the_time_is_up_says_why_nothing_trains(tmp_path):
 
 
 def test_a_long_extension_gets_compiled(tmp_path, monkeypatch):
-    monkeypatch.setattr(learner, "BREAK_EVEN_UPDATES", 60)
-    monkeypatch.setattr(learner, "compile_step", lambda step, *_: step)
+    monkeypatch.setattr(cache, "BREAK_EVEN_UPDATES", 60)
+    monkeypatch.setattr(cache, "compile_step", lambda step, *_: step)
     assert not train("sac", tmp_path, "compile=auto")["compiled"]
     with pytest.warns(match="now long enough to compile"):
         cli.main(["resume", str(tmp_path), "total_steps=150"])

@@ -1,12 +1,14 @@
 """Each recipe's update: compiled against eager, on the meta device, and on a GPU."""
 
+import importlib
+
 import pytest
 import torch
 from torch.testing import assert_close
-from torchrl.objectives import SoftUpdate
 
-from tests.helpers import MODERN
-from trl_components import assembly, modules
+from tests.helpers import MODERN, assert_same
+from trl_components import assembly, modules, objectives
+from trl_components.settings import LanguageSACSettings, RainbowSettings, SACSettings, TD3Settings
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 
@@ -14,17 +16,17 @@ ALL_FIVE = " ".join(
     f"auxiliary.{x}=1" for x in ("future", "reward", "byol", "autoencoder", "rotation")
 )
 UPDATES = {
-    "sac": (assembly.SACSettings, ""),
-    "td3": (assembly.TD3Settings, ""),
+    "sac": (SACSettings, ""),
+    "td3": (TD3Settings, ""),
     "redq": (
-        assembly.SACSettings,
+        SACSettings,
         "critic.members=3 subset_size=2 critic.layer_norm=true normalize=true",
     ),
-    "modern": (assembly.SACSettings, f"{MODERN} actor.backbone=residual"),
-    "memory": (assembly.TD3Settings, "memory={cell:gru,size:8,window:4,burn_in:2} replay.n_step=2"),
-    "language": (assembly.LanguageSACSettings, "env.num_envs=1"),
+    "modern": (SACSettings, f"{MODERN} actor.backbone=residual"),
+    "memory": (TD3Settings, "memory={cell:gru,size:8,window:4,burn_in:2} replay.n_step=2"),
+    "language": (LanguageSACSettings, "env.num_envs=1"),
     "rainbow": (
-        assembly.RainbowSettings,
+        RainbowSettings,
         f"env.id=trl/Catch-v0 auxiliary.shift_main=true {ALL_FIVE}",
     ),
 }
@@ -36,15 +38,20 @@ def build(name, extra=""):
     cfg = load_settings(kind, parse_arguments(kind, argv).overrides)
     torch.manual_seed(0)
     spaces = assembly.env_spaces(cfg)
+    recipe = importlib.import_module(f"trl_components.recipes.{kind.recipe}")
+    actor = recipe.make_policy(cfg, *spaces)
     if name == "rainbow":
-        actor = assembly.build_rainbow_network(cfg, *spaces)
-        learner = assembly.build_rainbow(cfg, actor)
-    elif kind is assembly.TD3Settings:
-        actor, critics = assembly.build_networks(cfg, modules.DeterministicActor, *spaces)
-        learner = assembly.build_td3(cfg, actor, critics)
+        loss = objectives.RainbowLoss(actor)
     else:
-        actor, critics = assembly.build_networks(cfg, modules.SquashedGaussianActor, *spaces)
-        learner = assembly.build_sac(cfg, actor, critics)
+        slots = {
+            "backbone": assembly.build_backbone(cfg, "critic"),
+            "head": assembly.build_head(cfg),
+        }
+        encoder, members = actor.encoder.sibling(), cfg.critic.members
+        critics = modules.CriticEnsemble(encoder, spaces[1], members=members, **slots)
+        make = objectives.TD3Loss if kind is TD3Settings else objectives.SACLoss
+        loss = make(actor, critics, **cfg.loss_options())
+    learner = assembly.build_learner(cfg, loss)
     return cfg, actor, learner
 
 
@@ -59,9 +66,8 @@ def trained(name, extra):
     cfg, actor, learner = build(name, extra)
     outputs = []
     for batch in batches(cfg, actor, 8):
-        for target in learner._targets:  # A large tau that changes, so that a frozen one shows.
-            if isinstance(target.updater, SoftUpdate):
-                target.updater.eps *= 0.9
+        for target, _ in learner._targets:  # A large tau that changes, so that a frozen one shows.
+            target.tau = 1 - 0.9 * (1 - target.tau)
         outputs.append(learner.update(batch).to_dict())
     return outputs, learner.state_dict()["loss"]
 
@@ -85,7 +91,7 @@ def test_compiled_agrees_with_eager(name, request):
         # The next norm removes the input norm's bias, whose gradient is thus only rounding error.
         # With its usual eps, Adam would take whole steps along that.
         settings = "optim.critic.kwargs={eps:1e-4}"
-    if name == "sac":  # Large enough for its products to be split between threads.
+    if name == "sac":  # Large enough for two threads to share its products.
         settings = "batch_size=128 hidden=[64,64]"
         torch.set_num_threads(2)
         request.addfinalizer(lambda: torch.set_num_threads(1))
@@ -111,3 +117,29 @@ def test_compiled_acting_follows_the_weights_and_gives_way_to_a_hook():
         actor.net.register_forward_hook(lambda layer, x, y: -y)
         collected.append(torch.cat([*steps, collector.collect()], 1)["action"])
     assert_close(*collected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("sac", "replay.prioritized=true replay.n_step=3 lr_schedule.kind=cosine"),
+        ("td3", "normalize_rewards=std"),
+        ("memory", "replay.prioritized=true"),
+        ("rainbow", "target_period=4"),
+        pytest.param("td3", "replay.prioritized=true compile=true", marks=pytest.mark.slow),
+    ],
+)
+def test_a_round_equals_the_loop_by_hand_bit_for_bit(name, settings):
+    ends = []
+    for by_hand in (False, True):
+        cfg, actor, learner = build(name, f"compile=false {settings}")
+        collector = assembly.build_collector(cfg, actor)
+        replay = assembly.build_replay(cfg, collector)
+        for count in (5, 0, 4):
+            replay.extend(collector.collect(40))
+            learner.train(replay, 0 if by_hand else count)
+            for batch in replay.batches(count if by_hand else 0):
+                replay.update_priority(batch["index"], learner.update(batch)["td_error"])
+        ends.append([learner.state_dict(), replay.state_dict(), torch.get_rng_state()])
+    assert ends[0][0]["updates"] == 9
+    assert_same(*ends)

@@ -1,7 +1,6 @@
 """`build_learner` over losses that are not ours."""
 
 import copy
-import functools
 import warnings
 
 import numpy as np
@@ -127,23 +126,6 @@ def test_a_frozen_actor_is_refused_at_the_start_and_can_be_held_later():
     assert learner.update(transitions(8))["grad_norm_actor"] > 0
 
 
-@pytest.mark.parametrize("changed", ["sample", "choose"])
-def test_an_actor_that_is_two_policies_is_told(changed):
-    class Shifted(modules.SquashedGaussianActor):
-        def sample(self, observation):
-            action, log_prob = super().sample(observation)
-            return (0.1 * action + 1.5 if changed == "sample" else action), log_prob
-
-        def choose(self, observation, explore=False):
-            action = super().choose(observation, explore)
-            return 0.1 * action + 1.5 if changed == "choose" else action
-
-    critics = modules.CriticEnsemble(box(3), box(2, 2), hidden=[4])
-    told = pytest.warns if changed == "sample" else functools.partial(pytest.raises, InputError)
-    with told(match="Shifted is not one policy"):
-        objectives.SACLoss(Shifted(box(3), box(2, 2), hidden=[4]), critics)(transitions(8))
-
-
 def test_a_parameter_that_only_another_optimisers_loss_reaches_is_named():
     class Gated(DDPG):
         def __init__(self):
@@ -175,7 +157,7 @@ def test_a_loss_that_takes_n_step_samples_for_single_steps_is_told():
             return following["reward"][:, 0], self.gamma * ~following["terminated"][:, 0]
 
     batch = transitions(8).set("steps_to_next_obs", torch.full((8,), 3))
-    with pytest.warns(match="never reads steps_to_next_obs"):
+    with pytest.warns(match="does not say that it discounts by steps_to_next_obs"):
         learner_of(OneStep()).update(batch)
     with warnings.catch_warnings(action="error"):
         learner_of(OneStep()).update(transitions(8))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -12,16 +13,17 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 from tests.helpers import transitions
 from tests.objectives.test_actor_critic import make
 from tests.training.test_learner import Linear, x
+from trl_components.data import ReplayBuffer
+from trl_components.graphs import cache
 from trl_components.objectives import TD3Loss
 from trl_components.runs.files.trees import load_tree, save_tree
 from trl_components.training import Group, Learner, rate_schedule
-from trl_components.training import learner as learner_module
 
 
 @pytest.fixture
 def compilations(monkeypatch):
-    calls, real = [], learner_module.compile_step
-    monkeypatch.setattr(learner_module, "compile_step", lambda *a: calls.append(1) or real(*a))
+    calls, real = [], cache.compile_step
+    monkeypatch.setattr(cache, "compile_step", lambda *a: calls.append(1) or real(*a))
     return calls
 
 
@@ -174,3 +176,24 @@ def test_a_hook_or_an_option_that_an_optimiser_gets_later_takes_effect(change, e
         ends.append(loss.b.data)
     assert_close(*ends)
     assert ends[1][0] == pytest.approx(end) if end else ends[1][0] > -0.2
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_value_that_an_updater_changes_inside_a_round_takes_effect_at_once(compile):
+    class Flipping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.sign = torch.nn.Parameter(torch.zeros(())), 1.0
+
+        def forward(self, batch):
+            return {"loss": self.sign * self.weight}
+
+        def step(self):
+            self.sign = -1.0
+
+    loss, replay = Flipping(), ReplayBuffer(9, batch_size=2)
+    replay.extend(transitions(4))
+    group = Group("loss", torch.optim.Adam(loss.parameters(), 1.0, betas=(0.0, 0.0)))
+    with mock.patch.dict(globals(), __reads_only_attributes__=True):
+        Learner(loss, {"all": group}, [(loss, 4)], compile=compile).train(replay, 7)
+    assert loss.weight.item() == pytest.approx(-4 + 3)

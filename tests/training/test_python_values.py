@@ -461,7 +461,7 @@ def test_a_plain_attribute_of_a_librarys_loss_may_change(made, traces):
 
 @pytest.mark.parametrize("name", UPDATES)
 def test_the_recipes_updates_raise_no_alarm_on_other_batches(name, rehearsals, monkeypatch):
-    monkeypatch.setattr("trl_components.training.learner.compile_step", lambda step, *_: step)
+    monkeypatch.setattr("trl_components.graphs.cache.compile_step", lambda step, *_: step)
     cfg, actor, learner = build(name, "compile=true")
     drawn = batches(cfg, actor, 6)
     learner.update(drawn[0])
@@ -472,14 +472,14 @@ def test_the_recipes_updates_raise_no_alarm_on_other_batches(name, rehearsals, m
         learner.update(batch)
     assert not rehearsals
     learner.loss.unused = 1
-    monkeypatch.setattr("trl_components.training.learner.compile_step", None)
+    monkeypatch.setattr("trl_components.graphs.cache.compile_step", None)
     for batch in drawn[4:]:
         learner.update(batch)
     assert rehearsals and learner.compiled
 
 
 def test_a_new_sentence_of_known_words_costs_no_check(rehearsals, monkeypatch):
-    monkeypatch.setattr("trl_components.training.learner.compile_step", lambda step, *_: step)
+    monkeypatch.setattr("trl_components.graphs.cache.compile_step", lambda step, *_: step)
     cfg, actor, learner = build("language", "compile=true")
     (batch,) = batches(cfg, actor, 1)
     learner.update(batch)

@@ -140,8 +140,7 @@ def test_threads_that_are_told_to_sleep_do_so_though_torch_was_imported_first():
     """The kernel counts each time that a thread gives up its core."""
     script = """
 import itertools, resource, torch
-from trl_components import machine
-from trl_components.training import threads
+from trl_components.process import machine, threads
 
 threads._PERIOD_S, busy = 0, itertools.count(step=1000)
 machine.busy_seconds = lambda cpus: next(busy)

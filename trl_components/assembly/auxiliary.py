@@ -11,7 +11,7 @@ from trl_components.errors import InputError
 from trl_components.modules import Encoder, ImageEncoder
 from trl_components.modules.encoders.images import SMALL_IMAGE, ImageLayout
 from trl_components.settings.base import AuxiliarySettings
-from trl_components.training.groups import critics_of, innermost
+from trl_components.training import roles_of
 
 
 def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
@@ -23,17 +23,15 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
     }
     if not weights and not shift_main:
         return loss
-    main = innermost(loss)
-    valuing = getattr(main, critics_of(main) or "", main)
-    images = [x for x in valuing.modules() if isinstance(x, Encoder) and hasattr(x, "image_space")]
+    roles = roles_of(loss)
+    networks = [roles.loss, roles.actor] if roles.critics is None else [roles.critics]
+    layers = nn.ModuleList(x for x in networks if x is not None).modules()
+    images = [x for x in layers if isinstance(x, Encoder) and hasattr(x, "image_space")]
     if len(images) != 1:
         raise InputError(f"The auxiliary settings need one image to observe, not {len(images)}.")
     (image,) = images
-    action_space = next(
-        (x.action_space for x in main.modules() if hasattr(x, "action_space")), None
-    )
     makers: dict[str, Any] = {
-        "future": functools.partial(objectives.FutureLoss, action_space=action_space),
+        "future": functools.partial(objectives.FutureLoss, action_space=roles.action_space),
         "reward": objectives.RewardLoss,
         "byol": objectives.BYOLLoss,
         "autoencoder": objectives.AutoencoderLoss,

@@ -1,39 +1,27 @@
-"""Hindsight for goals and for language, from settings."""
+"""Hindsight for goals, from settings."""
 
 import dataclasses
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from gymnasium import spaces
 
-from trl_components.assembly.envs import env_maker, env_spaces
-from trl_components.assembly.networks import build_vocabulary, text_key
+from trl_components.assembly.envs import env_maker
 from trl_components.collectors import GymCollector
-from trl_components.data import GoalHindsight, InstructionHindsight
+from trl_components.data import GoalHindsight
 from trl_components.data.hindsight.goal_rules import GOAL_KEYS, info_keys_read
 from trl_components.envs.make import own_copy
 from trl_components.envs.played import checked_spaces
 from trl_components.errors import InputError, brief
-from trl_components.modules import Encoder
-from trl_components.modules.encoders.observation import token_count
-from trl_components.settings import (
-    GoalSACSettings,
-    LanguageSACSettings,
-    RainbowSettings,
-    TD3Settings,
-)
-from trl_components.spaces import INSTRUCTION, observation_entries
+from trl_components.settings.base import HERSettings, Settings
+from trl_components.settings.section import group_of
 from trl_components.text import Vocabulary
-from trl_components.training import InstructionLearner
 
 
-def build_her(
-    cfg: GoalSACSettings | TD3Settings | RainbowSettings,
-) -> tuple[GoalHindsight | None, list[str]]:
+def build_her(cfg: Settings) -> tuple[GoalHindsight | None, list[str]]:
     """The relabeller, or None if HER is off, and the info keys that the collector must store."""
-    her = dataclasses.replace(cfg.her)
-    if her.strategy == "none":
+    her = group_of(cfg, HERSettings)
+    if her is None or (her := dataclasses.replace(her)).strategy == "none":
         return None, []
     if cfg.env.native_vector:
         raise InputError("HER asks a single environment for rewards, so it takes no native_vector.")
@@ -79,43 +67,3 @@ def _first_step(env: gym.Env) -> tuple[Any, dict[str, Any]]:
     recording, words = _Recording(env), Vocabulary(max_length=1_000, max_words=1_000_000)
     GymCollector(recording, frames_per_batch=1, seed=0, vocabulary=words).collect()
     return recording.latest[0], recording.latest[-1]
-
-
-def build_instruction_hindsight(
-    cfg: LanguageSACSettings, encoder: Encoder
-) -> tuple[InstructionHindsight | None, dict[str, Any]]:
-    """The relabeller, or None, and the info keys that the collector must store."""
-    space = getattr(encoder, "observation_space", None)
-    space = env_spaces(cfg)[0] if space is None else space
-    key = encoder.text_key or text_key(cfg, space)
-    entry = next(
-        (entry for entry in observation_entries(space, key) if entry.key == INSTRUCTION), None
-    )
-    if entry is None:
-        raise InputError(
-            f"{cfg.env.id} has no instruction: its observation holds {encoder.in_keys}. Name the "
-            "entry with text.key, or use the sac or goal_sac recipe."
-        )
-    settings, is_text = dataclasses.replace(cfg.hindsight), entry.kind == "text"
-    if settings.method == "none":
-        return None, {}
-    info_keys: dict[str, Any] = {"is_success": False, "success": False}
-    writer = None
-    if settings.method == "heir":
-        info_keys["hindsight_instruction"] = (
-            "" if is_text else np.zeros(entry.space.shape, np.int64)
-        )
-    else:
-        writer = InstructionLearner(
-            space,
-            (encoder.vocabulary or build_vocabulary(cfg)).size if is_text else token_count(entry),
-            text_key=key,
-            threshold=settings.threshold,
-        )
-    hindsight = InstructionHindsight(
-        writer,
-        share=settings.share,
-        horizon=settings.horizon,
-        success_reward=settings.success_reward,
-    )
-    return hindsight, info_keys

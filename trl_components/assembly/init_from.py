@@ -1,28 +1,165 @@
-"""The `init_from` setting."""
+"""The `init_from` setting: starting from the networks, words and statistics of an earlier run."""
 
+import math
+import warnings
 import weakref
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from trl_components.runs.policies.saving import interface_of
-from trl_components.runs.warm_start import check_spaces, warm_start
-from trl_components.settings import ActorCriticSettings, Settings
-from trl_components.training.groups import actor_of, innermost
+from trl_components.data import RewardScaler
+from trl_components.envs.statistics.records import Statistics, is_partial, names_of
+from trl_components.errors import InputError
+from trl_components.modules import CategoricalHead
+from trl_components.modules.encoders.base import text_use
+from trl_components.modules.packnet import weights_of
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.migrations import load_checkpoint, returned_weights
+from trl_components.runs.live.parts import Parts
+from trl_components.runs.policies.policy import fill, read_policy, stored_statistics
+from trl_components.runs.policies.saving import Tree, head_of, interface_of
+from trl_components.settings import Settings
+from trl_components.spaces import same_spaces, space_from_json
+from trl_components.text import Vocabulary
+from trl_components.training import Roles, roles_of
+from trl_components.training.targets import copy_to
 
 _started: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
 def init_from(cfg: Settings) -> str | None:
     """The run to start from, unless this one resumes and has its own weights."""
-    folder = cfg.init_from if isinstance(cfg, ActorCriticSettings) else None
+    folder = getattr(cfg, "init_from", None)
     return None if cfg.has_checkpoint else folder
 
 
-def apply_init_from(cfg: Settings, loss: nn.Module) -> None:
+def take_networks(cfg: Settings, loss: nn.Module) -> None:
     """Only once for a loss, so that new optimisers do not undo its training."""
-    if (folder := init_from(cfg)) is not None and innermost(loss) not in _started:
-        actor = getattr(innermost(loss), actor_of(innermost(loss)) or "", None)
-        if actor is not None and (own := interface_of(actor)) is not None:
-            check_spaces(folder, own)
-        warm_start(folder, loss)
-    _started.add(innermost(loss))
+    roles = roles_of(loss)
+    if (folder := init_from(cfg)) is not None and roles.loss not in _started:
+        _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
+        _load(folder, roles)
+    _started.add(roles.loss)
+
+
+def take_rest(cfg: Settings, parts: Parts) -> None:
+    """What only the parts of a run show. The networks too, if no builder made the learner."""
+    if (folder := init_from(cfg)) is not None:
+        _check_spaces(folder, interface_of(parts.policy, parts.collector))
+        take_networks(cfg, parts.learner.loss)
+        if parts.collector is not None:
+            take_words(folder, parts.collector.vocabulary)
+        _take_reward_scale(
+            folder, parts.learner.loss, parts.reward_scaler, parts.statistics() or []
+        )
+
+
+def _check_spaces(run_dir: str, interface: Tree | None) -> None:
+    if interface is None or (stored := read_policy(run_dir)["interface"]) is None:
+        return
+    theirs, ours = (
+        (space_from_json(each["observation_space"]), space_from_json(each["action_space"]))
+        for each in (stored, interface)
+    )
+    if not same_spaces(theirs, ours):
+        raise InputError(
+            f"init_from={run_dir} was trained on other spaces. It observes {theirs[0]} and acts in "
+            f"{theirs[1]}, and this environment has {ours[0]} and {ours[1]}."
+        )
+
+
+def take_words(run_dir: str, vocabulary: Vocabulary | None) -> None:
+    """Give the run's words their ids. Words that were added after them, as by data, stay."""
+    stored = read_policy(run_dir)["interface"]
+    if vocabulary is None or not stored or not stored["vocabulary"]:
+        return
+    theirs, ours = stored["vocabulary"], vocabulary.state_dict()["words"]
+    is_extended = ours[: len(theirs["words"])] == theirs["words"]
+    vocabulary.load_state_dict({**theirs, "words": ours} if is_extended else theirs)
+
+
+def _take_reward_scale(
+    run_dir: str, loss: nn.Module, scaler: RewardScaler | None, statistics: Statistics
+) -> None:
+    """Critics keep their meaning only if rewards are scaled as they were.
+
+    `statistics` are those of the new environment.
+    """
+    path = RunFolder(run_dir).newest_checkpoint()
+    parts = load_checkpoint(path)["parts"].values() if path and scaler else ()
+    states = [part["rewards"] for part in parts if "storage" in part and "rewards" in part]
+    if scaler and states:
+        scaler.go_on_from(states[0])
+    policy = read_policy(run_dir)
+    scale = float(roles_of(loss).reward_scale) * (scaler.factor if scaler else 1.0)
+    critics, trained = policy["critics"], stored_statistics(policy)
+    is_known = trained is not None and not is_partial(trained)
+    is_other = is_known and names_of(trained or [], "rewards") != names_of(statistics, "rewards")
+    is_rescaled = critics and not math.isclose(critics["scale"], scale, rel_tol=0.05)
+    if is_other or is_rescaled or (scaler and not states):
+        warnings.warn(
+            f"init_from={run_dir} scaled its rewards differently, so its critics start wrong.",
+            stacklevel=1,
+        )
+
+
+@torch.no_grad()
+def _load(run_dir: str, roles: Roles) -> None:
+    """The run's policy and critics, and the rest of the inner loss in its newest checkpoint.
+
+    Targets start as copies. A frozen scalar, such as a fixed temperature, keeps its value.
+    """
+    policy, folder, actor, critics = (
+        read_policy(run_dir),
+        RunFolder(run_dir),
+        roles.actor,
+        roles.critics,
+    )
+    if (path := folder.newest_checkpoint()) is None:
+        raise InputError(f"init_from={run_dir} has no checkpoint to take the critics from.")
+    what = (
+        f"init_from={run_dir} has other networks. Use its recipe and the settings of its networks"
+    )
+    # The policy's file has the networks that the run returned, which may be its best.
+    done = [target.copy for target in roles.targets if target.network is not None]
+    if actor is not None and actor in roles.loss.modules():
+        fill(actor, weights_of(policy["weights"], None), policy["layers"], what)
+        take_words(run_dir, text_use(actor).vocabulary)
+        done.append(actor)
+    if critics is not None and (kept := policy["critics"]) and kept["weights"]:
+        kept = _freeing_support(kept, critics)
+        if kept.get("head") != head_of(critics):
+            raise InputError(f"{what}: its head is {kept.get('head')}, not {head_of(critics)}.")
+        fill(critics, kept["weights"], kept["layers"], what)
+        done.append(critics)
+    fixed = [x for x in roles.loss.parameters() if not x.ndim and not x.requires_grad]
+    skipped = {x.data_ptr() for x in fixed}.union(*map(_addresses, done))
+    needed = set() if critics is None else _addresses(critics)
+    stored = returned_weights(folder, load_checkpoint(path))
+    for name, tensor in roles.loss.state_dict().items():
+        if not isinstance(tensor, Tensor) or tensor.data_ptr() in skipped:
+            continue
+        if name in stored and stored[name].shape == tensor.shape:
+            tensor.copy_(stored[name])
+        elif name in stored or tensor.data_ptr() in needed:
+            raise InputError(f"{what}: {name} does not fit.")
+        else:
+            warnings.warn(f"init_from={run_dir} has no {name}, which starts anew.", stacklevel=1)
+    copy_to(roles.targets)
+
+
+def _freeing_support(kept: Tree, critics: nn.Module) -> Tree:
+    """A support that grows can start from a fixed one that is centred on zero."""
+    head = (kept["network"] or {}).get("options", {}).get("head")
+    if not head or head["kind"] != "categorical":
+        return kept
+    atoms, v_min, v_max = (head["options"][name] for name in ("atoms", "v_min", "v_max"))
+    growing = head_of(CategoricalHead(atoms, "auto", "auto"))
+    if head_of(critics) != growing or v_max == "auto" or v_min != -v_max:
+        return kept
+    weights = {**kept["weights"], "head.reach": torch.tensor(float(v_max))}
+    return {**kept, "head": growing, "weights": weights}
+
+
+def _addresses(network: nn.Module) -> set[int]:
+    return {x.data_ptr() for x in network.state_dict().values() if isinstance(x, Tensor)}

@@ -7,27 +7,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torchrl.objectives import HardUpdate, SoftUpdate
 
-from trl_components import objectives, protocols
+from trl_components import objectives
 from trl_components.assembly.auxiliary import with_auxiliary
 from trl_components.assembly.devices import learner_device
-from trl_components.assembly.init_from import apply_init_from
+from trl_components.assembly.init_from import take_networks
 from trl_components.assembly.playing import schedule_of
 from trl_components.errors import InputError, suggest
-from trl_components.modules import RainbowNetwork
-from trl_components.settings import (
-    ActorCriticSettings,
-    RainbowSettings,
-    SACSettings,
-    Settings,
-    TD3Settings,
-)
-from trl_components.settings.base import OptimizerSettings
-from trl_components.settings.loading import as_library_sees
+from trl_components.settings import Settings
+from trl_components.settings.base import AuxiliarySettings, OptimizerSettings
+from trl_components.settings.section import group_of
 from trl_components.settings.usage import unnoted
-from trl_components.training import Group, Learner, rate_schedule
-from trl_components.training.groups import innermost, split_loss
+from trl_components.training import Group, Learner, Roles, Target, rate_schedule, roles_of
+from trl_components.training.convention import mark_targets_as_moved
+from trl_components.training.learner import Updaters
+from trl_components.training.targets import Following, copy_to
 
 # LBFGS needs a closure, and SparseAdam sparse gradients.
 _OPTIMIZERS = {
@@ -35,9 +29,6 @@ _OPTIMIZERS = {
     for name, cls in vars(torch.optim).items()
     if isinstance(cls, type) and name not in ("Optimizer", "LBFGS", "SparseAdam")
 }
-
-
-Updaters = Sequence[protocols.Updater | tuple[protocols.Updater, int]]
 
 
 def build_learner(
@@ -50,46 +41,49 @@ def build_learner(
     """A `Learner` over any loss, on the learner's device, as the settings describe it.
 
     It adds the imitation and auxiliary losses that have a weight, applies `init_from`, and makes
-    optimisers, schedules and target updaters.
-
-    `loss_actor` trains the actor, `loss_alpha` trains `log_alpha`,
-    and `loss_qvalue` the rest. Further losses in `loss.out_keys` train whatever they reach.
+    the optimisers, schedules and target updaters that the loss's roles call for.
 
     Args:
         target_updaters: in place of those that `tau` or `target_period` give.
         further_updates: how many the recipe makes beyond the run's schedule.
     """
-    cfg, total = as_library_sees(cfg), schedule_of(cfg).total_updates + further_updates
-    if isinstance(cfg, ActorCriticSettings) and unnoted(cfg).data.source and cfg.bc_weight:
-        loss = objectives.ImitationLoss(loss, cfg.bc_weight)
-    if isinstance(cfg, ActorCriticSettings | RainbowSettings):
-        loss = with_auxiliary(cfg.auxiliary, loss)
+    total = schedule_of(cfg).total_updates + further_updates
+    if unnoted(cfg).data.source and (weight := getattr(cfg, "bc_weight", 0)):
+        loss = objectives.ImitationLoss(loss, weight)
+    if (auxiliary := group_of(cfg, AuxiliarySettings)) is not None:
+        loss = with_auxiliary(auxiliary, loss)
     loss.to(learner_device(cfg))
-    apply_init_from(cfg, loss)
-    groups = {}
-    for name, (keys, parameters) in split_loss(loss).items():
+    take_networks(cfg, loss)
+    roles, groups = roles_of(loss), {}
+    _check_trained(loss, roles)
+    for name, part in roles.parts.items():
         own = _optimizer_settings(cfg, name)
-        if "loss_actor" in keys and parameters and not any(p.requires_grad for p in parameters):
-            raise InputError(
-                "The actor has no trainable parameter. Call requires_grad_(True) on it. To hold it "
-                "still for a while, freeze it after the learner is built."
-            )
-        if any(parameter.requires_grad for parameter in parameters):
-            has_delay = name != "critic" and isinstance(cfg, ActorCriticSettings)
-            period = cfg.policy_delay if has_delay else 1  # type: ignore[attr-defined]
-            groups[name] = _scheduled(cfg, build_group(cfg, own, keys, parameters, period), total)
-    updaters = list(
-        _target_updaters(cfg, innermost(loss)) if target_updaters is None else target_updaters
-    )
-    slow_copies = [x for x in loss.modules() if isinstance(x, objectives.BYOLLoss)]
+        if any(parameter.requires_grad for parameter in part.parameters):
+            period = getattr(cfg, part.period, 1) if part.period == "policy_delay" else part.period
+            group = build_group(cfg, own, part.loss_keys, part.parameters, int(period))
+            groups[name] = _scheduled(cfg, group, total)
+    usual = _usual_updaters(cfg, loss) if target_updaters is None else target_updaters
+    own_rates = dict.fromkeys(target.tau for target in roles.targets if target.tau is not None)
     return Learner(
         loss,
         groups,
-        updaters + [SoftUpdate(x, eps=0.999) for x in slow_copies],
+        [*usual, *(_following(loss, tau, tau) for tau in own_rates)],
         compile=cfg.compile,
         total_updates=total,
         cuda_graphs=cfg.cuda_graphs,
     )
+
+
+def _check_trained(loss: nn.Module, roles: Roles) -> None:
+    listed = {p for part in roles.parts.values() for p in part.parameters}
+    listed |= {p for target in roles.targets for p in target.copy.parameters()}
+    if left := [name for name, p in loss.named_parameters() if p.requires_grad and p not in listed]:
+        raise InputError(f"No part in the loss's roles has {left[0]}. List it, or freeze it.")
+    if roles.actors_own and not any(parameter.requires_grad for parameter in roles.actors_own):
+        raise InputError(
+            "The actor has no trainable parameter. Call requires_grad_(True) on it. To hold it "
+            "still for a while, freeze it after the learner is built."
+        )
 
 
 def _optimizer_settings(cfg: Settings, name: str) -> OptimizerSettings:
@@ -97,23 +91,37 @@ def _optimizer_settings(cfg: Settings, name: str) -> OptimizerSettings:
     return dataclasses.replace(getattr(getattr(cfg, "optim", None), name, usual))
 
 
-def _target_updaters(cfg: Settings, loss: nn.Module) -> Updaters:
-    targets = {name: x for name, x in loss.named_children() if "target" in name}
-    known = [name for name in targets if name.startswith("target_") and name.endswith("_params")]
-    if copies := [name for name, x in targets.items() if name not in known and [*x.parameters()]]:
+def _usual_updaters(cfg: Settings, loss: nn.Module) -> Updaters:
+    """For the targets that have no rate of their own."""
+    roles = roles_of(loss)
+    if roles.updater is not None:
+        return [(roles.updater, cfg.target_interval())]
+    unknown = [target.copy for target in roles.targets if target.network is None]
+    if names := [name for name, layer in loss.named_modules() if layer in unknown]:
         raise InputError(
-            f"Nothing would move the loss's {copies[0]}. Make it with BootstrapLoss.add_target, or "
-            "pass target_updaters, which may be empty if your own code moves it."
+            f"Nothing would move the loss's {names[0]}. Make it with BootstrapLoss.add_target, "
+            "list it in the loss's roles, or pass target_updaters, which may be empty if your own "
+            "code moves it."
         )
-    if not known:
+    if all(target.tau is not None for target in roles.targets):
         return []
-    if isinstance(cfg, RainbowSettings):
-        return [HardUpdate(loss, value_network_update_interval=cfg.target_period)]
-    if isinstance(cfg, ActorCriticSettings):
-        return [(SoftUpdate(loss, tau=cfg.tau), cfg.target_delay or cfg.policy_delay)]
-    raise InputError(
-        "This loss has targets, and the settings do not move them. Pass target_updaters."
-    )
+    if (tau := cfg.target_rate()) is None:
+        raise InputError(
+            "This loss has targets, and the settings do not move them. Add a setting tau or "
+            "target_period, or pass target_updaters."
+        )
+    return [(_following(loss, None, tau), cfg.target_interval())]
+
+
+def _following(loss: nn.Module, declared: float | None, tau: float) -> Following:
+    """It moves the targets whose own rate is `declared`. They start as copies."""
+
+    def targets() -> list[Target]:
+        return [target for target in roles_of(loss).targets if target.tau == declared]
+
+    mark_targets_as_moved(loss)
+    copy_to(targets())
+    return Following(targets, tau)
 
 
 def _scheduled(cfg: Settings, group: Group, total_updates: int) -> Group:
@@ -157,18 +165,3 @@ def build_group(
     except (TypeError, ValueError) as error:
         raise InputError(f"{cls.__name__} cannot take {settings.kwargs}: {error}") from error
     return Group(loss_keys, optimizer, period=period, clip=settings.clip)
-
-
-def build_sac(cfg: SACSettings, actor: nn.Module, critics: nn.Module) -> Learner:
-    """`build_learner` over the `SACLoss` that the settings describe."""
-    return build_learner(cfg, objectives.SACLoss(actor, critics, **SACSettings.loss_options(cfg)))
-
-
-def build_td3(cfg: TD3Settings, actor: nn.Module, critics: nn.Module) -> Learner:
-    """`build_learner` over the `TD3Loss` that the settings describe."""
-    return build_learner(cfg, objectives.TD3Loss(actor, critics, **TD3Settings.loss_options(cfg)))
-
-
-def build_rainbow(cfg: RainbowSettings, network: RainbowNetwork) -> Learner:
-    """`build_learner` over `RainbowLoss`."""
-    return build_learner(cfg, objectives.RainbowLoss(network, gamma=cfg.gamma))

@@ -1,6 +1,5 @@
 """The three slots of a network, from settings."""
 
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -11,12 +10,11 @@ from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import env_spaces
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
-from trl_components.modules.encoders.images import Channels, stored_channels
+from trl_components.modules.encoders.images import Channels
 from trl_components.process import distributed
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import read_policy
-from trl_components.settings import ActorCriticSettings, RainbowSettings, SACSettings, Settings
-from trl_components.settings.loading import as_library_sees
+from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
 from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
 from trl_components.text import Vocabulary
 
@@ -26,7 +24,6 @@ RETURN_LIMIT = 5.0
 
 def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
     """An `ObservationEncoder`, which with `memory.cell` is inside a `MemoryEncoder`."""
-    cfg = as_library_sees(cfg)
     key, normalizer = text_key(cfg, observation_space), None
     if cfg.normalize:
         normalizer = modules.ObservationNormalizer(observation_space, text_key=key)
@@ -50,7 +47,7 @@ def _channels(cfg: Settings) -> Channels:
     if not cfg.has_checkpoint or not RunFolder(folder).policy.is_file():
         return given
     actor = read_policy(folder)["actor"]
-    return given if actor is None else stored_channels(actor["encoder"])
+    return given if actor is None else actor["encoder"]["channels"]
 
 
 def _further_images(cfg: Settings, entries: list[Entry]) -> list[Key]:
@@ -110,7 +107,6 @@ def build_backbone(
     Its widths are that network's `hidden`, or else the common one. `activation` and `unit_norm`
     apply to both networks.
     """
-    cfg = as_library_sees(cfg)
     own, hidden = {"actor": cfg.actor, "critic": cfg.critic}[network], cfg.hidden
     hidden = hidden if own.hidden is None else own.hidden
     options: dict[str, Any] = {"activation": cfg.activation, "unit_norm": cfg.unit_norm}
@@ -125,51 +121,25 @@ def build_head(cfg: ActorCriticSettings) -> modules.ValueHead | None:
     """The head that `critic.head` names, or None for a scalar, whose error the loss picks."""
     head, atoms, support = cfg.critic.head, cfg.critic.atoms, (cfg.critic.v_min, cfg.critic.v_max)
     if head == "categorical":
-        is_bounded = cfg.normalize_rewards == "bounded"
-        return modules.CategoricalHead(
-            atoms, *support, **{"reach": RETURN_LIMIT} if is_bounded else {}
-        )
+        if cfg.normalize_rewards == "bounded":
+            return modules.CategoricalHead(atoms, *support, reach=RETURN_LIMIT)
+        return modules.CategoricalHead(atoms, *support)
     return modules.QuantileHead(atoms) if head == "quantile" else None
-
-
-def build_networks(
-    cfg: ActorCriticSettings, actor_class: type, observation_space: Space, action_space: Space
-) -> tuple[Any, modules.CriticEnsemble]:
-    """An actor and critics on the learner's device."""
-    encoder, backbone = build_encoder(cfg, observation_space), build_backbone(cfg, "actor")
-    # A user's class may take `hidden` alone.
-    is_plain = backbone == modules.PlainBackbone(backbone.hidden)
-    options: dict[str, Any] = {"hidden": backbone.hidden} if is_plain else {"backbone": backbone}
-    if actor_class is modules.SquashedGaussianActor and isinstance(cfg, SACSettings):
-        options["min_log_std"] = as_library_sees(cfg).min_log_std
-    actor = actor_class(encoder, action_space, **options)
-    critics = modules.CriticEnsemble(
-        encoder.sibling(),
-        action_space,
-        members=cfg.critic.members,
-        backbone=build_backbone(cfg, "critic"),
-        head=build_head(cfg),
-    )
-    return actor.to(learner_device(cfg)), critics.to(learner_device(cfg))
 
 
 def build_rainbow_network(
     cfg: RainbowSettings, observation_space: Space, action_space: Space
 ) -> modules.RainbowNetwork:
-    """A new network, or the one in `kaixhin_weights`, which then sets the settings of its shape."""
+    """A new network, or the one in `kaixhin_weights`."""
     encoder_and_actions = build_encoder(cfg, observation_space), action_space
-    options, file = as_library_sees(cfg).network_options(), cfg.kaixhin_weights
+    options, file = cfg.network_options(), cfg.kaixhin_weights
     # A run that resumes has its own weights, and its settings give their shapes.
-    if file is None or (cfg.has_checkpoint and not Path(file).expanduser().exists()):
+    if file is None or cfg.has_checkpoint:
         return modules.RainbowNetwork(*encoder_and_actions, **options).to(learner_device(cfg))
     if cfg.normalize or options["activation"] != "relu":
         raise InputError(
             "kaixhin_weights is a whole network: normalize and activation do not apply."
         )
-    # The file does not hold the support, so "auto" is the one that its authors trained with.
-    support = {name: options[name] for name in ("v_min", "v_max") if options[name] != "auto"}
+    support = {name: options[name] for name in ("v_min", "v_max")}
     network = modules.import_kaixhin(file, observation_space, action_space, **support)  # type: ignore[arg-type]
-    cfg.trunk = network.encoder.images[0].trunk
-    cfg.hidden, cfg.atoms = network.hidden, network.head.size
-    cfg.v_min, cfg.v_max = network.head.v_min, network.head.v_max
     return network.to(learner_device(cfg))

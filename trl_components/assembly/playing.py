@@ -11,23 +11,24 @@ from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import build_vocabulary
 from trl_components.assembly.statistics import fit_normalizers
 from trl_components.collectors import Evaluation, GymCollector, evaluate
+from trl_components.collectors.acting.compiled import CompiledActing
 from trl_components.collectors.probes import HeldOutValues
 from trl_components.envs.statistics.normalizers import Normalizers, holding
 from trl_components.envs.statistics.records import carried_by, layers_of
 from trl_components.errors import InputError
+from trl_components.graphs.cache import BREAK_EVEN_UPDATES
 from trl_components.modules import RainbowNetwork
 from trl_components.modules.encoders.base import share_text, text_use
 from trl_components.process import distributed
 from trl_components.process.seeding import derive_seed, preserved_random_state
+from trl_components.runs.live.control import ControlRollouts
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
-from trl_components.settings.loading import as_library_sees
 from trl_components.spaces import INSTRUCTION
-from trl_components.training import CompiledActing, ControlRollouts, Learner, Schedule
-from trl_components.training.learner import BREAK_EVEN_UPDATES
+from trl_components.training import Learner, Schedule
 
 
 def schedule_of(cfg: Settings) -> Schedule:
-    data = as_library_sees(cfg).data
+    data = cfg.data
     if data.updates and data.source is None:
         raise InputError("data.updates are made on logged data: set data.source.")
     return Schedule(

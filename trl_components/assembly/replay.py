@@ -12,7 +12,7 @@ from tensordict import TensorDict
 
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import briefly, env_maker
-from trl_components.assembly.init_from import init_from
+from trl_components.assembly.init_from import init_from, take_words
 from trl_components.assembly.networks import RETURN_LIMIT
 from trl_components.assembly.statistics import fit_to_logged, scaled_in_source
 from trl_components.collectors import GymCollector
@@ -27,9 +27,6 @@ from trl_components.data import (
 from trl_components.data.hindsight.base import Hindsight
 from trl_components.data.storage import sizing
 from trl_components.datasets import load_dataset
-from trl_components.datasets.arrays import is_wanted_info
-from trl_components.datasets.checking import Origin, as_transitions
-from trl_components.datasets.runs import read_replay
 from trl_components.envs.statistics.records import scaled_kinds
 from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder, MemoryEncoder
@@ -37,11 +34,11 @@ from trl_components.modules.encoders.base import text_use
 from trl_components.process import working_folder
 from trl_components.runs.files.checkpoints import Checkpoints
 from trl_components.runs.files.folder import RunFolder
-from trl_components.runs.warm_start import take_words
-from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
-from trl_components.settings.loading import as_library_sees
+from trl_components.settings import Settings
+from trl_components.settings.base import AuxiliarySettings
+from trl_components.settings.section import group_of
 from trl_components.settings.usage import unnoted
-from trl_components.spaces import ACTION_MASK, INSTRUCTION, observation_entries
+from trl_components.spaces import ACTION_MASK, INSTRUCTION
 from trl_components.tensordicts import leaves
 from trl_components.text import UTF8
 
@@ -59,7 +56,6 @@ def build_replay(
     With `data.source` it is a `MixedBuffer`, and the policy's normalisers are shown the data,
     unless they have statistics already, as from `init_from`.
     """
-    cfg = as_library_sees(cfg)
     # It is the loss that applies gamma. Ours would use their own, whatever replay is given.
     replay, gamma = dataclasses.replace(cfg.replay), unnoted(cfg).gamma
     if hindsight is not None and replay.prioritized:
@@ -90,8 +86,8 @@ def build_replay(
         )
     if cfg.total_steps:
         sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
-    if isinstance(cfg, ActorCriticSettings | RainbowSettings) and replay.n_step > 1:
-        one_step = one_step or cfg.auxiliary.needs_one_step
+    if (auxiliary := group_of(cfg, AuxiliarySettings)) is not None and replay.n_step > 1:
+        one_step = one_step or auxiliary.needs_one_step
     options: dict[str, Any] = {
         "n_step": replay.n_step,
         "gamma": gamma if replay.n_step > 1 else None,
@@ -120,23 +116,18 @@ def build_replay(
     if cfg.normalize_rewards != "none":
         limit = _return_limit(unnoted(cfg)) if cfg.normalize_rewards == "bounded" else None
         scaler = RewardScaler(gamma, limit=limit)
+    common: dict[str, Any] = {"batch_size": batch_size, "sampler": sampler}
+    common |= {"reward_scaler": scaler, "clip_rewards": cfg.clips_rewards}
     if data.source is None:
-        return ReplayBuffer(storage, batch_size=batch_size, sampler=sampler, reward_scaler=scaler)
+        return ReplayBuffer(storage, **common)
     # The events of instruction hindsight are its own buffer's, so logged rows keep their words.
     shared = hindsight if isinstance(hindsight, GoalHindsight) else None
     logged = _logged(cfg, data.source, collector, needs_info=shared is hindsight)
     if device.type != "cpu":
         sizing.check_replay_fits(logged.bytes(), device, None, "the amount of data")
     options["scratch_dir"] = None
-    mixed = MixedBuffer(
-        storage,
-        logged,
-        batch_size=batch_size,
-        share=data.share,
-        logged_storage=ReplayStorage(len(logged), hindsight=shared, **options),
-        sampler=sampler,
-        reward_scaler=scaler,
-    )
+    second = ReplayStorage(len(logged), hindsight=shared, **options)
+    mixed = MixedBuffer(storage, logged, share=data.share, logged_storage=second, **common)
     fit_to_logged(collector, mixed.logged)
     return mixed
 
@@ -147,7 +138,18 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
     if any(entry.kind == "text" for entry in collector.entries):
         _restore_words(cfg, collector)
     info_keys = collector.info_keys if needs_info else []
-    logged = _read(cfg, source, collector, [*info_keys, *[ACTION_MASK] * has_mask])
+    logged = load_dataset(
+        source,
+        collector.observation_space,
+        collector.action_space,
+        info_keys=[*info_keys, *[ACTION_MASK] * has_mask],
+        text_key=collector.text_key,
+        vocabulary=collector.vocabulary,
+        time_limit=_time_limit(cfg),
+        limit_is_terminal=cfg.data.limit_is_terminal,
+        rescale_actions=cfg.data.rescale_actions,
+        as_scaled=scaled_in_source(cfg, source, collector),
+    )
     found = {path[2].removesuffix(UTF8) for path in leaves(logged) if path[:2] == ("next", "info")}
     if missing := [f"infos/{key}" for key in info_keys if key not in found]:
         warnings.warn(
@@ -161,36 +163,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
                 f"The environment masks actions, and {source} has no infos/action_mask."
             )
         logged[ACTION_MASK] = torch.ones_like(logged["next", ACTION_MASK])  # No loss reads it.
-    if isinstance(cfg, RainbowSettings) and cfg.clips_rewards:
-        logged["next", "reward"].clamp_(-1, 1)
     return logged
-
-
-def _read(cfg: Settings, source: str, collector: GymCollector, info_keys: list[str]) -> TensorDict:
-    """In the units that the environment's normalisers give."""
-    space, actions = collector.observation_space, collector.action_space
-    data = dataclasses.replace(cfg.data)
-    if not (scaled := scaled_in_source(cfg, source, collector)):
-        return load_dataset(
-            source,
-            space,
-            actions,
-            info_keys=info_keys,
-            text_key=collector.text_key,
-            vocabulary=collector.vocabulary,
-            time_limit=_time_limit(cfg),
-            limit_is_terminal=data.limit_is_terminal,
-            rescale_actions=data.rescale_actions,
-        )
-    arrays, _, logged_actions = read_replay(Path(source).expanduser(), scaled)
-    for name in [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]:
-        del arrays[name]
-    entries = observation_entries(space, collector.text_key)
-    origin = Origin(logged_actions, None, data.limit_is_terminal, data.rescale_actions)
-    try:
-        return as_transitions(arrays, entries, actions, collector.vocabulary, origin)
-    except InputError as error:
-        raise InputError(f"Cannot use {source}. {error}") from None
 
 
 def _time_limit(cfg: Settings) -> int | None:
@@ -217,12 +190,7 @@ def _restore_words(cfg: Settings, collector: GymCollector) -> None:
 
 def _return_limit(cfg: Settings) -> float:
     """The nearest fixed end of the critics' support, of those that bound a return's size."""
-    low: float | str = "auto"
-    high: float | str = "auto"
-    if isinstance(cfg, RainbowSettings):
-        low, high = cfg.v_min, cfg.v_max
-    elif isinstance(cfg, ActorCriticSettings):
-        low, high = cfg.critic.v_min, cfg.critic.v_max
+    low, high = cfg.return_bounds()
     sizes = [sign * end for sign, end in ((-1, low), (1, high)) if not isinstance(end, str)]
     return min((size for size in sizes if size > 0), default=RETURN_LIMIT)
 

@@ -5,12 +5,11 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from trl_components.assembly.init_from import init_from
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
-from trl_components.data.logged import ROWS_AT_ONCE
+from trl_components.data.mixing import ROWS_AT_ONCE
 from trl_components.datasets.runs import replay_statistics
 from trl_components.envs.statistics.records import (
     Statistics,
@@ -22,6 +21,7 @@ from trl_components.envs.statistics.records import (
     scaled_kinds,
 )
 from trl_components.errors import InputError
+from trl_components.graphs.internals import tree_leaves
 from trl_components.modules.encoders.normalizer import normalizers_in
 from trl_components.process import importing
 from trl_components.protocols import Learnt
@@ -31,6 +31,7 @@ from trl_components.settings import Settings
 from trl_components.settings.base import Layer
 from trl_components.settings.usage import unnoted, values_of
 from trl_components.tensordicts import nested, path_of
+from trl_components.training.convention import separate_weights_in
 
 _LEAVE_ALONE = {
     "observations": (gym.RewardWrapper, gym.ActionWrapper, gym.wrappers.NormalizeReward),
@@ -45,7 +46,8 @@ _SETTINGS: dict[Learnt, str] = {
 def fit_normalizers(collector: GymCollector, *networks: nn.Module) -> None:
     """From now on the collector fits those in `networks` that read its observations."""
     keys = {entry.key for entry in collector.entries}
-    found = normalizers_in(*collector.normalizers, *networks)
+    copies = [pair for network in networks for pair in separate_weights_in(network)]
+    found = normalizers_in(*collector.normalizers, *networks, copies=copies)
     collector.normalizers = [x for x in found if set(x.in_keys) <= keys]
 
 

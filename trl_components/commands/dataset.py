@@ -1,4 +1,6 @@
-"""Playing a stored policy, to make a dataset."""
+"""`dataset`: a run's replay, or new episodes of its policy, as a Minari dataset."""
+
+import argparse
 
 import gymnasium as gym
 import torch
@@ -9,40 +11,54 @@ from torchrl.envs import EnvBase
 from trl_components.assembly.envs import SINGLE, env_maker
 from trl_components.assembly.hindsight import build_her
 from trl_components.collectors import GymCollector
+from trl_components.commands.reopening import reopened
 from trl_components.data import ReplayBuffer
 from trl_components.data.storage.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import from_transitions
-from trl_components.datasets.runs import Replay, unscaled
+from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
+from trl_components.datasets.runs import Replay, in_whole_episodes, read_replay, unscaled
 from trl_components.errors import InputError
 from trl_components.process.seeding import derive_seed
 from trl_components.runs import Policy
-from trl_components.settings import (
-    ContinualSettings,
-    GoalSACSettings,
-    RainbowSettings,
-    Settings,
-    TD3Settings,
-)
+from trl_components.settings import Settings
 
 _STEPS_AT_ONCE = 100
+
+
+def run(options: argparse.Namespace) -> None:
+    new_dataset_folder(options.id)
+    if options.episodes is not None:
+        arrays, *spaces = play_episodes(*reopened(options), options.sample)
+    elif options.sample or {options.seed, options.step, options.task} != {None}:
+        raise InputError("--sample, --seed, --step and --task are for rollouts: add --episodes.")
+    else:
+        arrays, *spaces = read_replay(options.run_dir)
+    folder = write_arrays(options.id, arrays, *spaces)
+    rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
+    print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")
+    whole = in_whole_episodes(options.run_dir) if options.episodes is None else slice(None)
+    if count := ends[whole].sum():
+        mean = rewards[whole].sum(dtype=float) / count
+        print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
 
 
 def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     """`eval.episodes` whole episodes of the training environment, each cut at `eval.max_steps`."""
     played, seed = cfg.for_evaluation(1, as_in_training=True), derive_seed(cfg.seed, "dataset")
-    has_her = isinstance(cfg, GoalSACSettings | TD3Settings | RainbowSettings)
-    info_keys = build_her(cfg)[1] if has_her else []  # type: ignore[arg-type]
-    env = env_maker(played, policy.task if isinstance(cfg, ContinualSettings) else None)()
+    info_keys, env = (
+        build_her(cfg)[1],
+        env_maker(played, policy.task if cfg.plays_tasks else None)(),
+    )
     torch.manual_seed(seed)
     collector = GymCollector(
         TimeLimit(env, cfg.eval.max_steps) if isinstance(env, gym.Env) else env,
         policy.actor if explore else policy,
         frames_per_batch=_batch_of(env),
         seed=seed,
-        exploration_noise=_noise_of(cfg) if explore else 0,
         info_keys=info_keys,
         text_key=policy.text_key,
         vocabulary=policy.vocabulary,
+        **(cfg.collector_options() if explore else {}),
     )
     workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
     collector.shutdown()
@@ -55,12 +71,6 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     spaces = collector.observation_space, collector.action_space
     arrays = from_transitions(steps, spaces[0], policy.text_key, policy.vocabulary)
     return unscaled(Replay(arrays, *spaces), collector.carried.now, policy.text_key)
-
-
-def _noise_of(cfg: Settings) -> float:
-    if isinstance(cfg, ContinualSettings):
-        return cfg.exploration_noise if cfg.algorithm == "td3" else 0
-    return cfg.exploration_noise if isinstance(cfg, TD3Settings) else 0
 
 
 def _play(

@@ -12,7 +12,6 @@ import torch
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import SINGLE
 from trl_components.commands.scripts import Script
-from trl_components.commands.unapplied import Unapplied
 from trl_components.process import distributed, working_folder
 from trl_components.process.seeding import derive_seed
 from trl_components.process.threads import THREADS
@@ -25,15 +24,9 @@ S = TypeVar("S", bound=Settings)
 
 @dataclasses.dataclass
 class Launch:
-    function: Callable[..., object]
     script: Script
-    cfg: Settings
     summary: dict[str, Any] | None = None
-    unapplied: Unapplied | None = None
-    """Of a new run that has finished."""
-
-    def sources(self) -> list[str]:
-        return [usage.source_of(self.function), *self.script.nearby_sources()]
+    at_end: Callable[[], None] | None = None
 
 
 current: contextvars.ContextVar[Launch | None] = contextvars.ContextVar("launch", default=None)
@@ -47,7 +40,7 @@ def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str,
     device = learner_device(cfg)
     if cfg.log.logger is not None:
         check_logger(cfg.log.logger)
-    record = Launch(function, script, cfg)
+    record = Launch(script)
     token = current.set(record)
     try:
         if device.type == "cuda":
@@ -59,8 +52,8 @@ def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str,
         ):
             seed_process(cfg)
             function(cfg)
-        if record.unapplied is not None:
-            record.unapplied.check_end()
+        if record.at_end is not None:
+            record.at_end()
     finally:
         current.reset(token)
         SINGLE.close()

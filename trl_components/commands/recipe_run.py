@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trl_components.assembly.envs import briefly, env_maker, spaces_of
-from trl_components.assembly.init_from import apply_init_from, init_from
+from trl_components.assembly.init_from import take_rest
 from trl_components.assembly.playing import schedule_of, scorer
 from trl_components.assembly.statistics import fit_normalizers, fit_to_logged, take_statistics
 from trl_components.collectors import GymCollector
@@ -27,11 +27,10 @@ from trl_components.process import distributed, working_folder
 from trl_components.process.seeding import preserved_random_state
 from trl_components.runs import Run
 from trl_components.runs.files.folder import flatten
-from trl_components.runs.policies.saving import interface_of
-from trl_components.runs.warm_start import check_spaces, same_spaces, take_reward_scale, take_words
 from trl_components.settings import Settings
 from trl_components.settings.loading import default_values
 from trl_components.settings.usage import values_of
+from trl_components.spaces import same_spaces
 
 
 def open_run(cfg: Settings, *, stages: int = 1) -> Run:
@@ -115,21 +114,13 @@ class _RecipeRun(Run):
         if parts.score is None:
             parts.score = scorer(cfg)
             self._try_evaluation_env()
-        if (folder := init_from(cfg)) is not None and is_new:
-            if (interface := interface_of(parts.policy, parts.collector)) is not None:
-                check_spaces(folder, interface)
-            apply_init_from(cfg, parts.learner.loss)
-            if parts.collector is not None:
-                take_words(folder, parts.collector.vocabulary)
+        if is_new:
+            take_rest(cfg, parts)
         if isinstance(parts.collector, GymCollector):
             self._follow_statistics(parts.collector, is_new)
-        if folder is not None and is_new:
-            statistics = parts.statistics() or []
-            take_reward_scale(folder, parts.learner.loss, parts.reward_scaler, statistics)
-        self._config = self._settings()  # Builders may have filled some in.
         if self._launch is not None and not self._recorder.is_open:
             has_image = any(isinstance(x, ImageEncoder) for x in parts.learner.loss.modules())
-            self._unapplied.check_start(self._launch.sources(), has_image, is_new)
+            self._unapplied.check_start(has_image, is_new)
 
     def _follow_statistics(self, collector: GymCollector, is_new: bool) -> None:
         if is_new:
@@ -164,7 +155,7 @@ class _RecipeRun(Run):
     def finish(self, **results: Any) -> dict[str, Any]:
         summary = super().finish(**results)
         if self._launch is not None:
-            self._launch.unapplied = self._unapplied if self._is_new else None
+            self._launch.at_end = self._unapplied.check_end if self._is_new else None
             self._launch.summary = {**summary, "run_dir": str(self.path)}
         return summary
 

@@ -14,7 +14,6 @@ import traceback
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from types import ModuleType
 
 from trl_components.errors import InputError
 from trl_components.process import working_folder
@@ -23,7 +22,6 @@ from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.formats import atomic, write_text
 from trl_components.settings import Settings
 from trl_components.settings.loading import library_class
-from trl_components.settings.usage import source_of
 
 _ORIGIN = "origin.json"
 _PLAYING = ("env_factory", "for_evaluation", "evaluation_options")
@@ -57,20 +55,6 @@ class Script:
     def is_ours(self) -> bool:
         own = Path(str(importlib.resources.files("trl_components.recipes"))) / self.path.name
         return own.is_file() and own.read_bytes() == self.content
-
-    def nearby_sources(self) -> list[str]:
-        """The script, and the modules beside or below it that have been imported."""
-        texts = [(self.content or b"").decode("utf-8-sig", errors="replace")]
-        for module in [] if self.is_ours or self.content is None else list(sys.modules.values()):
-            file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-            if isinstance(file, str) and self._is_near(Path(file), module.__name__):
-                texts.append(source_of(module))
-        return texts
-
-    def _is_near(self, file: Path, name: str) -> bool:
-        package = self.path.parent / name.partition(".")[0]
-        is_below = file.is_relative_to(package) and not name.startswith("trl_components")
-        return is_below or file.parent == self.path.parent
 
     def store(self, folder: RunFolder, own_score: bool) -> None:
         """`own_score` says that the script evaluates in a way of its own."""

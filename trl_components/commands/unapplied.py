@@ -6,8 +6,9 @@ from typing import Any
 
 from trl_components.errors import InputError
 from trl_components.settings import Settings
-from trl_components.settings.loading import as_library_sees, default_values, library_class
-from trl_components.settings.usage import unapplied, unnoted, unread, values_of
+from trl_components.settings.checking import setting_types
+from trl_components.settings.loading import default_values, library_class
+from trl_components.settings.usage import unnoted, unread, values_of
 
 Config = dict[str, Any]
 
@@ -19,13 +20,14 @@ class Unapplied:
         self._cfg, self._usual = cfg, default_values(type(cfg))
         self.names: list[str] = []
 
-    def check_start(self, sources: Iterable[str], has_image: bool, is_new: bool) -> None:
-        """Before training. `sources` is the code that may still read settings."""
-        values, names = values_of(self._cfg), unapplied(self._cfg, sources)
+    def check_start(self, has_image: bool, is_new: bool) -> None:
+        """Before training. A setting that the user's class adds may still be read later."""
+        library = setting_types(library_class(type(self._cfg)))
+        values, names = values_of(self._cfg), [x for x in unread(self._cfg) if x in library]
         if (given := _differing(names, values, self._usual)) and is_new:
             raise InputError(
                 f"Nothing in this run applies {_listed(given, values)}. A setting that would have "
-                "no effect must be left out, or read by the recipe."
+                "no effect must be left out, or read by the recipe before run.track."
             )
         self.names = [name for name in names if name not in given]
         if not is_new:
@@ -34,7 +36,7 @@ class Unapplied:
         if changed := _differing(self.names, values, ours):
             message = f"Nothing in this run applies the class's {_listed(changed, values)}."
             warnings.warn(message, stacklevel=1)
-        seen = as_library_sees(unnoted(self._cfg))
+        seen = unnoted(self._cfg)
         conditions = {**seen.conditions(), "trunk": ("an image to read", has_image)}
         idle = [name for name, (_, is_met) in conditions.items() if not is_met]
         for name in _differing(idle, values_of(seen), default_values(type(seen), seen.preset)):
@@ -42,7 +44,7 @@ class Unapplied:
             warnings.warn(message, stacklevel=1)
 
     def check_end(self) -> None:
-        """What the code only seemed to read shows now."""
+        """After the recipe has returned."""
         values = values_of(self._cfg)
         if given := _differing(unread(self._cfg), values, self._usual):
             warnings.warn(f"Nothing in this run applied {_listed(given, values)}.", stacklevel=1)

@@ -1,8 +1,7 @@
 from ..methods.language.hindsight import InstructionHindsight
 from .buffer import ReplayBuffer
 from .hindsight.her import GoalHindsight
-from .logged import MixedBuffer
-from .mixing import mixed_batches
+from .mixing import MixedBuffer, Mixture, mixed_batches
 from .reward_scaling import RewardScaler
 from .samplers import PrioritySampler
 from .step_info import discounted_info
@@ -12,6 +11,7 @@ __all__ = [
     "GoalHindsight",
     "InstructionHindsight",
     "MixedBuffer",
+    "Mixture",
     "PrioritySampler",
     "ReplayBuffer",
     "ReplayStorage",

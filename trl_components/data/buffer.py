@@ -12,6 +12,7 @@ from torchrl.data.replay_buffers import Sampler
 
 from trl_components.data.reward_scaling import RewardScaler
 from trl_components.data.samplers import PrioritySampler
+from trl_components.data.storage.columns import REWARD
 from trl_components.data.storage.ring import ReplayStorage
 from trl_components.errors import InputError
 from trl_components.spaces import MASK
@@ -31,6 +32,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
         batch_size: the default size of a sample.
         sampler: by default, uniform.
         reward_scaler: it sees all that is stored, and scales the rewards of samples.
+        clip_rewards: store them clipped to [-1, 1]. A collector's returns stay raw.
     """
 
     def __init__(
@@ -40,6 +42,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
         batch_size: int | None = None,
         sampler: Sampler | None = None,
         reward_scaler: RewardScaler | None = None,
+        clip_rewards: bool = False,
     ) -> None:
         super().__init__(
             storage=storage if isinstance(storage, ReplayStorage) else ReplayStorage(storage),
@@ -52,7 +55,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
         if hindsight and hindsight.redraws and not isinstance(self.sampler, RandomSampler):
             name = type(self.sampler).__name__
             raise InputError(f"moving_share needs the uniform sampler, and {name} would ignore it.")
-        self.reward_scaler = reward_scaler
+        self.reward_scaler, self._clips_rewards = reward_scaler, clip_rewards
         if isinstance(self.sampler, PrioritySampler) and not self.storage.needs_host:
             self.sampler.to(self.storage.device)
 
@@ -65,6 +68,7 @@ class ReplayBuffer(TensorDictReplayBuffer):
 
         If they have a `("collector", "mask")`, only the steps that it marks are stored.
         """
+        tensordicts = self._clipped(tensordicts)
         rows, count, axes = leaves(tensordicts), math.prod(tensordicts.shape), tensordicts.ndim
         if not count:
             return torch.zeros(0, dtype=torch.long)
@@ -85,6 +89,11 @@ class ReplayBuffer(TensorDictReplayBuffer):
         if self.reward_scaler is not None:  # Also with no step to store: other processes wait.
             self.reward_scaler.observe(tensordicts if axes else tensordicts[None])
         return slots
+
+    def _clipped(self, steps: TensorDictBase) -> TensorDictBase:
+        return (
+            steps.copy().set(REWARD, steps[REWARD].clamp(-1, 1)) if self._clips_rewards else steps
+        )
 
     def _extend_as_torchrl(self, rows: TensorDictBase, update_priority: bool | None) -> Tensor:
         position = self.writer.state_dict()

@@ -83,6 +83,10 @@ class RewardScaler:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._start(self._device, state)
 
+    def go_on_from(self, state: Mapping[str, Any]) -> None:
+        """Take another scaler's statistics, without its open episodes."""
+        self.load_state_dict({**state, "returns": torch.zeros(0)})
+
 
 class _HostReturns:
     """In Python's numbers, which for a round of ten steps take a twentieth of torch's time."""

@@ -1,6 +1,6 @@
 """Logged data from any source, as transitions."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from gymnasium import spaces
@@ -12,6 +12,7 @@ from trl_components.datasets.endings import Answer
 from trl_components.datasets.minari_format import read_minari
 from trl_components.datasets.runs import read_replay
 from trl_components.errors import InputError, check_choice
+from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
 from trl_components.spaces import Space, as_action_space, observation_entries
 from trl_components.text import Vocabulary
@@ -28,6 +29,7 @@ def load_dataset(
     time_limit: int | None = None,
     limit_is_terminal: Answer = "auto",
     rescale_actions: Answer = "auto",
+    as_scaled: Collection[Learnt] = (),
 ) -> TensorDict:
     """Transitions [N] in a collector's layout, checked against the spaces. Nothing is unpickled.
 
@@ -40,6 +42,8 @@ def load_dataset(
             ended there. "auto" refuses data that raises the question.
         rescale_actions: map actions onto the space's bounds, from those that the source states or
             else from [-1, 1]. "auto" refuses data that seems to be in other units.
+        as_scaled: of a run folder, read its "observations" or "rewards" as the environment's
+            normalisers scaled them, and not raw.
     """
     check_choice("limit_is_terminal", limit_is_terminal, (True, False, "auto"))
     check_choice("rescale_actions", rescale_actions, (True, False, "auto"))
@@ -50,7 +54,7 @@ def load_dataset(
         observation_entries(observation_space, text_key),
         as_action_space(action_space),
     )
-    arrays, logged_actions = _read(source, keys)
+    arrays, logged_actions = _read(source, keys, as_scaled)
     answers = (x if x == "auto" else bool(x) for x in (limit_is_terminal, rescale_actions))
     origin = Origin(logged_actions, time_limit, *answers)
     try:
@@ -59,13 +63,15 @@ def load_dataset(
         raise InputError(f"Cannot use {source}. {error}") from None
 
 
-def _read(source: str | Path, info_keys: list[str]) -> tuple[Arrays, spaces.Space | None]:
+def _read(
+    source: str | Path, info_keys: list[str], scaled: Collection[Learnt]
+) -> tuple[Arrays, spaces.Space | None]:
     """The arrays, and the action space if the source states it."""
     path = Path(source).expanduser()
     if path.is_file() or path.suffix.lower() == ".npz":
         return read_npz(path, info_keys), None
     if RunFolder(path).config.is_file():
-        replay = read_replay(path)
+        replay = read_replay(path, scaled)
         arrays, actions = replay.arrays, replay.action_space
         idle = [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]
         return {name: x for name, x in arrays.items() if name not in idle}, actions

@@ -12,11 +12,11 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
-from torch.utils._pytree import tree_map_only
 from torchrl.envs import EnvBase, StepCounter
 
 from trl_components.envs import games
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
+from trl_components.graphs.internals import tree_map_only
 from trl_components.process import importing
 
 gym.register(

@@ -1,28 +1,21 @@
 """Compiling a function that computes losses and their gradients, as one graph."""
 
-import contextlib
-import itertools
-import operator
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 from torch.utils import _pytree as pytree
-
-from trl_components.graphs import onednn, pooling
-from trl_components.graphs.products import fuse_small_products, split_products, use_onednn
 
 T = TypeVar("T")
 
 _OPTIONS: dict[str, Any] = {
     # Draw from torch's own generator, so that compiled and eager updates see the same noise.
     "fallback_random": True,
-    # The Learner keys its graphs by the shapes of their inputs, so these checks would repeat it.
+    # Graphs are kept by the shapes of their inputs, so these checks would repeat it.
     "size_asserts": False,
 }
 _CPU_OPTIONS: dict[str, Any] = {
@@ -76,16 +69,9 @@ def compile_step(
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
-    is_pooled = device.type == "cpu" and pooling.is_small(graph)
-    if device.type == "cpu":
-        fuse_small_products(graph)
-        if onednn.is_faster():
-            use_onednn(graph)
-        split_products(graph, threads)
     graph, captured = _lift_captured_tensors(graph)
-    allocation = pooling.pooled() if is_pooled else contextlib.nullcontext(dict[str, bool]())
-    with torch.no_grad(), allocation as allocating:
-        on_cpu = _CPU_OPTIONS | {"cpp.threads": threads} | allocating
+    on_cpu = _CPU_OPTIONS | {"cpp.threads": threads}
+    with torch.no_grad():
         # Unlike `torch._inductor.compile`, this finds a cached graph without tracing it again.
         compiled = torch._inductor.standalone_compile(
             graph,
@@ -94,72 +80,7 @@ def compile_step(
             options={"config_patches": _OPTIONS | (on_cpu if device.type == "cpu" else {})},
         )
 
-    call, nest = _Shortcut(compiled, captured), _nester(nesting)
-    return lambda tensors: nest(iter(call(tensors)))
-
-
-def _nester(nesting: pytree.TreeSpec) -> Callable[[Iterator[Tensor]], Any]:
-    """What `nesting.unflatten` does, in a fraction of the time for a dict of tensors."""
-    if nesting.is_leaf():
-        return next
-    example = nesting.unflatten([None] * nesting.num_leaves)
-    if type(example) is dict and all(value is None for value in example.values()):
-        return lambda leaves: dict(zip(example, leaves, strict=False))
-    if isinstance(example, tuple) and hasattr(example, "_make"):
-        parts = [_nester(pytree.tree_structure(part)) for part in example]
-        return lambda leaves: example._make([part(leaves) for part in parts])
-    return lambda leaves: nesting.unflatten(list(itertools.islice(leaves, nesting.num_leaves)))
-
-
-class _Shortcut:
-    """Calls a compiled graph, and from the second time without the wrappers around its code.
-
-    For a small graph they take as long as it does. They are left out only if the first call shows
-    that they passed the inputs and the outputs on unchanged.
-    """
-
-    def __init__(self, compiled: Callable[..., list[Tensor]], captured: list[Tensor]) -> None:
-        self._compiled, self._captured = compiled, captured
-        self._code: Callable[[list[Tensor]], list[Tensor]] | None = None
-        self._has_looked = not all(tensor.is_cpu for tensor in captured)
-
-    def __call__(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        if self._code is not None:
-            outputs = self._code([*tensors, *self._captured])
-            torch.autograd.graph.increment_version(self._changed)
-            return outputs
-        with torch.no_grad():
-            return (
-                self._compiled(*tensors, *self._captured)
-                if self._has_looked
-                else self._look(tensors)
-            )
-
-    def _look(self, tensors: list[Tensor]) -> Sequence[Tensor]:
-        from torch._inductor.output_code import CompiledFxGraph
-
-        inputs, usual, calls = [*tensors, *self._captured], CompiledFxGraph.__call__, list[tuple]()
-        versions, self._has_looked = [tensor._version for tensor in self._captured], True
-
-        def noting(graph: CompiledFxGraph, given: Sequence[Tensor]) -> object:
-            calls.append((graph.current_callable, list(given), results := list[Tensor]()))
-            results += (outputs := usual(graph, given))
-            return outputs
-
-        CompiledFxGraph.__call__ = noting  # type: ignore[method-assign,assignment]
-        try:
-            outputs = self._compiled(*inputs)
-        finally:
-            CompiledFxGraph.__call__ = usual  # type: ignore[method-assign]
-        pairs = zip(self._captured, versions, strict=True)
-        self._changed = [tensor for tensor, old in pairs if tensor._version != old]
-        if len(calls) == 1 and _are_same(calls[0][1], inputs) and _are_same(calls[0][2], outputs):
-            self._code = calls[0][0]
-        return outputs
-
-
-def _are_same(these: Sequence[object], those: Sequence[object]) -> bool:
-    return len(these) == len(those) and all(map(operator.is_, these, those))
+    return lambda tensors: nesting.unflatten(compiled(*tensors, *captured))
 
 
 def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tensor]]:
@@ -187,25 +108,3 @@ def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tens
             renamed[node] = graph.node_copy(node, renamed.__getitem__)
             renamed[node].meta = {}
     return torch.fx.GraphModule(torch.nn.Module(), graph), captured
-
-
-class TensorCensus:
-    """Tells when a module or its optimisers hold other tensors than a graph was made with."""
-
-    def __init__(self, module: nn.Module, optimizers: Iterable[Optimizer], buffers: bool) -> None:
-        kinds = ["_modules", "_parameters", *(["_buffers"] if buffers else [])]
-        stores = [vars(layer).get(kind) for layer in module.modules() for kind in kinds]
-        self._views = [store.values() for store in stores if store]
-        self._optimizers = list(optimizers)
-        self._members = self._listed()
-        self._tensors = list({id(x): x for x in self._members if isinstance(x, Tensor)}.values())
-        self._addresses = list(map(Tensor.data_ptr, self._tensors))
-
-    def _listed(self) -> list[object]:
-        groups = [group["params"] for each in self._optimizers for group in each.param_groups]
-        return list(itertools.chain(*self._views, *groups))
-
-    @property
-    def has_changed(self) -> bool:
-        is_same = _are_same(self._listed(), self._members)
-        return not is_same or list(map(Tensor.data_ptr, self._tensors)) != self._addresses

@@ -59,6 +59,11 @@ class Guard:
         self._checked_at: int | None = None
         self._window = self._checks = 0
 
+    @property
+    def sees_all(self) -> bool:
+        """Whether the function can change only through values that are watched."""
+        return self._values.sees_all
+
     def check(self, inputs: list[Tensor], update: int) -> None:
         """Call it before each use of the graph but the first, with the number of the update.
 
@@ -67,7 +72,7 @@ class Guard:
         """
         name = self._values.changed()
         is_due = self._checked_at is None or update - self._checked_at >= CHECK_PERIOD
-        if name is None and (self._values.sees_all or not is_due):
+        if name is None and (self.sees_all or not is_due):
             return
         if update // _WINDOW != self._window:
             self._window, self._checks = update // _WINDOW, 0

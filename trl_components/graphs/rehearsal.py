@@ -12,9 +12,9 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from trl_components.modules.encoders.base import as_if_tracing
+from trl_components.graphs.internals import tree_leaves
+from trl_components.graphs.tracing import as_if_tracing
 
 _COPIES_TO_PYTHON = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 

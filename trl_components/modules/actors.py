@@ -4,9 +4,8 @@ Collectors, losses and saved policies all act through `act` and `act_with_log_pr
 calls of the module, with a short cut where it changes nothing, so they cannot disagree.
 """
 
-import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -17,6 +16,7 @@ from torch import Tensor, nn
 from trl_components import protocols
 from trl_components.errors import InputError
 from trl_components.functional import squashed_gaussian
+from trl_components.graphs.internals import has_hooks
 from trl_components.modules.backbones import (
     Backbone,
     PlainBackbone,
@@ -29,7 +29,7 @@ from trl_components.modules.encoders.observation import as_encoder
 from trl_components.modules.layers import ActionScale
 from trl_components.spaces import PREVIOUS_ACTION, Key, Observation, Space, as_action_space
 
-_DRAWS = 256
+_LOG_PROB = "action_log_prob"
 
 
 class Actor(TensorDictModuleBase):
@@ -89,8 +89,17 @@ class SquashedGaussianActor(Actor):
     """A diagonal Gaussian that tanh squashes into the action bounds.
 
     It takes the arguments of `DeterministicActor`. The log standard deviation is clipped to
-    [`min_log_std`, 2].
+    [`min_log_std`, 2]. Override `gaussian` to change the distribution.
     """
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "sample" in vars(cls) and not vars(cls).keys() & {"gaussian", "choose", "forward"}:
+            warnings.warn(
+                f"{cls.__name__} overrides sample, which evaluation does not call. A change to the "
+                "actions belongs in `gaussian` or `choose`.",
+                stacklevel=2,
+            )
 
     def __init__(
         self,
@@ -105,7 +114,6 @@ class SquashedGaussianActor(Actor):
         self.scale, self.min_log_std = ActionScale(action_space), min_log_std
         self.backbone = chosen_backbone(backbone, PlainBackbone(hidden))
         self.net = build_member(self.backbone, self.encoder.out_features, 2 * self.scale.size)
-        self._log_probs: list[Tensor] | None = None
 
     def gaussian(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """The mean and the log standard deviation, before tanh."""
@@ -118,45 +126,26 @@ class SquashedGaussianActor(Actor):
         mean, log_std = self.gaussian(observation)
         noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
         unit, log_prob = squashed_gaussian(mean, log_std, noise)
-        if self._log_probs is not None:
-            self._log_probs.append(log_prob)
-        return self.scale.to_env(unit), log_prob
+        return self.scale.to_env(unit), _noted(observation, log_prob)
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
-        own_sample = type(self).sample is not SquashedGaussianActor.sample
-        if explore and (own_sample or self._log_probs is not None):
-            return self._draw(observation)
-        mean, log_std = self.gaussian(observation)
-        if explore:  # What `sample` gives, without the work for its density.
-            mean = torch.addcmul(mean, log_std.exp(), torch.randn_like(mean))
-        return self.scale.to_env(torch.tanh(mean))
-
-    def _draw(self, observation: Observation) -> Tensor:
-        noted, self._log_probs = self._log_probs, None
-        try:
-            action, log_prob = self.sample(observation)
-        finally:
-            self._log_probs = noted
-        if noted is not None:
-            noted.append(log_prob)
+        """To explore is to `sample`. An observation that has `action_log_prob` gets the density."""
+        if not explore:
+            return self.scale.to_env(torch.tanh(self.gaussian(observation)[0]))
+        action, log_prob = self.sample(observation)
+        _noted(observation, log_prob)  # A subclass's `sample` may have changed it.
         return action
 
-    @contextlib.contextmanager
-    def _noting_densities(self) -> Iterator[list[Tensor]]:
-        self._log_probs = []
-        try:
-            yield self._log_probs
-        finally:
-            self._log_probs = None
+
+def _noted(observation: Observation, log_prob: Tensor) -> Tensor:
+    if _LOG_PROB in observation:
+        observation[_LOG_PROB] = log_prob  # type: ignore[index]
+    return log_prob
 
 
 def only_chooses(policy: nn.Module) -> bool:
     """Whether calling `policy` does nothing but `choose`."""
-    return type(policy).forward is Actor.forward and not _has_hooks(policy)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+    return type(policy).forward is Actor.forward and not has_hooks(policy)
 
 
 def written_keys(policy: protocols.Actor | None) -> list[Key]:
@@ -184,42 +173,17 @@ def act_with_log_prob(
     """
     if not isinstance(policy, SquashedGaussianActor):
         return policy.sample(batch)
-    # The first class to define either says whether `choose` was changed after `sample` was.
-    newest = next(vars(c) for c in type(policy).__mro__ if {"choose", "sample"} & vars(c).keys())
-    if only_chooses(policy) and "sample" in newest:
+    if only_chooses(policy) and type(policy).choose is SquashedGaussianActor.choose:
         return policy.sample(batch)
-    with policy._noting_densities() as log_probs:
-        action = act(policy, batch, explore=True)
-    if len(log_probs) != 1:
-        raise InputError(
-            f"{type(policy).__name__} does not explore by drawing once from its distribution, so "
-            "its actions have no known density. Call super() in forward or choose, or override "
-            "`gaussian` or `sample` in their place."
-        )
-    return action, log_probs[0]
-
-
-@torch.no_grad()
-def check_one_policy(policy: protocols.StochasticActor, batch: TensorDictBase) -> None:
-    """Refuse an actor that explores with other actions than it trains. Warn if it evaluates so."""
-    if type(policy) is SquashedGaussianActor or not batch.numel():
-        return
-    first = batch.select(*policy.in_keys, strict=False).reshape(-1)[:1]
-    rows = first.expand(_DRAWS).contiguous()
-    with torch.random.fork_rng(list({x.device for x in rows.values(True, True) if x.is_cuda})):
-        trained, explored = act_with_log_prob(policy, rows)[0], act(policy, rows, explore=True)
-        evaluated = act(policy, rows, explore=False)[0]
-    spread = torch.maximum(trained.std(0), explored.std(0)) + 1e-3 * (1 + evaluated.abs())
-    # Half a deviation is more than five standard errors of the difference between the means.
-    explores_alike = ((trained.mean(0) - explored.mean(0)).abs() <= spread / 2).all()
-    is_among = ((trained - evaluated).abs().amin(0) <= 2 * spread).all()
-    message = (
-        f"{type(policy).__name__} is not one policy: for one observation, sample() gives about "
-        f"{trained.mean(0).tolist()}, exploring {explored.mean(0).tolist()}, and evaluation "
-        f"{evaluated.tolist()}. Make the same change in each, or override only `forward` of a "
-        "SquashedGaussianActor."
+    # The density travels in the TensorDict, as it does in TorchRL's actors.
+    unknown = batch[policy.in_keys[0]].new_zeros(batch.shape, dtype=torch.float32)
+    with set_interaction_type(InteractionType.RANDOM):
+        outputs = policy(inputs := batch.copy().set(_LOG_PROB, unknown))
+    for log_prob in (outputs.get(_LOG_PROB, unknown), inputs[_LOG_PROB]):
+        if log_prob is not unknown:
+            return outputs["action"], log_prob
+    raise InputError(
+        f"The actions of {type(policy).__name__} have no known density. In forward or choose, give "
+        "super() the observation itself, or return what super().forward returns. To change what "
+        "the network sees, override `gaussian`."
     )
-    if not explores_alike:
-        raise InputError(message)
-    if not is_among:
-        warnings.warn(message, stacklevel=1)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from trl_components.errors import InputError
+from trl_components.graphs.internals import has_hooks
 from trl_components.modules.actors import DeterministicActor, SquashedGaussianActor, only_chooses
 from trl_components.modules.backbones import BatchNormBackbone, PlainBackbone, ResidualBackbone
 from trl_components.modules.critics import CriticEnsemble
@@ -69,7 +70,7 @@ def describe_network(network: nn.Module) -> Description | None:
     if type(encoder) is not ObservationEncoder:
         return None
     is_changed = description["kind"] != "critics" and not only_chooses(network)
-    if is_changed or any(x._forward_hooks or x._forward_pre_hooks for x in network.modules()):
+    if is_changed or any(map(has_hooks, network.modules())):
         return None
     description |= {
         "action_space": space_to_json(network.action_space),

@@ -32,15 +32,9 @@ def import_kaixhin(
     The file does not hold the support, so `v_min` and `v_max` must be those it was trained with.
     Stored noise and auxiliary heads are left out.
     """
-    stored = _read(Path(path).expanduser())
-    # The oldest files number their layers from 1, and were trained with padding.
-    padded = "conv1.weight" in stored
-    stored = {re.sub(r"^conv([123])\.", _layer_name, name): x for name, x in stored.items()}
-    trunk = "canonical" if "convs.4.weight" in stored else "data_efficient"
-    if "fc_z_v.weight_mu" not in stored or stored["fc_z_v.weight_mu"].ndim != 2:
-        raise InputError(f"{path} is not a Kaixhin/Rainbow state dict: it has no fc_z_v.weight_mu.")
+    stored, trunk = _read(path)
     atoms, width = stored["fc_z_v.weight_mu"].shape
-    encoder = ObservationEncoder(observation_space, trunk="canonical_padded" if padded else trunk)
+    encoder = ObservationEncoder(observation_space, trunk=trunk)
     if encoder.in_keys != ["pixels"]:
         raise InputError(f"{path} holds a network for images, not for {observation_space}.")
     network = RainbowNetwork(
@@ -65,16 +59,30 @@ def import_kaixhin(
     return network
 
 
+def shape_in(path: str | Path) -> dict[str, object]:
+    """The settings that describe the file's network."""
+    stored, trunk = _read(path)
+    atoms, width = stored["fc_z_v.weight_mu"].shape
+    return {"trunk": trunk, "hidden": [width], "atoms": atoms}
+
+
 def _layer_name(match: re.Match) -> str:
     return f"convs.{2 * int(match[1]) - 2}."
 
 
-def _read(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
+def _read(path: str | Path) -> tuple[dict[str, Tensor], str]:
+    """The weights, and the name of their trunk."""
+    if not (path := Path(path).expanduser()).is_file():
         raise InputError(f"There is no file of weights at {path}.")
     try:
         stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # The unpickler raises many kinds.
         raise InputError(f"Cannot read {path} as a plain torch state dict.") from error
     items = stored.items() if isinstance(stored, dict) else ()
-    return {str(name): value for name, value in items if isinstance(value, Tensor)}
+    stored = {str(name): value for name, value in items if isinstance(value, Tensor)}
+    if "fc_z_v.weight_mu" not in stored or stored["fc_z_v.weight_mu"].ndim != 2:
+        raise InputError(f"{path} is not a Kaixhin/Rainbow state dict: it has no fc_z_v.weight_mu.")
+    if "conv1.weight" in stored:  # The oldest files count layers from 1, and have padding.
+        renamed = {re.sub(r"^conv([123])\.", _layer_name, name): x for name, x in stored.items()}
+        return renamed, "canonical_padded"
+    return stored, "canonical" if "convs.4.weight" in stored else "data_efficient"

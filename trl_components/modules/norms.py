@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 from torchrl.modules import BatchRenorm1d
 
+from trl_components.graphs.internals import NormBase, has_buffers, on_copied_buffers, writes_to
 from trl_components.modules.layers import BatchNorm
 
-KNOWN_NORMS = (_NormBase, BatchRenorm1d, BatchNorm)
+KNOWN_NORMS = (NormBase, BatchRenorm1d, BatchNorm)
 
 
 @contextlib.contextmanager
@@ -19,30 +19,11 @@ def in_eval_mode(layers: Iterable[nn.Module]) -> Iterator[None]:
     held = [layer for layer in layers if layer.training]
     try:
         for layer in held:
-            vars(layer)["training"] = False  # Module.__setattr__ is slow.
+            layer.training = False
         yield
     finally:
         for layer in held:
-            vars(layer)["training"] = True
-
-
-@contextlib.contextmanager
-def on_copied_buffers(layers: Iterable[nn.Module]) -> Iterator[None]:
-    """Inside, these layers work on copies of their buffers, so what they write there is lost."""
-    kept = [(layer, dict(layer._buffers)) for layer in layers if layer._buffers]
-    try:
-        for layer, buffers in kept:
-            layer._buffers.update({name: x.clone() for name, x in buffers.items() if x is not None})
-        yield
-    finally:
-        for layer, buffers in kept:
-            layer._buffers.update(buffers)
-
-
-def may_keep_statistics(layer: nn.Module) -> bool:
-    """False for a layer without buffers, and for ours whose buffers no pass changes."""
-    is_ours = type(layer).__module__.startswith("trl_components.")
-    return bool(layer._buffers) and (isinstance(layer, KNOWN_NORMS) or not is_ours)
+            layer.training = True
 
 
 def find_statistics(network: nn.Module, call: Callable[[], object]) -> list[nn.Module]:
@@ -54,7 +35,7 @@ def find_statistics(network: nn.Module, call: Callable[[], object]) -> list[nn.M
     layers = list(network.modules())
     return [
         layer
-        for layer in filter(may_keep_statistics, layers)
+        for layer in filter(has_buffers, layers)
         if isinstance(layer, KNOWN_NORMS) or _accumulates(layer, layers, call)
     ]
 
@@ -73,8 +54,8 @@ def _accumulates(layer: nn.Module, layers: list[nn.Module], call: Callable[[], o
         in_eval_mode(others),
         on_copied_buffers(layers),
     ):
-        start, before = random_state(), [(x, x._version) for x in layer.buffers(recurse=False)]
+        start, before = random_state(), [(x, writes_to(x)) for x in layer.buffers(recurse=False)]
         call()
         pairs = zip(before, layer.buffers(recurse=False), strict=False)
-        written = any(now is not old or now._version != version for (old, version), now in pairs)
+        written = any(now is not old or writes_to(now) != version for (old, version), now in pairs)
         return written and torch.equal(start, random_state())

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from tensordict import TensorDictBase, TensorDictParams
 from torch import Tensor, nn
-from torchrl.data import Composite
 
 from trl_components import functional, protocols
 from trl_components.errors import InputError
@@ -18,6 +17,8 @@ from trl_components.modules.layers import ActionScale
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import Key, Space
+from trl_components.training.convention import action_space_of
+from trl_components.training.roles import Roles
 
 
 class ActorCriticLoss(BootstrapLoss):
@@ -59,8 +60,23 @@ class ActorCriticLoss(BootstrapLoss):
         self._has_head = _head_of(self.qvalue_network) is not None
         self.loss_function = loss_function
         self.add_target("qvalue_network")
-        self.scale = ActionScale(find_action_spec(action_spec, actor_network)).to(device)
+        self.scale = action_scale(action_spec, action_space_of(actor_network)).to(device)
+        self._action_spec = action_spec
         self.add_coefficients(reward_scale=reward_scale)
+
+    def roles(self) -> Roles:
+        return Roles(
+            self,
+            actor=self.actor_network,
+            critics=self.qvalue_network,
+            temperature=self._temperature,
+            action_space=self._action_spec,
+            reward_scale=self.reward_scale,
+        )
+
+    @property
+    def _temperature(self) -> Tensor | None:
+        return None
 
     @property
     def loss_function(self) -> LossFunction:
@@ -200,10 +216,8 @@ def _as_ensemble(
     return ensemble
 
 
-def find_action_spec(action_spec: Space | None, actor: nn.Module) -> Space:
-    """Our actors have an `action_space`, and TorchRL's a `spec`, whose entries may be None."""
-    for found in (action_spec, getattr(actor, "action_space", None), getattr(actor, "spec", None)):
-        is_empty = isinstance(found, Composite) and all(x is None for x in found.values(True, True))
-        if found is not None and not is_empty:
-            return found
-    raise InputError("The actor does not state its action bounds. Pass action_spec.")
+def action_scale(*spaces: Space | None) -> ActionScale:
+    """Of the first that is known."""
+    if (space := next((x for x in spaces if x is not None), None)) is None:
+        raise InputError("The actor does not state its action bounds. Pass action_spec.")
+    return ActionScale(space)

@@ -7,14 +7,14 @@ from typing import Any
 from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
 
 from trl_components import functional
 from trl_components.errors import InputError
 from trl_components.modules import Encoder, ImageEncoder
 from trl_components.modules.encoders.images import ImageLayout
-from trl_components.objectives.base import Reduction, TransitionLoss
+from trl_components.objectives.base import Reduction, TransitionLoss, WrappingLoss
 from trl_components.spaces import Key
+from trl_components.training.roles import Roles, roles_of
 
 
 class Views:
@@ -101,11 +101,12 @@ class AuxiliaryLoss(TransitionLoss):
         return self._outputs({self.out_keys[0]: self.reduced(loss, tensordict)}, {}, tensordict)
 
 
-class CombinedLoss(LossModule):
+class CombinedLoss(WrappingLoss):
     """A main loss and weighted auxiliary ones, which share passes through their encoder.
 
     The outputs are the main loss's, each weighted `loss_<name>`, each unweighted `<name>`, and
-    whatever else an auxiliary loss gives. Each inner loss that has targets needs its own updater.
+    whatever else an auxiliary loss gives. In a `Learner` of your own, each inner loss that has
+    targets needs its own updater.
 
     Args:
         main: any LossModule.
@@ -115,23 +116,26 @@ class CombinedLoss(LossModule):
 
     def __init__(
         self,
-        main: LossModule,
+        main: nn.Module,
         auxiliary: Mapping[AuxiliaryLoss, float],
         *,
         shift_main: bool = False,
     ) -> None:
-        super().__init__()
+        super().__init__(main, *(f"loss_{x.name}" for x, weight in auxiliary.items() if weight))
         if len({loss.name for loss in auxiliary}) < len(auxiliary):
             raise InputError("Each auxiliary loss needs a name of its own.")
         if shift_main and not auxiliary:
             raise InputError("shift_main takes its shift from an auxiliary loss, of any weight.")
-        self.main = main
         self.auxiliary: Any = nn.ModuleDict({x.name: x for x, w in auxiliary.items() if w != 0})
         self._weights = {loss.name: weight for loss, weight in auxiliary.items()}
         first = next(iter(auxiliary)) if shift_main else None
         self._shift = first and (first.encoder.in_keys[0], first.layout, first.shift)
-        self._tensor_keys = main.tensor_keys
-        self.out_keys = [*getattr(main, "out_keys", ()), *(f"loss_{n}" for n in self.auxiliary)]
+
+    def roles(self) -> Roles:
+        roles = super().roles()
+        for name, loss in self.auxiliary.items():
+            roles = roles.adding([f"loss_{name}"], loss, targets=roles_of(loss).targets)
+        return roles
 
     @property
     def in_keys(self) -> list[Key]:

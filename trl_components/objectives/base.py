@@ -8,13 +8,14 @@ from typing import Any, Literal
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor
+from torch import Tensor, nn
 from torchrl.objectives import LossModule, ValueEstimators
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
 from trl_components.objectives import weights
 from trl_components.spaces import MASK, STEP_GAMMA, STEP_REWARDS, Key
+from trl_components.training.roles import Roles, roles_of
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -118,6 +119,8 @@ class BootstrapLoss(TransitionLoss):
     """
 
     gamma: Tensor
+    takes_n_steps = False
+    """`reward_and_discount` sets it. Set it yourself if you discount by `steps_to_next_obs`."""
 
     def __init__(
         self, gamma: float = 0.99, reduction: Reduction = "mean", device: torch.device | None = None
@@ -148,7 +151,7 @@ class BootstrapLoss(TransitionLoss):
 
     def reward_and_discount(self, batch: TensorDictBase) -> tuple[Tensor, Tensor]:
         """The reward [...] over a sample's n steps, and gamma^n (1 - terminated) [...]."""
-        keys, shape = self.tensor_keys, batch.batch_size
+        keys, shape, self.takes_n_steps = self.tensor_keys, batch.batch_size, True
         steps = batch.get(keys.steps_to_next_obs, None)
         terminated = batch["next", keys.terminated].reshape(shape)
         discount = functional.discount(
@@ -163,3 +166,38 @@ class BootstrapLoss(TransitionLoss):
             differs = (batch[STEP_GAMMA] != self.gamma).unsqueeze(-1)
             reward = reward + (rewards * change * differs).sum(-1)
         return reward, discount
+
+
+class WrappingLoss(LossModule):
+    """Base class of a loss that adds to another, `main`, and has its keys and its roles."""
+
+    def __init__(self, main: nn.Module, *further_keys: str) -> None:
+        super().__init__()
+        self.main: Any = main
+        self._tensor_keys = getattr(main, "tensor_keys", None)
+        self.out_keys = [*getattr(main, "out_keys", ()), *further_keys]
+
+    def roles(self) -> Roles:
+        return roles_of(self.main)
+
+    @property
+    def in_keys(self) -> list[Key]:
+        return self.main.in_keys
+
+    def set_keys(self, **keys: Key) -> None:
+        self.main.set_keys(**keys)
+
+    def reset_parameters_recursive(self) -> None:
+        self.main.reset_parameters_recursive()
+
+    def _actor(self) -> nn.Module:
+        if (actor := roles_of(self.main).actor) is None:
+            raise InputError(
+                f"{type(self).__name__} needs a loss with an actor, and {type(self.main).__name__} "
+                "names none. Give it a method roles()."
+            )
+        return actor
+
+    @property
+    def _action_key(self) -> Key:
+        return getattr(self.tensor_keys, "action", "action")

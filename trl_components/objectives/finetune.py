@@ -6,13 +6,14 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
-from torchrl.objectives import LossModule
 
 from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import act
 from trl_components.objectives import weights
+from trl_components.objectives.actor_critic import action_scale
+from trl_components.objectives.base import WrappingLoss
 from trl_components.process import distributed
-from trl_components.spaces import Key
+from trl_components.training.roles import Roles
 
 
 @runtime_checkable
@@ -20,7 +21,7 @@ class _Gaussian(Protocol):
     def gaussian(self, observation: TensorDictBase) -> tuple[Tensor, Tensor]: ...
 
 
-class FinetuneLoss(LossModule):
+class FinetuneLoss(WrappingLoss):
     """Any actor-critic loss, and loss_anchor = coefficient sum_i F_i (w_i - anchor_i)^2.
 
     The sum is over the actor's parameters. F is zero until the first `consolidate`. For "l2" it
@@ -28,8 +29,8 @@ class FinetuneLoss(LossModule):
     diagonal Fisher information: the mean over states of sum_a (dmu_a^2 + 2 dsigma_a^2) / sigma_a^2,
     with sigma = 1 and actions in [-1, 1] for a deterministic actor.
 
-    It reads and writes the keys of `main`. Give `loss_anchor` to the actor's optimiser, and give
-    target updaters `main`.
+    It reads and writes the keys of `main`. In a `Learner` of your own, give `loss_anchor` to the
+    actor's optimiser, and give target updaters `main`.
 
     Example:
         >>> from trl_components.collectors import GymCollector
@@ -50,34 +51,21 @@ class FinetuneLoss(LossModule):
     importance: Tensor
 
     def __init__(
-        self, main: LossModule, *, method: Literal["l2", "ewc"] = "l2", coefficient: float = 1.0
+        self, main: nn.Module, *, method: Literal["l2", "ewc"] = "l2", coefficient: float = 1.0
     ) -> None:
-        super().__init__()
+        super().__init__(main, "loss_anchor")
         check_choice("method", method, ("l2", "ewc"))
-        if not hasattr(main, "actor_network"):
-            raise InputError(
-                f"FinetuneLoss anchors an actor_network, and {type(main).__name__} has none."
-            )
-        self.main, self.method, self._tensor_keys = main, method, main.tensor_keys
+        self.method = method
         flat = self._flat().detach()
         self.register_buffer("anchor", flat)
         self.register_buffer("importance", torch.zeros_like(flat))
         self.register_buffer("coefficient", flat.new_tensor(coefficient), persistent=False)
-        self.out_keys = [*main.out_keys, "loss_anchor"]
 
-    @property
-    def in_keys(self) -> list[Key]:
-        return self.main.in_keys
-
-    def set_keys(self, **keys: Any) -> None:
-        self.main.set_keys(**keys)
-
-    def reset_parameters_recursive(self) -> None:
-        """The anchor stays, and pulls the new actor towards the earlier one."""
-        self.main.reset_parameters_recursive()
+    def roles(self) -> Roles:
+        return super().roles().adding(["loss_anchor"], self._actor())
 
     def _anchored(self) -> list[Tensor]:
-        return [p for p in self.main.actor_network.parameters() if p.requires_grad]
+        return [p for p in self._actor().parameters() if p.requires_grad]
 
     def _flat(self) -> Tensor:
         return nn.utils.parameters_to_vector(self._anchored())
@@ -99,28 +87,26 @@ class FinetuneLoss(LossModule):
 
     @torch.enable_grad()
     def _fisher(self, states: TensorDictBase) -> Tensor:
-        parameters, total = self._anchored(), torch.zeros_like(self.anchor)
+        parameters, total, roles = self._anchored(), torch.zeros_like(self.anchor), self.roles()
         # One state at a time: the square of a batch's gradient is not the sum of the squares.
-        with weights.holding_statistics(self.main.actor_network):
+        with weights.holding_statistics(self._actor()):
             for state in states.split(1):
-                for output in self._whitened_outputs(state).flatten():
+                for output in self._whitened_outputs(roles, state).flatten():
                     grads = torch.autograd.grad(
                         output, parameters, retain_graph=True, materialize_grads=True
                     )
                     total += torch.cat([grad.flatten() for grad in grads]).square()
         return total / len(states)
 
-    def _whitened_outputs(self, state: TensorDictBase) -> Tensor:
+    def _whitened_outputs(self, roles: Roles, state: TensorDictBase) -> Tensor:
         """Numbers whose squared gradients add up to the Fisher information."""
-        actor = self.main.actor_network
+        actor: Any = roles.actor
         if isinstance(actor, _Gaussian):
             mean, log_std = actor.gaussian(state)
         elif hasattr(actor, "get_dist"):
             distribution = actor.get_dist(state.select(*actor.in_keys))
             mean, log_std = distribution.loc, distribution.scale.log()
         else:
-            action = act(actor, state, explore=False, key=self.tensor_keys.action)
-            if hasattr(self.main, "scale"):
-                return self.main.scale.to_unit(action)
-            return 2 * action / (self.main.max_action - self.main.min_action)  # TorchRL's TD3Loss.
+            action = act(actor, state, explore=False, key=self._action_key)
+            return action_scale(roles.action_space).to(action.device).to_unit(action)
         return torch.cat([mean * torch.exp(-log_std.detach()), math.sqrt(2) * log_std], -1)

@@ -6,12 +6,13 @@ import torch
 from tensordict import TensorDict, TensorDictBase, TensorDictParams
 from torch import Tensor
 
+from trl_components.graphs.tracing import is_tracing
 from trl_components.modules import RainbowNetwork
 from trl_components.modules.actors import Actor, act
-from trl_components.modules.encoders.base import is_tracing
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import ACTION_MASK, Key
+from trl_components.training.roles import Roles
 
 
 class RainbowLoss(BootstrapLoss):
@@ -52,6 +53,9 @@ class RainbowLoss(BootstrapLoss):
                 stacklevel=2,
             )
         self.out_keys = ["loss_qvalue"]
+
+    def roles(self) -> Roles:
+        return Roles(self, actor=self.value_network)
 
     @property
     def value_network_params(self) -> TensorDictParams:

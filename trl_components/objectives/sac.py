@@ -11,8 +11,7 @@ from torchrl.envs import ExplorationType, set_exploration_type
 
 from trl_components import protocols
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.actors import act_with_log_prob, check_one_policy
-from trl_components.modules.encoders.base import is_tracing
+from trl_components.modules.actors import act_with_log_prob
 from trl_components.modules.heads import LossFunction
 from trl_components.objectives import weights
 from trl_components.objectives.actor_critic import ActorCriticLoss
@@ -118,13 +117,8 @@ class SACLoss(ActorCriticLoss):
         log_alpha = torch.tensor(math.log(alpha_init), device=self.gamma.device)
         self.log_alpha = nn.Parameter(log_alpha, requires_grad=not fixed_alpha)
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_alpha"]
-        self._has_checked_actor = hasattr(actor_network, "get_dist")
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        if not self._has_checked_actor and not is_tracing():
-            with weights.frozen(self.actor_network):
-                check_one_policy(self.actor_network, tensordict)
-            self._has_checked_actor = True
         loss_qvalue, details = self.qvalue_loss(tensordict)
         self._write_priority(tensordict, details)
         loss_actor, sampled = self.actor_loss(tensordict)
@@ -158,6 +152,10 @@ class SACLoss(ActorCriticLoss):
         """The temperature's loss for each sample."""
         factor = self.log_alpha if self._log_alpha_loss else self.log_alpha.exp()
         return -factor * (log_prob.detach() + self.target_entropy)
+
+    @property
+    def _temperature(self) -> Tensor:
+        return self.log_alpha
 
     @property
     def _alpha(self) -> Tensor:

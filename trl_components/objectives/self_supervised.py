@@ -21,6 +21,7 @@ from trl_components.modules.layers import ActionScale
 from trl_components.objectives.auxiliary import AuxiliaryLoss, Views
 from trl_components.objectives.base import masked_mean
 from trl_components.spaces import MASK, Key, Space, as_action_space
+from trl_components.training import Roles, Target
 
 _WIDTH, _CODE = 256, 64
 
@@ -86,7 +87,8 @@ class RewardLoss(_PairLoss):
 class BYOLLoss(AuxiliaryLoss):
     """2 - 2 cos between a prediction from one view and a slow copy's projection of another.
 
-    It is summed over both directions. Move the copy with `SoftUpdate(loss, eps=0.999)`.
+    It is summed over both directions. The copy moves by 0.001 at each update, as it does under
+    `SoftUpdate(loss, eps=0.999)`.
     """
 
     name = "byol"
@@ -97,6 +99,9 @@ class BYOLLoss(AuxiliaryLoss):
         self.online = nn.ModuleDict({"encoder": encoder, "projector": projector})
         self.predictor = _normalized_mlp(_CODE)
         self.add_target("online")
+
+    def roles(self) -> Roles:
+        return Roles(self, targets=[Target(self.online, self.target_online_params, tau=0.001)])
 
     def per_sample(self, views: Views) -> Tensor:
         project, other = self.online["projector"], views.shifted(views.batch)

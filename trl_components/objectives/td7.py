@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trl_components import functional, modules
 from trl_components.errors import InputError
 from trl_components.objectives import BootstrapLoss, frozen
+from trl_components.training import Roles
 
 if TYPE_CHECKING:
     from trl_components.modules.td7 import Embedding
@@ -29,8 +30,8 @@ class TD7Loss(BootstrapLoss):
 
     There are three generations of the embedding. The loss trains its own, the networks hold a
     frozen one, and their targets an older one. `step()` moves each on by one, copies the networks
-    to their targets, and widens the range of y to all that has been seen. Give the loss itself to
-    `Learner` as the target updater: `[(loss, 250)]`.
+    to their targets, and widens the range of y to all that has been seen. So the loss is its own
+    target updater. A `Learner` that you build yourself takes it as `[(loss, 250)]`.
 
     It reads the keys of `TD3Loss`. It writes `td_error` [...], the largest absolute error of a
     critic but at least 1, so that samples in the Huber loss's quadratic part are drawn evenly.
@@ -87,6 +88,9 @@ class TD7Loss(BootstrapLoss):
         self.copy_to_targets()
         self.to(next(actor_network.parameters()).device)
         self.out_keys = ["loss_actor", "loss_qvalue", "loss_embedding"]
+
+    def roles(self) -> Roles:
+        return Roles(self, actor=self.actor_network, critics=self.qvalue_network, updater=self)
 
     @property
     def in_keys(self) -> list[str | tuple[str, ...]]:

@@ -12,6 +12,7 @@ from tensordict import TensorDict, TensorDictParams
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
+from trl_components.graphs.internals import has_buffers, on_copied_buffers, replaced_parameters
 from trl_components.modules import norms
 
 
@@ -63,36 +64,18 @@ def holding_statistics(network: nn.Module) -> contextlib.AbstractContextManager:
 
 def partly_frozen(network: nn.Module, ids: Container[int]) -> contextlib.AbstractContextManager:
     """Inside, gradient does not reach the parameters whose `id` is listed."""
-    return _replaced(network, lambda p: p.detach() if id(p) in ids else p)
+    return replaced_parameters(network, lambda p: p.detach() if id(p) in ids else p)
 
 
 @contextlib.contextmanager
 def _held(
     network: nn.Module, replace: Callable[[Tensor], Tensor], batch_statistics: bool = False
 ) -> Iterator[None]:
-    layers = [x for x in network.modules() if x.training and norms.may_keep_statistics(x)]
+    layers = [x for x in network.modules() if x.training and has_buffers(x)]
     known = [x for x in layers if isinstance(x, norms.KNOWN_NORMS) and not batch_statistics]
     with (
-        _replaced(network, replace),
+        replaced_parameters(network, replace),
         norms.in_eval_mode(known),
-        norms.on_copied_buffers(layer for layer in layers if layer not in known),
+        on_copied_buffers(layer for layer in layers if layer not in known),
     ):
         yield
-
-
-@contextlib.contextmanager
-def _replaced(network: nn.Module, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    # torch.func.functional_call does this for forward() alone, and losses call other methods.
-    slots = [
-        (layer._parameters, name, parameter)
-        for layer in network.modules()
-        for name, parameter in layer._parameters.items()
-        if parameter is not None
-    ]
-    try:
-        for store, name, parameter in slots:
-            store[name] = replace(parameter)  # type: ignore[assignment]
-        yield
-    finally:
-        for store, name, parameter in slots:
-            store[name] = parameter

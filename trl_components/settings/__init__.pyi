@@ -1,9 +1,9 @@
 from ..methods.continual.settings import ContinualSettings
+from ..methods.language.settings import LanguageSACSettings
 from ..methods.model_based.settings import VAMLSettings
 from .actor_critic import (
     ActorCriticSettings,
     GoalSACSettings,
-    LanguageSACSettings,
     SACSettings,
     TD3Settings,
     TD7Settings,

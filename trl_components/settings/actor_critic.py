@@ -1,4 +1,4 @@
-"""Settings of SAC and TD3, and of their variants with goals and with language."""
+"""Settings of SAC and TD3, and of their variants."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,7 +22,6 @@ from trl_components.settings.base import (
     PositiveShare,
     Section,
     Settings,
-    Share,
     Widths,
 )
 
@@ -81,6 +80,12 @@ class ActorCriticSettings(Settings):
         """The keyword arguments that these settings give to the method's loss."""
         scale, function = self.reward_scale, self.critic.loss
         return {"gamma": self.gamma, "reward_scale": scale, "loss_function": function}
+
+    def target_interval(self) -> int:
+        return self.target_delay or self.policy_delay
+
+    def return_bounds(self) -> tuple[float | str, float | str]:
+        return self.critic.v_min, self.critic.v_max
 
     def conditions(self) -> dict[str, tuple[str, bool]]:
         head, played = self.critic.head, ("control.every", self.control.every > 0)
@@ -158,6 +163,9 @@ class NoisyActorSettings(ActorCriticSettings):
         noise = {"policy_noise": self.policy_noise, "noise_clip": self.noise_clip}
         return {**ActorCriticSettings.loss_options(self), **noise, "actor_value": self.actor_value}
 
+    def collector_options(self) -> dict[str, Any]:
+        return {"exploration_noise": self.exploration_noise}
+
 
 @dataclass(kw_only=True)
 class TD3Settings(NoisyActorSettings):
@@ -187,38 +195,3 @@ class GoalSACSettings(SACSettings):
     recipe: ClassVar[str] = "goal_sac"
 
     her: HERSettings
-
-
-@dataclass(kw_only=True)
-class InstructionSettings(Section):
-    method: Literal["none", "heir", "hipss"]
-    share: PositiveShare
-    horizon: Count
-    success_reward: Number | None
-    threshold: Share
-    fit_every: Count
-    fit_updates: Count
-
-
-@dataclass(kw_only=True)
-class LanguageSACSettings(SACSettings):
-    """The settings of `language_sac`, which configs/language_sac.yaml explains."""
-
-    recipe: ClassVar[str] = "language_sac"
-
-    hindsight: InstructionSettings
-
-    def conditions(self) -> dict[str, tuple[str, bool]]:
-        method = self.hindsight.method
-        relabelled = "hindsight.method=heir or hipss", method != "none"
-        written = "hindsight.method=hipss", method == "hipss"
-        return {
-            **super().conditions(),
-            **{f"hindsight.{x}": relabelled for x in ("share", "horizon", "success_reward")},
-            **{f"hindsight.{x}": written for x in ("threshold", "fit_every", "fit_updates")},
-        }
-
-    def _against_memory(self) -> Iterator[str]:
-        yield from super()._against_memory()
-        if self.hindsight.method != "none":
-            yield "hindsight, which gives each step its own instruction. Set hindsight.method=none"

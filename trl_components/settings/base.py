@@ -14,7 +14,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from trl_components.errors import InputError
 from trl_components.runs.files.folder import RunFolder
-from trl_components.settings.section import Section, own_values
+from trl_components.settings.section import Section, group_of
 
 Layer = dict[str, Any]
 """Some settings, nested as in a YAML file."""
@@ -238,6 +238,8 @@ class Settings(Section):
 
     recipe: ClassVar[str] = "common"
     """The recipe's name. Defaults come from the nearest class whose name is a file in configs/."""
+    plays_tasks: ClassVar[bool] = False
+    """Whether `env_factory` makes another environment for each task."""
 
     preset: str | None
     env: EnvSettings
@@ -346,6 +348,27 @@ class Settings(Section):
         """Further arguments of `evaluate`."""
         return {}
 
+    def collector_options(self) -> dict[str, Any]:
+        """Further arguments of a `GymCollector` that explores as training does."""
+        return {}
+
+    def target_rate(self) -> float | None:
+        """How far targets move at a time: `tau`, or all the way if there is a `target_period`."""
+        return getattr(self, "tau", 1.0 if hasattr(self, "target_period") else None)
+
+    def target_interval(self) -> int:
+        """The updates from one move of the targets to the next."""
+        return getattr(self, "target_period", 1)
+
+    def return_bounds(self) -> tuple[float | str, float | str]:
+        """The ends of the critics' support."""
+        return "auto", "auto"
+
+    @property
+    def clips_rewards(self) -> bool:
+        """Whether replay clips them to [-1, 1]."""
+        return False
+
     def conditions(self) -> dict[str, tuple[str, bool]]:
         """For settings that work only beside another: that one, and whether it is there."""
         falling = "lr_schedule.kind=linear or cosine", self.lr_schedule.kind != "constant"
@@ -366,15 +389,14 @@ class Settings(Section):
 
     @property
     def _has_her(self) -> bool:
-        groups = own_values(self).values()
-        return any(isinstance(x, HERSettings) and x.strategy != "none" for x in groups)
+        her = group_of(self, HERSettings)
+        return her is not None and her.strategy != "none"
 
     def _against_memory(self) -> Iterator[str]:
         """What these settings ask for that cannot work with memory, and why."""
-        groups = own_values(self).values()
         if self._has_her:
             yield "hindsight, which gives each step its own goal. Set her.strategy=none"
-        for auxiliary in (x for x in groups if isinstance(x, AuxiliarySettings)):
+        if (auxiliary := group_of(self, AuxiliarySettings)) is not None:
             weights = (auxiliary.future, auxiliary.reward, auxiliary.byol, auxiliary.autoencoder)
             if auxiliary.shift_main or auxiliary.coefficient * (sum(weights) + auxiliary.rotation):
                 yield "the auxiliary losses, which take single steps"

@@ -19,23 +19,11 @@ from trl_components.runs.files.folder import RunFolder, flatten, from_second_con
 from trl_components.runs.files.formats import check_version
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, check_references, setting_types, validated
-from trl_components.settings.section import adapter_of
 from trl_components.settings.sources import is_packaged, packaged, preset
 from trl_components.settings.usage import values_of
 from trl_components.yaml_files import Typed, plain, read_yaml
 
 S = TypeVar("S", bound=Settings)
-
-# The first release did not have these, so a class that was written for it may use their names.
-_LATER: tuple[str, ...] = (
-    "activation",
-    "lr_schedule",
-    "normalize_rewards",
-    "images",
-    "unit_norm",
-    "actor",
-)
-_LATER += ("min_log_std", "her", "memory", "data", "bc_weight")
 
 
 def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> S:
@@ -50,7 +38,7 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
         folder = RunFolder(settings.run_dir)
         stored = _escaped(_without_header(kind, folder.read_settings(), folder.config))
         settings = _settings(kind, [stored, *layers])
-    as_library_sees(settings).check()
+    settings.check()
     return settings
 
 
@@ -76,15 +64,18 @@ def _default_values(kind: type[Settings], preset: str | None) -> Layer:
         )
 
 
+def library_class(kind: type[Settings]) -> type[Settings]:
+    """The class of the library's recipe whose defaults `kind` builds on."""
+    return [cls for cls in kind.__mro__ if vars(cls).get("recipe") == base_recipe(kind)][-1]
+
+
 def base_recipe(kind: type[Settings]) -> str:
-    """The library's file of defaults that `kind` builds on."""
     return next(cls.recipe for cls in kind.__mro__ if is_packaged(vars(cls).get("recipe")))  # type: ignore[attr-defined]
 
 
 def _defaults(kind: type[Settings], with_preset: bool = True) -> Layer:
     """The library's, under those that a user's subclasses give."""
     own, library = _own_defaults(kind), packaged(base_recipe(kind))
-    library = {name: x for name, x in library.items() if name not in _taken_names(kind)}
     if all(value == {} for value in own.values()):
         return own | library
     return _merged(kind, [library, *(_with_preset(kind, own) if with_preset else [own])])
@@ -106,37 +97,6 @@ def _own_defaults(kind: type[Settings]) -> Layer:
     return own
 
 
-def library_class(kind: type[Settings]) -> type[Settings]:
-    return next(cls for cls in kind.__mro__ if cls.__module__.startswith("trl_components."))
-
-
-def _taken_names(kind: type[Settings]) -> list[str]:
-    """Later settings of the library whose names a subclass uses for something of its own."""
-    if (ours := library_class(kind)) is kind:
-        return []
-    own, theirs, usual = _own_defaults(kind), *map(typing.get_type_hints, (kind, ours))
-
-    def is_taken(name: str) -> bool:
-        if dataclasses.is_dataclass(usual[name]):
-            return not (isinstance(theirs[name], type) and issubclass(theirs[name], usual[name]))
-        try:
-            adapter_of(ours, name).validate_python(own.get(name))
-        except ValueError:
-            return True
-        return False
-
-    return [x for x in _LATER if x in usual and theirs[x] != usual[x] and is_taken(x)]
-
-
-def as_library_sees(cfg: S) -> S:
-    """`cfg`, with the library's default for any setting whose name its class has taken."""
-    if not (names := _taken_names(type(cfg))):
-        return cfg
-    seen, usual = copy.copy(cfg), _settings(library_class(type(cfg)), [])
-    vars(seen).update({name: vars(usual)[name] for name in names})
-    return seen
-
-
 def as_dataclass(kind: type[S]) -> type[S]:
     """Without the decorator, the fields that a subclass adds would be ignored."""
     for cls in reversed(kind.__mro__):
@@ -147,6 +107,10 @@ def as_dataclass(kind: type[S]) -> type[S]:
                     setattr(cls, name, dataclasses.field(default_factory=factory))
             dataclasses.dataclass(cls, kw_only=True)
     _warn_of_typos(kind)
+    own = typing.get_type_hints(kind)
+    for name, group in typing.get_type_hints(library_class(kind)).items():
+        if dataclasses.is_dataclass(group) and group not in getattr(own[name], "__mro__", ()):
+            raise InputError(f"{name} is a group of the library's. Rename {kind.__name__}.{name}.")
     return kind
 
 

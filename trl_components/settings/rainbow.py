@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from trl_components.settings.base import (
     Atoms,
     AuxiliarySettings,
     Count,
+    Expand,
     HERSettings,
+    Layer,
     NonNegative,
     Number,
     OptimizerSettings,
@@ -16,6 +19,8 @@ from trl_components.settings.base import (
     Settings,
     Share,
 )
+from trl_components.settings.spelling import as_declared
+from trl_components.yaml_files import plain
 
 
 @dataclass(kw_only=True)
@@ -42,6 +47,19 @@ class RainbowSettings(Settings):
     her: HERSettings
     auxiliary: AuxiliarySettings
 
+    @classmethod
+    def completed(cls, layers: list[Layer], expand: Expand) -> list[Layer]:
+        """Add the network's shape, if it is that of a file in `kaixhin_weights`."""
+        given = {name: value for layer in layers for name, value in layer.items()}
+        file = as_declared(given["kaixhin_weights"], str | None, "kaixhin_weights")
+        if not isinstance(file, str) or not Path(file).expanduser().is_file():
+            return layers
+        from trl_components.modules.kaixhin import shape_in  # It imports torch.
+
+        # The file does not hold the support, so "auto" is the one that its authors trained with.
+        ends = {k: x for k, x in (("v_min", -10), ("v_max", 10)) if plain(given[k]) == "auto"}
+        return [*layers, shape_in(file) | ends]
+
     @property
     def clips_rewards(self) -> bool:
         from trl_components.envs.make import is_atari  # Its package imports torch.
@@ -52,6 +70,12 @@ class RainbowSettings(Settings):
         yield from super()._against_memory()
         if self.kaixhin_weights is not None:
             yield "kaixhin_weights, which is a whole network"
+
+    def target_rate(self) -> float:
+        return 1.0
+
+    def return_bounds(self) -> tuple[float | str, float | str]:
+        return self.v_min, self.v_max
 
     def evaluation_options(self) -> dict[str, Any]:
         return {"epsilon": self.eval_epsilon}

@@ -4,9 +4,11 @@ import contextvars
 import dataclasses
 import functools
 import typing
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import pydantic
+
+G = TypeVar("G", bound="Section")
 
 is_checked = contextvars.ContextVar("is_checked", default=False)
 """Whether pydantic is building the sections, and so has checked their values."""
@@ -52,7 +54,7 @@ class Section:
         """`dataclasses.replace` checks and converts values as loading does."""
         for name, value in () if is_checked.get() else own_values(self).items():
             if not (dataclasses.is_dataclass(value) or isinstance(value, PinnedPath)):
-                vars(self)[name] = adapter_of(type(self), name).validate_python(value)
+                vars(self)[name] = _adapter(type(self), name).validate_python(value)  # type: ignore[arg-type]
 
     if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
@@ -66,9 +68,9 @@ def own_values(section: Section) -> dict[str, object]:
     return {x.name: vars(section)[x.name] for x in dataclasses.fields(type(section))}  # type: ignore[arg-type]
 
 
-def adapter_of(kind: type, name: str) -> pydantic.TypeAdapter:
-    """What checks one setting."""
-    return _adapter(kind, name)
+def group_of(section: Section, kind: type[G]) -> G | None:
+    """The group of settings of that type, if the recipe has one."""
+    return next((x for x in own_values(section).values() if isinstance(x, kind)), None)
 
 
 @functools.cache

@@ -5,7 +5,9 @@ from ..runs.live.control import ControlRollouts
 from .groups import Group
 from .learner import Learner
 from .rates import rate_schedule
+from .roles import Part, Roles, roles_of
 from .schedule import Schedule
+from .targets import Target
 
 __all__ = [
     "CompiledActing",
@@ -14,6 +16,10 @@ __all__ = [
     "InstructionLearner",
     "Learner",
     "ModelFitter",
+    "Part",
+    "Roles",
     "Schedule",
+    "Target",
     "rate_schedule",
+    "roles_of",
 ]

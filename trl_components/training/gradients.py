@@ -1,8 +1,7 @@
 """From a batch to clipped gradients, in functions of tensors that can be traced."""
 
-import contextlib
 import warnings
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,10 +11,8 @@ from trl_components.errors import InputError, NonFiniteError
 from trl_components.process import distributed
 from trl_components.tensordicts import Path, nested
 from trl_components.training.groups import OTHER_LOSSES, Group
-from trl_components.training.reads import Reads
 
 Metrics = dict[str, Tensor]
-_SPAN = ("steps_to_next_obs",)
 
 
 class Gradients(NamedTuple):
@@ -81,10 +78,8 @@ class GradientPass:
 
     @torch.enable_grad()
     def compute(self, tensors: list[Tensor]) -> Gradients:
-        entries = dict(zip(self._keys, tensors, strict=True))
-        batch = nested(entries, self._batch_size)
-        with self._minding_spans(entries):
-            outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
+        batch = nested(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
+        outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
         others = [key for key in outputs if key.startswith("loss") and key not in self._named]
         others = _without_total(others, outputs)
         if OTHER_LOSSES not in self._named:
@@ -109,28 +104,12 @@ class GradientPass:
             result.metrics["td_error"] = priority.detach()
         return result
 
-    @contextlib.contextmanager
-    def _minding_spans(self, entries: Mapping[Path, Tensor]) -> Iterator[None]:
-        """Warn of a loss that takes n-step samples for single steps."""
-        if not self._is_first or _SPAN not in entries:
-            yield
-            return
-        with Reads(entries) as reads:
-            yield
-        if ("next", "reward") in reads.paths and _SPAN not in reads.paths:
-            warnings.warn(
-                "These are n-step samples, and the loss never reads steps_to_next_obs, so it "
-                "cannot discount by gamma^n. Use BootstrapLoss.reward_and_discount, or set "
-                "replay.n_step=1.",
-                stacklevel=1,
-            )
-
     def _warn_of(self, keys: list[str]) -> None:
         if new := [key for key in keys if key not in self._untrained]:
             self._untrained.update(new)
             warnings.warn(
                 f"The loss gives {', '.join(new)}, which no Group names, so it is neither trained "
-                "nor logged. Add it to a Group, or in a recipe to the loss's out_keys.",
+                "nor logged. Add it to a Group, or in a recipe to the loss's out_keys or roles.",
                 stacklevel=1,
             )
 

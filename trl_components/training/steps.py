@@ -1,26 +1,18 @@
 """The ways to make one update: eager, compiled, and distributed."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from trl_components import protocols
 from trl_components.graphs.adam import TraceableAdam
+from trl_components.graphs.cache import Wrap
 from trl_components.modules.heads import ValueHead
 from trl_components.modules.norms import KNOWN_NORMS
 from trl_components.training.gradients import GradientPass, Gradients, Metrics, average
-from trl_components.training.targets import TargetStep
-
-T = TypeVar("T")
-Traceable = Callable[[list[Tensor]], T]
-
-
-class Wrap(Protocol):
-    """Makes a function of a batch's tensors faster."""
-
-    def __call__(self, function: Traceable[T]) -> Traceable[T]: ...
+from trl_components.training.targets import Following
 
 
 class Outcome(NamedTuple):
@@ -31,7 +23,7 @@ class Outcome(NamedTuple):
 class Step:
     """An update from a batch's tensors: gradients, optimisers, and soft target updates."""
 
-    def __init__(self, work: GradientPass, targets: Sequence[TargetStep]) -> None:
+    def __init__(self, work: GradientPass, targets: Sequence[Following]) -> None:
         self._work, self._targets = work, targets
         self._parameters = {name: group.parameters for name, group in work.groups.items()}
         constrained = [x for x in work.loss.modules() if isinstance(x, protocols.Constrained)]
@@ -69,7 +61,7 @@ class EagerStep(Step):
     """torch's optimisers step on gradients that `compile` may have made faster."""
 
     def __init__(
-        self, work: GradientPass, targets: Sequence[TargetStep], compile: Wrap, graph: Wrap
+        self, work: GradientPass, targets: Sequence[Following], compile: Wrap, graph: Wrap
     ) -> None:
         super().__init__(work, targets)
         gradients = compile(lambda tensors: work.clip(work.compute(tensors)))
@@ -85,14 +77,14 @@ class CompiledStep(Step):
     def __init__(
         self,
         work: GradientPass,
-        targets: Sequence[TargetStep],
+        targets: Sequence[Following],
         adams: Mapping[str, TraceableAdam],
         compile: Wrap,
         graph: Wrap,
     ) -> None:
         super().__init__(work, targets)
         self._adams = {name: adams[name] for name in work.groups}
-        self._inside: list[TraceableAdam | TargetStep] = [*self._adams.values(), *targets]
+        self._inside: list[TraceableAdam | Following] = [*self._adams.values(), *targets]
         for adam in self._adams.values():
             adam.create_state()
         self._update = graph(compile(self._whole))
@@ -116,7 +108,7 @@ class DistributedStep(Step):
     """The all-reduce stands between the local gradients and clipping, outside any graph."""
 
     def __init__(
-        self, work: GradientPass, targets: Sequence[TargetStep], compile: Wrap, graph: Wrap
+        self, work: GradientPass, targets: Sequence[Following], compile: Wrap, graph: Wrap
     ) -> None:
         super().__init__(work, targets)
         self._local = graph(compile(work.compute))

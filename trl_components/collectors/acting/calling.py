@@ -15,6 +15,7 @@ from torchrl.modules import set_recurrent_mode
 
 from trl_components.collectors.acting.recurrence import Memory, carried_keys, root_state_keys
 from trl_components.errors import InputError
+from trl_components.graphs.internals import has_hooks
 from trl_components.modules import norms
 from trl_components.modules.actors import act, written_keys
 from trl_components.spaces import IS_INIT, Key
@@ -156,8 +157,8 @@ def _device_of(policy: nn.Module | None) -> torch.device:
 
 def _direct_call(policy: Any, explore: bool, action_key: Key) -> Call:
     """The cheapest call that gives what `policy(tensordict)["action"]` would."""
-    plain = not (policy._forward_hooks or policy._forward_pre_hooks)
-    if plain and type(policy) is TensorDictModule and isinstance(policy.module, nn.Sequential):
+    is_plain = type(policy) is TensorDictModule and not has_hooks(policy)
+    if is_plain and isinstance(policy.module, nn.Sequential):
         positional = policy._kwargs is None and policy.method is None and not policy.method_kwargs
         if positional and policy.out_keys_source == ["action"] and len(policy.in_keys) == 1:
             module, key = policy.module, policy.in_keys[0]

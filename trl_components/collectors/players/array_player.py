@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from tensordict import TensorDict
-from torch.utils._pytree import tree_map_only
 
 from trl_components.collectors.acting.actions import ActionSource, stack_observations
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
@@ -17,6 +16,7 @@ from trl_components.collectors.players.runners import LocalRunner, Runner
 from trl_components.collectors.players.workspace import Step, build_workspace
 from trl_components.envs.single import Turn
 from trl_components.errors import InputError, NonFiniteError, RunError
+from trl_components.graphs.internals import tree_map_only
 from trl_components.process.seeding import derive_seed
 from trl_components.spaces import Entry
 from trl_components.text import Vocabulary

@@ -7,7 +7,6 @@ from typing import Any, TypeAlias
 import gymnasium as gym
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from torchrl.envs import EnvBase, SerialEnv
 
 from trl_components import protocols
@@ -20,6 +19,7 @@ from trl_components.envs.edge import Wanted
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.envs.tensor_envs import TensorEnv, TensorVectorEnv, TorchRLEnv
 from trl_components.errors import InputError
+from trl_components.graphs.internals import tree_leaves
 from trl_components.process.seeding import preserved_random_state
 
 Env: TypeAlias = gym.Env | VectorEnv | EnvBase

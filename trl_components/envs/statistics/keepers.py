@@ -12,7 +12,6 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 from tensordict import TensorDict
 from torch import Tensor
-from torch.utils._pytree import tree_map, tree_map_only
 from torchrl.envs import EnvBase, ObservationNorm, VecNorm, VecNormV2
 from torchrl.envs.transforms import RNDTransform
 
@@ -25,6 +24,7 @@ from trl_components.envs.statistics.records import (
     path_in_observation,
 )
 from trl_components.errors import InputError
+from trl_components.graphs.internals import tree_map, tree_map_only
 from trl_components.protocols import Learnt, RunningStatistics, ScalesObservations, Scaling
 from trl_components.spaces import observation_entries
 from trl_components.tensordicts import path_of

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
-from torch.utils._pytree import tree_map_only
 from torchrl.envs import (
     ClipTransform,
     Compose,
@@ -20,6 +19,7 @@ from torchrl.envs import (
 )
 
 from trl_components.envs.statistics.records import Path, Scalings, by_path, path_in_observation
+from trl_components.graphs.internals import tree_map_only
 from trl_components.process.seeding import preserved_random_state
 from trl_components.protocols import ScalesObservations, Scaling
 from trl_components.tensordicts import path_of

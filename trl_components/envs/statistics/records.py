@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 from torch import Tensor, nn, tensor
-from torch.utils._pytree import tree_map_only
 
 from trl_components.errors import InputError
+from trl_components.graphs.internals import tree_map_only
 from trl_components.protocols import Learnt, Scaling
 from trl_components.spaces import Entry, Key
 from trl_components.tensordicts import path_of

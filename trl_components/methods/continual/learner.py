@@ -1,7 +1,6 @@
 """What carries over from task to task, and what each method does between them."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -23,6 +22,7 @@ from trl_components.modules.encoders.base import text_use
 from trl_components.modules.packnet import TaskWeights, weights_of
 from trl_components.objectives import FinetuneLoss
 from trl_components.runs.live.control import ControlRollouts
+from trl_components.training import roles_of
 
 Method = Literal["finetune", "l2", "ewc", "packnet", "scratch"]
 
@@ -61,11 +61,10 @@ class ContinualLearner:
         vocabulary = text_use(actor).vocabulary
         self._plain = copy.deepcopy(actor, {id(vocabulary): vocabulary})
         self._packnet = PackNet(actor, tasks=tasks) if method == "packnet" else None
-        self.loss = self._main = make_loss(actor).to(next(actor.parameters()).device)
+        self.loss = make_loss(actor).to(next(actor.parameters()).device)
         if method in ("l2", "ewc"):
-            self.loss = FinetuneLoss(self._main, method=method, coefficient=coefficient)
-        temperature = dict(self._main.named_parameters(recurse=False)).get("log_alpha")
-        self._log_alpha = (temperature, math.nan if temperature is None else temperature.item())
+            self.loss = FinetuneLoss(self.loss, method=method, coefficient=coefficient)
+        self._initial = {p: p.detach().clone() for p in self._beyond_layers()}
         self._finished: list[dict[str, Any]] = []  # The policies of `scratch`.
         self._statistics: list[Statistics | None] = []  # The environment's, after each task.
         self._task = 0
@@ -86,22 +85,32 @@ class ContinualLearner:
     def _keeps_critics(self) -> bool:
         return not self._reset_critics and self._method != "scratch"
 
+    def _critic_layers(self) -> list[nn.Module]:
+        """Those of every network that the loss trains beside the actor."""
+        in_actor, children = set(self.actor.modules()), roles_of(self.loss).loss.children()
+        trained = [x for x in children if any(p.requires_grad for p in x.parameters())]
+        return [x for x in nn.ModuleList(trained).modules() if x not in in_actor]
+
+    def _beyond_layers(self) -> set[nn.Parameter]:
+        """The parameters that a task may have to learn anew, and that no layer can draw again."""
+        drawing = [x for x in self._critic_layers() if hasattr(x, "reset_parameters")]
+        covered = {p for x in (self.actor, *drawing) for p in x.parameters()}
+        return {p for p in roles_of(self.loss).loss.parameters() if p.requires_grad} - covered
+
     def _reset_networks(self) -> None:
-        from_scratch, in_actor = self._method == "scratch", set(self.actor.modules())
+        from_scratch = self._method == "scratch"
         layers = list(self.actor.modules()) if from_scratch else []
-        if not self._keeps_critics:
-            layers += [x for x in self._main.qvalue_network.modules() if x not in in_actor]
-        for layer in layers:
+        for layer in layers + ([] if self._keeps_critics else self._critic_layers()):
             getattr(layer, "reset_parameters", lambda: None)()
+        for parameter, initial in self._initial.items():
+            if not self._keeps_critics or parameter is roles_of(self.loss).temperature:
+                parameter.detach().copy_(initial)
         if (carried := carried_by(self.actor)) is not None:
             # Statistics go on for as long as the networks that were trained with them.
             kept = [
                 x for x in carried.now if self._keeps_critics or x["learns_from"] != ["rewards"]
             ]
             carried.now = [] if from_scratch else kept
-        temperature, initial = self._log_alpha
-        if temperature is not None:
-            nn.init.constant_(temperature, initial)
 
     def consolidate(self, replay: ReplayBuffer, control: ControlRollouts | None, step: int) -> None:
         """Go back to the best control rollout, then anchor or prune. A second call does nothing."""

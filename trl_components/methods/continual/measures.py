@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from trl_components.graphs.internals import tree_leaves
 
 Matrix = Sequence[Sequence[float]]
 """P[i][j] is the return on task j after stage i."""

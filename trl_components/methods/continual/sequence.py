@@ -9,23 +9,20 @@ from gymnasium import Space
 from torch import nn
 from torchrl.objectives import LossModule
 
-from trl_components import modules, objectives
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import briefly, env_maker, spaces_of
 from trl_components.assembly.learners import build_learner
-from trl_components.assembly.networks import build_networks
 from trl_components.assembly.playing import build_collector, build_control, scorer
 from trl_components.assembly.replay import build_replay
-from trl_components.commands.recipe import MakePolicy
 from trl_components.data import ReplayBuffer
 from trl_components.errors import InputError
 from trl_components.methods.continual.learner import ContinualLearner
 from trl_components.methods.continual.measures import measures, tensor_bytes
+from trl_components.methods.continual.settings import ContinualSettings
 from trl_components.modules.encoders.base import share_text
 from trl_components.process import distributed
 from trl_components.process.seeding import derive_seed
-from trl_components.runs.warm_start import go_on_scaling, same_spaces
-from trl_components.settings import ContinualSettings
+from trl_components.spaces import same_spaces
 
 MakeLoss = Callable[[ContinualSettings, Any], LossModule]
 
@@ -35,31 +32,21 @@ class TaskSequence(ContinualLearner):
 
     Args:
         make_policy: builds the actor from `(cfg, observation_space, action_space)`.
-        make_loss: builds critics and the loss from `(cfg, actor)`. Give both or neither.
+        make_loss: builds critics and the loss from `(cfg, actor)`.
     """
 
     def __init__(
         self,
         cfg: ContinualSettings,
-        make_policy: MakePolicy[ContinualSettings] | None = None,
-        make_loss: MakeLoss | None = None,
+        make_policy: Callable[[ContinualSettings, Space, Space], nn.Module],
+        make_loss: MakeLoss,
     ) -> None:
         self._cfg, spaces = cfg, _common_spaces(cfg)
         self._replay: ReplayBuffer | None = None
-        if make_policy is not None and make_loss is not None:
-            actor, loss_of = make_policy(cfg, *spaces), functools.partial(make_loss, cfg)
-        elif make_policy is None and make_loss is None:
-            is_sac = cfg.algorithm == "sac"
-            kind = modules.SquashedGaussianActor if is_sac else modules.DeterministicActor
-            actor, critics = build_networks(cfg, kind, *spaces)
-            loss = objectives.SACLoss if is_sac else objectives.TD3Loss
-            loss_of = functools.partial(loss, qvalue_network=critics, **cfg.loss_options())
-        else:
-            raise InputError("TaskSequence takes make_policy and make_loss together.")
         coefficients = {"l2": cfg.l2_coefficient, "ewc": cfg.ewc_coefficient}
         super().__init__(
-            actor.to(learner_device(cfg)),
-            loss_of,
+            make_policy(cfg, *spaces).to(learner_device(cfg)),
+            functools.partial(make_loss, cfg),
             self._return_on,
             tasks=len(cfg.tasks),
             method=cfg.method,
@@ -84,12 +71,12 @@ class TaskSequence(ContinualLearner):
             self.actor,
             env=env,
             seed=derive_seed(cfg.seed, "collector", distributed.rank(), task),
-            exploration_noise=cfg.exploration_noise if cfg.algorithm == "td3" else 0.0,
+            **cfg.collector_options(),
         )
         share_text(self._plain, collector.text_key, collector.vocabulary)
         self._replay = build_replay(cfg, collector)
         if scale is not None and self._replay.reward_scaler is not None:
-            go_on_scaling(self._replay.reward_scaler, scale)
+            self._replay.reward_scaler.go_on_from(scale)
         return {
             "policy": self.actor,
             "collector": collector,

@@ -53,6 +53,7 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
     """The settings of `continual`, which configs/continual.yaml explains."""
 
     recipe: ClassVar[str] = "continual"
+    plays_tasks: ClassVar[bool] = True
     # Tasks that are over cannot get another budget, or be scored on other episodes.
     free_on_resume: ClassVar[tuple[str, ...]] = (
         *(x for x in SACSettings.free_on_resume if x not in ("total_steps", "max_seconds", "eval")),
@@ -100,6 +101,9 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
 
     def loss_options(self) -> dict[str, Any]:
         return (SACSettings if self.algorithm == "sac" else NoisyActorSettings).loss_options(self)
+
+    def collector_options(self) -> dict[str, Any]:
+        return super().collector_options() if self.algorithm == "td3" else {}
 
     def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment of `task`, by default the last."""

@@ -11,18 +11,23 @@ from torch import nn
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.learners import build_group
 from trl_components.assembly.replay import replay_place
-from trl_components.collectors import ModelCollector
 from trl_components.data import ReplayBuffer, ReplayStorage
 from trl_components.data.storage.sizing import check_replay_fits
-from trl_components.envs import termination_rule
 from trl_components.errors import InputError
-from trl_components.methods.model_based.termination import OwnRule, checked_rule, never
+from trl_components.methods.model_based.fitting import ModelFitter
+from trl_components.methods.model_based.imagination import ModelCollector
+from trl_components.methods.model_based.settings import VAMLSettings
+from trl_components.methods.model_based.termination import (
+    OwnRule,
+    checked_rule,
+    never,
+    termination_rule,
+)
 from trl_components.modules import DynamicsModel
 from trl_components.objectives import CriticValues, LikelihoodLoss, VAMLLoss
 from trl_components.objectives.actor_critic import ActorCriticLoss
 from trl_components.process import importing
-from trl_components.settings import VAMLSettings
-from trl_components.training import Learner, ModelFitter
+from trl_components.training import Learner
 
 
 def build_imagination(

@@ -8,6 +8,7 @@ from tensordict import TensorDictBase
 from torch import Tensor
 
 from trl_components.errors import InputError
+from trl_components.graphs.internals import copy_each
 from trl_components.process import distributed
 from trl_components.training.learner import Learner
 
@@ -71,7 +72,7 @@ class ModelFitter:
             gained = scores < to_beat - self._loss.one_percent_of(to_beat)
             best, to_beat = torch.minimum(best, scores), torch.where(gained, scores, to_beat)
             epochs, stale = epochs + 1, 0 if gained.any() else stale + 1
-        torch._foreach_copy_(parameters, best_weights)
+        copy_each(parameters, best_weights)
         model.elites = sorted(best.argsort(stable=True)[: self._elites].tolist())
         return {"model_holdout": best[model.elites].mean().item(), "model_epochs": epochs}
 

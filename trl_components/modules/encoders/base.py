@@ -1,21 +1,15 @@
 """What every encoder is."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from trl_components.errors import InputError
 from trl_components.spaces import Key, Observation
 from trl_components.text import Vocabulary
-
-_AS_IF_TRACING = contextvars.ContextVar("as_if_tracing", default=False)
 
 
 class Encoder(TensorDictModuleBase):
@@ -80,22 +74,6 @@ def share_text(policy: nn.Module, key: str | None, vocabulary: Vocabulary) -> No
     """
     declared = text_use(policy)
     if declared.vocabulary is None:
-        vars(policy)["vocabulary"] = vocabulary
+        policy.vocabulary = vocabulary  # type: ignore[assignment]
     if declared.key is None and key is not None:
-        vars(policy)["text_key"] = key
-
-
-def is_tracing() -> bool:
-    """Whether operations are being recorded, so that no value may be read."""
-    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return is_recorded or get_proxy_mode() is not None or _AS_IF_TRACING.get()
-
-
-@contextlib.contextmanager
-def as_if_tracing() -> Iterator[None]:
-    """Inside, networks take the path that they take in a trace."""
-    token = _AS_IF_TRACING.set(True)
-    try:
-        yield
-    finally:
-        _AS_IF_TRACING.reset(token)
+        policy.text_key = key  # type: ignore[assignment]

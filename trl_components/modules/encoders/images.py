@@ -1,7 +1,6 @@
 """Convolutional trunks, and the layout of the images that they read."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import torch
@@ -9,7 +8,8 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.encoders.base import Encoder, is_tracing
+from trl_components.graphs.tracing import is_tracing
+from trl_components.modules.encoders.base import Encoder
 from trl_components.spaces import Key, Observation, Space, as_space
 
 # (channels, kernel, stride, padding) of each layer.
@@ -56,14 +56,6 @@ class ImageLayout:
             -1, *self.shape[: end - 2], *self.shape[end:], self.height, self.width
         )
         return split.movedim((-2, -1), (end - 1, end))
-
-
-def stored_channels(options: Mapping[str, Any]) -> Channels:
-    """The `channels` of an encoder's description, with the meaning that it had when stored."""
-    channels = options.get("channels", "auto")
-    if options.get("reads_any_stack"):
-        return channels
-    return {"auto": "by_last_three", "last": 1}.get(channels, channels)  # type: ignore[return-value]
 
 
 def _sides(shape: tuple[int, ...], trailing: int) -> tuple[int, int]:

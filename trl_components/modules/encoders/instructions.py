@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from trl_components.modules.encoders.base import is_tracing
+from trl_components.graphs.tracing import is_tracing
 from trl_components.text import PADDING
 
 

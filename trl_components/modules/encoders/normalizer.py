@@ -1,7 +1,7 @@
 """Running normalisation of observations."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -62,35 +62,31 @@ class ObservationNormalizer(nn.Module):
             self.moments[position].add(transitions[key])
 
 
-def normalizers_in(*networks: nn.Module) -> list[ObservationNormalizer]:
-    """Each one once, also if several networks share it."""
-    layers = dict.fromkeys(layer for network in networks for layer in network.modules())
-    found = [x for x in layers if isinstance(x, ObservationNormalizer) and x.moments]
-    for twin in (twin for layer in layers for twin in _in_params(layer) if twin.moments):
-        if all(x.moments[0].mean.data_ptr() != twin.moments[0].mean.data_ptr() for x in found):
-            found.append(twin)
-    return found
+def normalizers_in(
+    *networks: nn.Module, copies: Iterable[tuple[nn.Module, TensorDictParams]] = ()
+) -> list[ObservationNormalizer]:
+    """Each one once, also if several networks share it.
 
-
-def _in_params(loss: nn.Module) -> Iterator[ObservationNormalizer]:
-    """TorchRL's losses compute with copies of a network's buffers, one for each critic and target.
-
-    Each normaliser that this gives writes to one such copy.
+    `copies` are networks that compute with other buffers than their own, as in TorchRL's losses.
     """
-    for name, params in loss.named_children():
-        network = vars(loss).get(name.removeprefix("target_").removesuffix("_params"))
-        if not (isinstance(params, TensorDictParams) and isinstance(network, nn.Module)):
-            continue
-        for path, layer in network.named_modules(remove_duplicate=False):
-            for row in (
-                np.ndindex(*params.shape) if isinstance(layer, ObservationNormalizer) else ()
-            ):
-                twin = copy.deepcopy(layer)
-                for number, moments in enumerate(twin.moments):
-                    for kind, _ in list(moments.named_buffers()):
-                        stored = params[*path.split("."), "moments", str(number), kind]
-                        setattr(moments, kind, stored.data[row])
-                yield twin
+    layers = [layer for network in networks for layer in network.modules()]
+    layers += [twin for pair in copies for twin in _in_params(*pair)]
+    found: dict[int, ObservationNormalizer] = {}
+    for layer in (x for x in layers if isinstance(x, ObservationNormalizer) and x.moments):
+        found.setdefault(layer.moments[0].mean.data_ptr(), layer)
+    return list(found.values())
+
+
+def _in_params(network: nn.Module, params: TensorDictParams) -> Iterator[ObservationNormalizer]:
+    """Normalisers that write to `params`, which may hold a row for each critic."""
+    for path, layer in network.named_modules(remove_duplicate=False):
+        for row in np.ndindex(*params.shape) if isinstance(layer, ObservationNormalizer) else ():
+            twin = copy.deepcopy(layer)
+            for number, moments in enumerate(twin.moments):
+                for kind, _ in list(moments.named_buffers()):
+                    stored = params[*path.split("."), "moments", str(number), kind]
+                    setattr(moments, kind, stored.data[row])
+            yield twin
 
 
 class _Moments(nn.Module):

@@ -16,7 +16,6 @@ from trl_components.modules.encoders.images import (
     Channels,
     ImageEncoder,
     ImageLayout,
-    stored_channels,
 )
 from trl_components.modules.encoders.instructions import InstructionEncoder
 from trl_components.modules.encoders.normalizer import ObservationNormalizer
@@ -133,7 +132,6 @@ class ObservationEncoder(Encoder):
             "text_key": self.text_key,
             "images": self._images,
             "channels": self._channels,
-            "reads_any_stack": True,
         }
 
     def explain(self) -> list[str]:
@@ -165,7 +163,7 @@ class ObservationEncoder(Encoder):
             vocabulary=vocabulary,
             text_key=options["text_key"],
             images=options.get("images", ()),
-            channels=stored_channels(options),
+            channels=options["channels"],
         )
 
 

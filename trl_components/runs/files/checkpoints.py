@@ -9,7 +9,9 @@ from trl_components.errors import InputError
 from trl_components.process import distributed
 from trl_components.runs.files.migrations import load_checkpoint
 from trl_components.runs.files.trees import DamagedFileError, load_tree, save_tree
-from trl_components.runs.live.counter import Moment
+
+Moment = tuple[int, int]
+"""Steps and updates. Fine-tuning after a prune moves only the second."""
 
 
 class Checkpoints:

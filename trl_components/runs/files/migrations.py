@@ -1,5 +1,6 @@
 """Reading what earlier releases stored, as if this one had stored it."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from trl_components.runs.files.folder import RunFolder, from_first_config, from_
 from trl_components.runs.files.trees import load_tree, stored_version
 
 Tree = dict[str, Any]
+_CHANNELS = {"auto": "by_last_three", "last": 1}
 
 
 def load_checkpoint(path: Path) -> Tree:
@@ -18,6 +20,9 @@ def load_checkpoint(path: Path) -> Tree:
     if stored_version(path) <= 2:
         state["config"] = from_second_config(state["config"])
         _name_statistics(state["parts"])
+        learner = state["parts"]["learner"]  # Each wrapper held its inner loss as `main`.
+        wrappers = (re.findall(r"^(?:main\.)*", name)[0] for name in learner["loss"])
+        learner["inner_loss"] = max(wrappers, key=len).rstrip(".")
     return state
 
 
@@ -36,6 +41,10 @@ def load_stored_policy(path: Path) -> Tree:
         learnt = (stored["interface"] or {}).pop("observation_statistics", None)
         layers = [*(_layer("observations", values) for values in learnt or ()), UNRECORDED]
         last = None if learnt is None else layers
+        for network in filter(None, (stored["actor"], (stored["critics"] or {}).get("network"))):
+            # An image had three axes of its own at most, and "last" was its colours alone.
+            channels = network["encoder"].get("channels", "auto")
+            network["encoder"]["channels"] = _CHANNELS.get(channels, channels)
         # Of several tasks, only the last one's were kept.
         stored["statistics"] = [None] * (len(stored["weights"]["own"]) - 1) + [last]
     return stored
@@ -77,13 +86,10 @@ def from_first_checkpoint(folder: RunFolder, actor: Tree | None) -> tuple[Tree |
     path = folder.newest_checkpoint()
     if path is None:
         return None, None
-    state = load_tree(path)
+    state = load_checkpoint(path)
     config, parts, loss = state["config"], state["parts"], returned_weights(folder, state)
-    weights = {
-        name.partition("qvalue_network.")[2]: tensor
-        for name, tensor in loss.items()
-        if name.replace("main.", "").startswith("qvalue_network.")
-    }
+    inside = {name.partition(".")[::2]: tensor for name, tensor in loss.items()}
+    weights = {name: x for (child, name), x in inside.items() if child == "qvalue_network"}
     critics = None
     if weights and "critic" in config:
         layers = {"hidden": config["hidden"], "layer_norm": config["critic"]["layer_norm"]}
@@ -97,9 +103,11 @@ def from_first_checkpoint(folder: RunFolder, actor: Tree | None) -> tuple[Tree |
 
 
 def returned_weights(folder: RunFolder, checkpoint: Tree) -> Tree:
-    """The loss's state that goes with the stored policy: the best one, if the run kept that."""
+    """The inner loss's state that goes with the stored policy: the best, if the run kept that."""
     parts, keep = checkpoint["parts"], checkpoint["config"].get("control", {}).get("keep")
     control, best_step = parts.get("control"), (folder.read_summary() or {}).get("best_step")
     # The last rollout comes after the checkpoint, and may have been the best.
     is_earlier = control and control["best"] and best_step == control["counters"][2]
-    return control["best"] if is_earlier and keep == "best" else parts["learner"]["loss"]
+    state = control["best"] if is_earlier and keep == "best" else parts["learner"]["loss"]
+    place = f"{parts['learner']['inner_loss']}.".lstrip(".")
+    return {name.removeprefix(place): x for name, x in state.items() if name.startswith(place)}

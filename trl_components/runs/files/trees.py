@@ -11,10 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from trl_components.data.storage.allocation import Allocator
 from trl_components.errors import InputError
+from trl_components.graphs.internals import tree_map_only
 from trl_components.runs.files.formats import FORMAT_VERSION, atomic, check_version
 
 _PIECE_BYTES = 16 << 20

@@ -5,11 +5,9 @@ from collections.abc import Callable
 
 from trl_components.errors import InputError
 from trl_components.process import distributed
+from trl_components.runs.files.checkpoints import Moment
 from trl_components.runs.files.metrics import Row
 from trl_components.training import Schedule
-
-Moment = tuple[int, int]
-"""Steps and updates. Fine-tuning after a prune moves only the second."""
 
 
 @dataclasses.dataclass

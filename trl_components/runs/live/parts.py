@@ -17,8 +17,9 @@ from trl_components.modules.packnet import TaskWeights
 from trl_components.process import distributed
 from trl_components.runs.files.metrics import Row
 from trl_components.runs.files.trees import check_storable
+from trl_components.runs.live.control import ControlRollouts
 from trl_components.runs.policies.saving import save_policy, stored_critics
-from trl_components.training import ControlRollouts, Learner
+from trl_components.training import Learner
 
 Score = Callable[[nn.Module], Evaluation]
 
@@ -53,10 +54,10 @@ class Parts:
             self.control.policy = self.policy
 
     def check_storable(self) -> None:
-        """Try the user's own parts now, as the first checkpoint may be hours away."""
+        """Try the further parts now, as the first checkpoint may be hours away."""
         for name, part in self.others.items():
             state = None
-            if part is not None and not type(part).__module__.startswith("trl_components."):
+            if part is not None:
                 with contextlib.suppress(Exception):  # It may have no state before its first use.
                     state = part.state_dict()
             check_storable(name, state)

@@ -21,6 +21,7 @@ from trl_components.runs.files.metrics import Row
 from trl_components.runs.files.trees import check_storable
 from trl_components.runs.live import resuming
 from trl_components.runs.live.clock import Clock
+from trl_components.runs.live.control import ControlRollouts
 from trl_components.runs.live.counter import Counter, Moment
 from trl_components.runs.live.hook_changes import HookChanges
 from trl_components.runs.live.hooks import Hooks
@@ -28,7 +29,7 @@ from trl_components.runs.live.parts import Parts, Score
 from trl_components.runs.live.recorder import Recorder
 from trl_components.runs.live.reporting import Reporter
 from trl_components.runs.live.store import Store
-from trl_components.training import ControlRollouts, Learner, Schedule
+from trl_components.training import Learner, Schedule
 from trl_components.training.gradients import NonFiniteUpdate
 
 Hook = Callable[["Run"], Mapping[str, float] | None]
@@ -41,8 +42,7 @@ class Run:
             run.track(policy=actor, collector=collector, learner=learner, replay=replay)
             while run.active:
                 replay.extend(collector.collect(run.frames_due))
-                for batch in replay.batches(run.updates_due):
-                    learner.update(batch)
+                learner.train(replay, run.updates_due)
                 run.report()
             run.finish()
 

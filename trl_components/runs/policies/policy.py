@@ -356,12 +356,6 @@ def _load_critics(
     return critics.eval(), stored["scale"]
 
 
-def load_weights(run_dir: str | Path, module: nn.Module, task: int | None = None) -> None:
-    """Load the run's policy into `module`, which is built as the recipe built its actor."""
-    weights = weights_of(read_policy(run_dir)["weights"], task)
-    fill(module, weights, None, f"The policy in {run_dir}")
-
-
 def fill(module: nn.Module, weights: Tree, layers: list[list[str]] | None, what: str) -> None:
     """Load `weights`, unless `module` has other layers than the network that they come from."""
     found = {place: kind for place, kind in stock_layers(module)}  # noqa: C416

@@ -16,7 +16,7 @@ from trl_components.runs.files.trees import save_tree
 from trl_components.runs.policies.trials import record_trial
 from trl_components.spaces import observation_entries, space_to_json
 from trl_components.text import Vocabulary
-from trl_components.training.groups import critics_of, innermost
+from trl_components.training import roles_of
 
 Tree = dict[str, Any]
 
@@ -81,10 +81,9 @@ def _interface(
 
 def stored_critics(loss: nn.Module, reward_factor: float) -> Tree:
     """A loss's critics, if it has any, and the factor on the rewards that it was trained on."""
-    main = innermost(loss)
-    name, scale = critics_of(main), reward_factor * float(getattr(main, "reward_scale", 1.0))
-    critics = name and getattr(main, name)
-    if not (isinstance(critics, protocols.Critic) and isinstance(critics, nn.Module)):
+    roles = roles_of(loss)
+    critics, scale = roles.critics, reward_factor * float(roles.reward_scale)
+    if not isinstance(critics, protocols.Critic):
         return {"weights": None, "scale": scale}
     layout = {"network": describe_network(critics), "layers": stock_layers(critics)}
     return {**layout, "weights": critics.state_dict(), "scale": scale, "head": head_of(critics)}

@@ -1,0 +1,68 @@
+"""A stored run's settings and policy, for the commands that play it."""
+
+import argparse
+import warnings
+
+from trl_components.assembly.envs import env_spaces
+from trl_components.commands.catalog import find_recipe, recipe_of
+from trl_components.commands.launch import seed_process
+from trl_components.commands.recipe import Recipe
+from trl_components.commands.scripts import Origin
+from trl_components.errors import InputError
+from trl_components.runs import Policy
+from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.policies.policy import load_policy, read_policy
+from trl_components.settings import Settings
+from trl_components.settings.loading import stored_settings
+from trl_components.settings.outside import announce_imports
+
+
+def stored_policy(
+    options: argparse.Namespace, recipe: Recipe | None, cfg: Settings | None
+) -> Policy:
+    """The stored policy, in the recipe's own network if the library cannot rebuild it."""
+    actor = None
+    if read_policy(options.run_dir, options.step)["actor"] is None:
+        if recipe is None or recipe.make_policy is None or cfg is None:
+            raise InputError(
+                f"The policy in {options.run_dir} is not one of the library's networks, and its "
+                "recipe does not say how to build it. Give assembly.recipe a `policy` function, "
+                "and run the script once more with resume=true."
+            )
+        # As in training, for a network with random parts that its state does not hold.
+        seed_process(stored_settings(type(cfg), RunFolder(options.run_dir).read_settings(), {}))
+        actor = recipe.make_policy(cfg, *env_spaces(cfg.for_evaluation()))
+    return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
+
+
+def reopened(options: argparse.Namespace) -> tuple[Settings, Policy]:
+    """A run's settings and policy, for playing it."""
+    folder = RunFolder(options.run_dir)
+    config, origin = folder.read_settings(), Origin.read(folder)
+    own_env = origin and origin.own_env
+    try:
+        recipe = recipe_of(options.run_dir, config)
+    except InputError as error:
+        if "script" not in config or read_policy(options.run_dir, options.step)["actor"] is None:
+            raise
+        if own_env:
+            error.add_note("It makes the run's environment, so no score is right without it.")
+            raise
+        warnings.warn(str(error), stacklevel=1)
+        recipe = None
+    if recipe is None and own_env:
+        raise InputError(
+            f"{config['script']} makes the run's environment, and holds its recipe under no name "
+            "that can be imported. Define the recipe at the top level of the script."
+        )
+    changes = {"seed": options.seed, "eval.episodes": options.episodes}
+    cfg = stored_settings((recipe or find_recipe(config["recipe"])).settings, config, changes)
+    announce_imports(cfg)
+    policy = stored_policy(options, recipe, cfg)
+    if (recipe is None and own_env is None) or (origin is not None and origin.own_score):
+        warnings.warn(
+            f"{config['script']} made this run. If it changes the environment or the scoring in "
+            f"code, this score is of the plain {cfg.env.id}, and not comparable with the run's.",
+            stacklevel=1,
+        )
+    return cfg, policy
