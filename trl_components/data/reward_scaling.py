@@ -1,7 +1,7 @@
 """Scaling rewards by the size of the returns that they add up to."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -44,14 +44,18 @@ class RewardScaler:
         # comes alone counts as whole.
         latest = state["returns"].double()
         latest = latest if latest.ndim == 2 else torch.stack([latest, torch.ones_like(latest)], 1)
-        self._device, options = device, (self._gamma, self._limit, latest, state["moments"])
-        is_there = device != _HOST and has_float64(device)
-        self._returns = _DeviceReturns(*options, device) if is_there else _HostReturns(*options)
+        self._latest = moved(latest, device)
+        self._set(*moved(torch.tensor(state["moments"], dtype=torch.float64), device))
+
+    def _set(self, count: Tensor, mean: Tensor, squares: Tensor, largest: Tensor) -> None:
+        self._moments = torch.stack([count, mean, squares, largest])
+        size = (squares.clamp(min=0) / count.clamp(min=1)).sqrt().maximum(largest / self._limit)
+        self._factor = size.reciprocal().where(size > _ROUNDING * largest, 1).float()
 
     @property
     def factor(self) -> float:
         """1 / c. It is 1 while all G are equal, as they are before the first sparse reward."""
-        return float(self._returns.factor)
+        return float(self._factor)
 
     def observe(self, workspace: TensorDictBase) -> None:
         """Count steps [..., time]. Each row goes on from the same row of the workspace before.
@@ -64,94 +68,13 @@ class RewardScaler:
         is_final = following.get("terminated", done) if self._gamma < 1 else done
         mask = workspace.get(MASK, None)
         is_real = torch.ones_like(done) if mask is None else mask.reshape(-1, length)
-        if rewards.device != self._device:
-            self._start(rewards.device, self.state_dict())
-        self._returns.add(rewards, done, is_final.reshape(-1, length), is_real)
+        device = rewards.device if has_float64(rewards.device) else _HOST
+        if device != self._latest.device:
+            self._start(device, self.state_dict())
+        steps = rewards, done, is_final.reshape(-1, length), is_real
+        self._add(*(moved(x, device) for x in steps))
 
-    def scale(self, batch: TensorDictBase) -> TensorDictBase:
-        factor = self._returns.factor
-        for key in _REWARDS:
-            if (rewards := batch.get(key, None)) is not None:
-                factor = moved(factor, rewards.device) if isinstance(factor, Tensor) else factor
-                batch.set(key, rewards * factor)
-        return batch
-
-    def state_dict(self) -> dict[str, Any]:
-        """Each environment's sums, and of all G their number, mean, squared deviations and peak."""
-        return self._returns.state_dict()
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._start(self._device, state)
-
-    def go_on_from(self, state: Mapping[str, Any]) -> None:
-        """Take another scaler's statistics, without its open episodes."""
-        self.load_state_dict({**state, "returns": torch.zeros(0)})
-
-
-class _HostReturns:
-    """In Python's numbers, which for a round of ten steps take a twentieth of torch's time."""
-
-    def __init__(
-        self, gamma: float, limit: float, latest: Tensor, moments: Sequence[float]
-    ) -> None:
-        self._gamma, self._limit, self._latest = gamma, limit, latest.tolist()
-        self._count, self._mean, self._squares, self._largest = moments
-
-    @property
-    def factor(self) -> float:
-        deviation = math.sqrt(max(self._squares, 0.0) / max(self._count, 1.0))
-        size = max(deviation, self._largest / self._limit)
-        return 1 / size if size > _ROUNDING * self._largest else 1.0
-
-    def add(self, rewards: Tensor, done: Tensor, is_final: Tensor, is_real: Tensor) -> None:
-        if len(self._latest) != len(rewards):
-            self._latest = [(0.0, 0.0)] * len(rewards)
-        count = total = squares = largest = 0.0
-        gamma, columns = self._gamma, (x.tolist() for x in (rewards, done, is_final, is_real))
-        for row, steps in enumerate(zip(*columns, strict=True)):
-            value, covered = self._latest[row]
-            for reward, ended, final, counts in zip(*steps, strict=True):
-                if not counts:
-                    continue
-                value, covered = reward + gamma * value, 1 - gamma + gamma * covered
-                if ended:
-                    largest = largest if final else max(largest, abs(value / covered))
-                    value, covered = reward, 1 - gamma
-                deviation, largest = value - self._mean, max(largest, abs(value))
-                count, total, squares = count + 1, total + deviation, squares + deviation**2
-            self._latest[row] = value, covered
-        *sums, peaks = zip(*distributed.gather((count, total, squares, largest)), strict=True)
-        count, total, squares = map(sum, sums)
-        self._count += count
-        self._mean += total / max(self._count, 1.0)
-        self._squares += squares - total**2 / max(self._count, 1.0)
-        self._largest = max(self._largest, *peaks)
-
-    def state_dict(self) -> dict[str, Any]:
-        moments = [self._count, self._mean, self._squares, self._largest]
-        return {"returns": torch.tensor(self._latest, dtype=torch.float64), "moments": moments}
-
-
-class _DeviceReturns:
-    """The same in tensor operations, none of which reads a value."""
-
-    def __init__(
-        self,
-        gamma: float,
-        limit: float,
-        latest: Tensor,
-        moments: Sequence[float],
-        device: torch.device,
-    ) -> None:
-        self._gamma, self._limit, self._latest = gamma, limit, moved(latest, device)
-        self._set(*moved(torch.tensor(moments, dtype=torch.float64), device))
-
-    def _set(self, count: Tensor, mean: Tensor, squares: Tensor, largest: Tensor) -> None:
-        self._moments = torch.stack([count, mean, squares, largest])
-        size = (squares.clamp(min=0) / count.clamp(min=1)).sqrt().maximum(largest / self._limit)
-        self.factor = size.reciprocal().where(size > _ROUNDING * largest, 1).float()
-
-    def add(self, rewards: Tensor, done: Tensor, is_final: Tensor, is_real: Tensor) -> None:
+    def _add(self, rewards: Tensor, done: Tensor, is_final: Tensor, is_real: Tensor) -> None:
         rewards = rewards.detach().double()
         earned = torch.stack([rewards, torch.full_like(rewards, 1 - self._gamma)], -1)
         if len(self._latest) != len(rewards):
@@ -173,8 +96,22 @@ class _DeviceReturns:
         squares = squares + added_squares - total * shift
         self._set(count + added, mean + shift, squares, largest.maximum(rows[:, 3].max()))
 
+    def scale(self, batch: TensorDictBase) -> TensorDictBase:
+        for key in _REWARDS:
+            if (rewards := batch.get(key, None)) is not None:
+                batch.set(key, rewards * moved(self._factor, rewards.device))
+        return batch
+
     def state_dict(self) -> dict[str, Any]:
+        """Each environment's sums, and of all G their number, mean, squared deviations and peak."""
         return {"returns": self._latest, "moments": self._moments.tolist()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._start(self._latest.device, state)
+
+    def go_on_from(self, state: Mapping[str, Any]) -> None:
+        """Take another scaler's statistics, without its open episodes."""
+        self.load_state_dict({**state, "returns": torch.zeros(0)})
 
 
 def _running_sums(first: Tensor, terms: Tensor, discounts: Tensor) -> Tensor:
