@@ -24,7 +24,7 @@ BETWEEN_OUR_PARTS = {
     *("get_extra_state", "set_extra_state", "standardize"),
     *("one_percent_of", "online_params", "per_member", "value_gradients"),
     *("keys", "label", "parameters", "completed", "imports", "has_checkpoint", "entries", "scale"),
-    *("frames_at", "round_frames", "total_frames", "updates_by", "warmup_frames", "begin"),
+    *("frames_at", "round_frames", "total_frames", "updates_by", "warmup_frames"),
 }
 
 

@@ -57,7 +57,7 @@ def test_a_run_that_fails_while_scoring_a_task_resumes_exactly(runs, method, tmp
         raise RuntimeError("no score")
 
     with monkeypatch.context() as patch:
-        patch.setattr("trl_components.methods.continual.learner.weights_of", fail)
+        patch.setattr("trl_components.methods.continual.sequence.weights_of", fail)
         with pytest.raises(RuntimeError, match="no score"):
             train("continual", tmp_path / "broken", settings)
     assert newest_checkpoint(tmp_path / "broken")
