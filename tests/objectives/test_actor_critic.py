@@ -214,3 +214,21 @@ def test_bad_arguments_are_named():
         make(TD3Loss, num_qvalue_nets=5)
     with pytest.raises(InputError, match="action_spec_unbatched"):
         make(SACLoss, action_spec=spaces.Box(-1, 1, (4, 2)))(transitions(4))
+
+
+@pytest.mark.parametrize(
+    ("backbone", "rows"),
+    [
+        (modules.PlainBackbone([8], layer_norm=True), 2),
+        (modules.ResidualBackbone([8]), 2),
+        (modules.PlainBackbone([8]).__call__, 5),
+    ],
+)
+def test_the_drawn_critics_give_what_they_do_among_all(backbone, rows):
+    critics = modules.CriticEnsemble(box(3), box(2), members=5, backbone=backbone)
+    batch, drawn, seen = transitions(6), torch.tensor([4, 1]), []
+    critics(batch)  # Each member's running statistics become its own.
+    expected = critics.eval().outputs(batch, batch["action"], 5)[drawn]
+    critics.net.register_forward_hook(lambda layer, x, y: seen.append(len(y)))
+    torch.testing.assert_close(critics.drawn_outputs(batch, batch["action"], drawn), expected)
+    assert seen == [rows]

@@ -28,12 +28,14 @@ def writes_to(tensor: Tensor) -> int:
 
 
 @contextlib.contextmanager
-def on_copied_buffers(layers: Iterable[nn.Module]) -> Iterator[None]:
+def on_copied_buffers(
+    layers: Iterable[nn.Module], copy: Callable[[Tensor], Tensor] = Tensor.clone
+) -> Iterator[None]:
     """Inside, these layers work on copies of their buffers, so what they write there is lost."""
     kept = [(layer, dict(layer._buffers)) for layer in layers if layer._buffers]
     try:
         for layer, buffers in kept:
-            layer._buffers.update({name: x.clone() for name, x in buffers.items() if x is not None})
+            layer._buffers.update({name: copy(x) for name, x in buffers.items() if x is not None})
         yield
     finally:
         for layer, buffers in kept:

@@ -7,7 +7,7 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Protocol, runtime_checkable
+from typing import ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
@@ -48,6 +48,9 @@ class LayeredBackbone:
     With `unit_norm`, weights start orthogonal, and after each of its optimiser's steps `Learner`
     scales every unit's incoming weights to a norm of 1.
     """
+
+    members_first: ClassVar[bool] = True
+    """Each tensor of a stacked module has a row for each member, so that some can be picked."""
 
     hidden: Sequence[int] = (256, 256)
     _: KW_ONLY

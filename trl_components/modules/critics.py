@@ -1,6 +1,7 @@
 """Ensembles of action-value functions."""
 
 import copy
+import functools
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -9,6 +10,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
+from trl_components.graphs.internals import on_copied_buffers, replaced_parameters
 from trl_components.modules.backbones import (
     Backbone,
     PlainBackbone,
@@ -70,6 +72,15 @@ class CriticEnsemble(TensorDictModuleBase):
         """The values [members, ...] that the leading `members` critics give to `action`."""
         outputs = self.outputs(tensordict, action, members)
         return outputs.squeeze(-1) if self.head is None else self.head.value(outputs)
+
+    def drawn_outputs(self, tensordict: Observation, action: Tensor, drawn: Tensor) -> Tensor:
+        """`outputs` of the members whose numbers are `drawn`, if possible without the others'."""
+        is_usual = type(self).outputs is CriticEnsemble.outputs
+        if not (is_usual and getattr(self.backbone, "members_first", False)):
+            return self.outputs(tensordict, action, self.members).index_select(0, drawn)
+        pick = functools.partial(torch.index_select, dim=0, index=drawn)
+        with replaced_parameters(self.net, pick), on_copied_buffers(self.net.modules(), pick):
+            return self.outputs(tensordict, action, len(drawn))
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         values = self.values(tensordict, tensordict["action"], self.members)

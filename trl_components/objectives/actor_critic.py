@@ -1,7 +1,7 @@
 """The critic's half of SAC and TD3."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from trl_components import functional, protocols
 from trl_components.errors import InputError
-from trl_components.modules.critics import CriticList
+from trl_components.modules.critics import CriticEnsemble, CriticList
 from trl_components.modules.heads import LossFunction, ScalarHead, ValueHead
 from trl_components.modules.layers import ActionScale
 from trl_components.objectives import weights
@@ -124,8 +124,18 @@ class ActorCriticLoss(BootstrapLoss):
             return self.qvalue_network.outputs(batch, action, self.num_qvalue_nets)
         return self.qvalue_network.values(batch, action, self.num_qvalue_nets).unsqueeze(-1)
 
-    def _now_and_next(self, batch: TensorDictBase, next_action: Tensor) -> tuple[Tensor, Tensor]:
-        """The online critics' outputs at (s, a), and the target critics' at (s', a')."""
+    def _drawn_outputs(self, batch: TensorDictBase, action: Tensor, drawn: Tensor | None) -> Tensor:
+        critics = self.qvalue_network
+        if drawn is None:
+            return self._critic_outputs(batch, action)
+        if isinstance(critics, CriticEnsemble) and type(critics).values is CriticEnsemble.values:
+            return critics.drawn_outputs(batch, action, drawn)
+        return self._critic_outputs(batch, action).index_select(0, drawn)
+
+    def _now_and_next(
+        self, batch: TensorDictBase, next_action: Tensor, drawn: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The online critics' outputs at (s, a), and the `drawn` target critics' at (s', a')."""
         action = batch[self.tensor_keys.action].float()
         if action.shape[batch.ndim :] != self.scale.shape:
             raise InputError(
@@ -142,7 +152,7 @@ class ActorCriticLoss(BootstrapLoss):
             torch.no_grad(),
             self.using_target("qvalue_network", batch_statistics=self.joint_batch),
         ):
-            targets = self._critic_outputs(*following)
+            targets = self._drawn_outputs(*following, drawn)
         outputs = self._critic_outputs(*now)
         return (outputs[:, 0], targets[:, 1]) if self.joint_batch else (outputs, targets)
 
@@ -151,11 +161,11 @@ class ActorCriticLoss(BootstrapLoss):
         batch: TensorDictBase,
         next_action: Tensor,
         penalty: Tensor | None = None,
-        candidates: Callable[[Tensor], Tensor] = lambda outputs: outputs,
+        drawn: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The TD loss summed over critics; per-sample `td_error` and diagnostics.
 
-        `penalty` is taken off the next returns, and `candidates` picks among the target critics.
+        `penalty` is taken off the next returns, and `drawn` numbers the target critics to use.
         """
         head, (reward, discount) = self._head, self.reward_and_discount(batch)
         reward = self.reward_scale * reward
@@ -165,8 +175,8 @@ class ActorCriticLoss(BootstrapLoss):
             r, d = (x.unsqueeze(-1).expand_as(returns) for x in (reward, discount))
             return functional.td_target(r, d, returns)
 
-        outputs, targets = self._now_and_next(batch, next_action)
-        following = head.combine(candidates(targets))
+        outputs, targets = self._now_and_next(batch, next_action, drawn)
+        following = head.combine(targets)
         loss = head.loss(outputs, head.target(following, backup).detach())
         if loss.shape != outputs.shape[:-1]:
             raise InputError(
@@ -178,7 +188,8 @@ class ActorCriticLoss(BootstrapLoss):
         details = {"td_error": (values - expected).abs().amax(0)}
         for member in range(self.num_qvalue_nets):
             details[f"q{member}"] = values[member]
-            details[f"target_q{member}"] = target_values[member]
+            if member < len(target_values):
+                details[f"target_q{member}"] = target_values[member]
         return self.reduced(loss.sum(0), batch), details | head.diagnostics(following, backup)
 
     def _write_priority(self, batch: TensorDictBase, details: dict[str, Tensor]) -> None:

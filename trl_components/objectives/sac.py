@@ -132,13 +132,13 @@ class SACLoss(ActorCriticLoss):
     def qvalue_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         with torch.no_grad(), weights.frozen(self.actor_network):
             action, log_prob = self._sample(tensordict["next"])
-        return self._critic_loss(tensordict, action, self._alpha * log_prob, self._subset)
+        return self._critic_loss(tensordict, action, self._alpha * log_prob, self._subset())
 
-    def _subset(self, outputs: Tensor) -> Tensor:
+    def _subset(self) -> Tensor | None:
         if self.subset_size is None:
-            return outputs
-        order = torch.rand(len(outputs), device=outputs.device).argsort()
-        return outputs[order[: self.subset_size]]
+            return None
+        lots = torch.rand(self.num_qvalue_nets, device=self.gamma.device)
+        return lots.argsort()[: self.subset_size]
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         with self._own_actor_weights():
