@@ -22,7 +22,15 @@ BETWEEN_OUR_PARTS = {
     *("check_filled", "head", "observe", "redraw", "redraws", "relabel"),
     *("describe", "from_description", "images", "packed", "task_weights"),
     *("get_extra_state", "set_extra_state", "standardize"),
-    *("drawn_outputs", "one_percent_of", "online_params", "per_member", "value_gradients"),
+    *(
+        "drawn_outputs",
+        "actors_own",
+        "followers",
+        "one_percent_of",
+        "online_params",
+        "per_member",
+        "value_gradients",
+    ),
     *("keys", "label", "parameters", "completed", "imports", "has_checkpoint", "entries", "scale"),
     *("frames_at", "round_frames", "total_frames", "updates_by", "warmup_frames"),
 }

@@ -201,3 +201,18 @@ def test_evaluation_takes_the_vocabulary_of_training():
     assert evaluate(Signpost, policy, vocabulary=collector.vocabulary).mean_return == 1
     with pytest.raises(InputError, match="vocabulary=collector.vocabulary"):
         evaluate(Signpost, policy)
+
+
+def test_the_density_that_an_override_of_sample_returns_is_the_one_that_counts():
+    class Narrow(modules.SquashedGaussianActor):
+        def sample(self, observation):
+            action, log_prob = super().sample(observation)
+            return action / 2, log_prob + 0.7
+
+        def choose(self, observation, explore=False):
+            return self.sample(observation)[0] if explore else super().choose(observation) / 2
+
+    actor, batch = Narrow(box(3), box(1), hidden=[]), transitions(5)
+    with torch.random.fork_rng():
+        expected = actor.sample(batch)
+    assert_close(act_with_log_prob(actor, batch), expected)

@@ -10,12 +10,14 @@ import torch
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
+from torchrl.objectives import SoftUpdate
 
 from tests.helpers import TINY, box, metrics, newest_checkpoint, transitions
-from tests.training.test_groups import learner_of
+from tests.training.test_groups import DDPG, learner_of
 from trl_components import assembly, load_policy, modules, objectives, settings, training
 from trl_components.data import PrioritySampler, ReplayBuffer
 from trl_components.errors import InputError
+from trl_components.settings.loading import load_settings
 from trl_components.training import Part, Roles, Target, roles_of
 
 MANUAL = {}
@@ -188,3 +190,83 @@ def test_a_round_needs_a_td_error_only_for_priorities():
     assert learner.updates == 3
     with pytest.raises(InputError, match="has priorities, and the loss writes no td_error"):
         learner.train(ranked, 1)
+
+
+def test_a_layer_that_a_target_shares_with_its_network_still_trains():
+    loss = Declared()
+    loss.both = nn.Sequential(loss.trunk, loss.head)
+    loss.slow = copy.deepcopy(loss.both, {id(loss.trunk): loss.trunk})
+    loss.changes["targets"], start = [Target(loss.both, loss.slow)], loss.trunk.weight.clone()
+    learner_of(loss, lr=0.1).update(transitions(2))
+    assert_close(loss.trunk.weight, start - 0.1)
+
+
+class Costly(objectives.BootstrapLoss):
+    """A wrapper with a network and a target of its own."""
+
+    def __init__(self, main):
+        super().__init__()
+        self.inner, self.cost = main, nn.Linear(3, 1)
+        self.add_target("cost")
+
+    def roles(self):
+        return roles_of(self.inner).adding(["loss_cost"], self.cost)
+
+    def forward(self, batch):
+        return self.inner(batch).set("loss_cost", self.cost.bias.sum())
+
+
+def test_a_wrappers_own_network_has_its_target_moved_and_is_taken_by_init_from(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setitem(MANUAL, "Costly", lambda *x: Costly(MANUAL["DDPGLoss"](*x)))
+    loss = trained("Costly", tmp_path / "a", "tau=1 target_delay=1")
+    assert_close(loss.target_cost_params["bias"], loss.cost.bias.detach(), rtol=0, atol=0)
+    with pytest.warns(match="untrained"):
+        later = trained(
+            "Costly", tmp_path / "b", f"init_from={tmp_path / 'a'} total_steps=10 seed=1"
+        )
+    assert torch.equal(later.cost.bias, loss.cost.bias)
+
+
+def test_a_dqn_with_a_plain_copy_is_one_part_and_a_reset_reaches_the_copy():
+    class DQN(objectives.BootstrapLoss):
+        reward_scale = 10.0
+
+        def roles(self):
+            return Roles(self, actor=self.net, targets=[Target(self.net, self.slow)])
+
+    loss = DQN()
+    loss.net, loss.slow = nn.Linear(3, 2), nn.Linear(3, 2)
+    (part,) = loss.roles().parts.values()
+    assert set(part.parameters) == set(loss.net.parameters()) and loss.roles().reward_scale == 10
+    loss.reset_parameters_recursive()
+    assert torch.equal(loss.net.weight, loss.slow.weight)
+
+
+def test_an_updater_that_would_reset_the_targets_at_each_call_is_refused():
+    loss = DDPG()
+    with pytest.raises(InputError, match="roles.. is called often"):
+        Roles(loss, updater=SoftUpdate(loss, tau=0.1))
+
+
+def test_a_new_task_keeps_frozen_layers_and_starts_an_updaters_targets_as_copies():
+    class Own(DDPG):
+        def roles(self):
+            return Roles(self, actor=self.pi, critics=self.q, updater=self)
+
+    def own(cfg, actor):
+        (loss := Own()).pi = actor
+        loss.q.net[0].requires_grad_(False)
+        return loss
+
+    given = {"algorithm": "td3", "hidden": [4], "compile": False, "replay.capacity": 9}
+    sequence = assembly.TaskSequence(
+        load_settings(settings.ContinualSettings, given), make_policy, own
+    )
+    sequence.start(0)
+    before = copy.deepcopy(critics := sequence.loss.q)
+    sequence.start(1)
+    assert torch.equal(critics.net[0].weight, before.net[0].weight)
+    assert not torch.equal(critics.net[2].weight, before.net[2].weight)
+    assert torch.equal(critics.net[2].weight, sequence.loss.target_q_params["net", "2", "weight"])

@@ -22,7 +22,8 @@ from tests.helpers import box, transitions
 from tests.objectives.test_actor_critic import make
 from tests.objectives.test_against_torchrl import critic, gaussian_actor
 from tests.training.test_every_update import UPDATES, batches, build
-from trl_components import assembly
+from trl_components import assembly, modules
+from trl_components.collectors import GymCollector
 from trl_components.collectors.acting import compiled as acting
 from trl_components.graphs import guard
 from trl_components.modules import CriticEnsemble, SquashedGaussianActor
@@ -531,3 +532,18 @@ def test_a_new_tensor_or_a_private_name_reaches_the_very_next_update(owner, name
     assert moves(learner, 3) == [1, 1, 1]
     setattr(held, name, last)
     assert moves(learner, 2) == [3, 3] and learner.compiled
+
+
+def test_a_policy_that_explores_in_a_rare_branch_of_its_own_code_goes_on_exploring(monkeypatch):
+    class Rarely(modules.DeterministicActor):
+        def choose(self, observation, explore=False):
+            return torch.full((1, 1), float(np.random.default_rng(len(calls)).random() < 0.2))
+
+    calls = []
+    monkeypatch.setattr(acting, "compile_step", lambda *_, **__: pytest.fail("It was compiled."))
+    actor = Rarely(box(3), box(1), hidden=[])
+    options = {"frames_per_batch": 1, "wrap_call": acting.CompiledActing(actor)}
+    collector = GymCollector("Pendulum-v1", actor, **options)
+    for _ in range(30):
+        calls.append(collector.collect()["action"].item())
+    assert calls == [np.random.default_rng(seed).random() < 0.2 for seed in range(30)]

@@ -25,7 +25,8 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
         return loss
     roles = roles_of(loss)
     networks = [roles.loss, roles.actor] if roles.critics is None else [roles.critics]
-    layers = nn.ModuleList(x for x in networks if x is not None).modules()
+    layers = list(nn.ModuleList(x for x in networks if x is not None).modules())
+    layers = [x for x in layers if roles.followers.isdisjoint(x.parameters())]
     images = [x for x in layers if isinstance(x, Encoder) and hasattr(x, "image_space")]
     if len(images) != 1:
         raise InputError(f"The auxiliary settings need one image to observe, not {len(images)}.")

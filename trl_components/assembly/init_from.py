@@ -22,7 +22,7 @@ from trl_components.settings import Settings
 from trl_components.spaces import same_spaces, space_from_json
 from trl_components.text import Vocabulary
 from trl_components.training import Roles, roles_of
-from trl_components.training.targets import copy_to
+from trl_components.training.targets import copy_to, pairs_of
 
 _started: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
@@ -38,7 +38,7 @@ def take_networks(cfg: Settings, loss: nn.Module) -> None:
     roles = roles_of(loss)
     if (folder := init_from(cfg)) is not None and roles.loss not in _started:
         _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
-        _load(folder, roles)
+        _load(folder, loss, roles)
     _started.add(roles.loss)
 
 
@@ -91,7 +91,7 @@ def _take_reward_scale(
     if scaler and states:
         scaler.go_on_from(states[0])
     policy = read_policy(run_dir)
-    scale = float(roles_of(loss).reward_scale) * (scaler.factor if scaler else 1.0)
+    scale = float(roles_of(loss).reward_scale) * (scaler.factor if scaler else 1.0)  # type: ignore[arg-type]
     critics, trained = policy["critics"], stored_statistics(policy)
     is_known = trained is not None and not is_partial(trained)
     is_other = is_known and names_of(trained or [], "rewards") != names_of(statistics, "rewards")
@@ -104,10 +104,11 @@ def _take_reward_scale(
 
 
 @torch.no_grad()
-def _load(run_dir: str, roles: Roles) -> None:
-    """The run's policy and critics, and the rest of the inner loss in its newest checkpoint.
+def _load(run_dir: str, loss: nn.Module, roles: Roles) -> None:
+    """The run's policy and critics, and the rest of the loss in its newest checkpoint.
 
-    Targets start as copies. A frozen scalar, such as a fixed temperature, keeps its value.
+    Of a wrapper, only the parameters are taken. Targets start as copies.
+    A frozen scalar, such as a fixed temperature, keeps its value.
     """
     policy, folder, actor, critics = (
         read_policy(run_dir),
@@ -121,7 +122,7 @@ def _load(run_dir: str, roles: Roles) -> None:
         f"init_from={run_dir} has other networks. Use its recipe and the settings of its networks"
     )
     # The policy's file has the networks that the run returned, which may be its best.
-    done = [target.copy for target in roles.targets if target.network is not None]
+    done: list[nn.Module] = []
     if actor is not None and actor in roles.loss.modules():
         fill(actor, weights_of(policy["weights"], None), policy["layers"], what)
         take_words(run_dir, text_use(actor).vocabulary)
@@ -133,18 +134,25 @@ def _load(run_dir: str, roles: Roles) -> None:
         fill(critics, kept["weights"], kept["layers"], what)
         done.append(critics)
     fixed = [x for x in roles.loss.parameters() if not x.ndim and not x.requires_grad]
-    skipped = {x.data_ptr() for x in fixed}.union(*map(_addresses, done))
-    needed = set() if critics is None else _addresses(critics)
-    stored = returned_weights(folder, load_checkpoint(path))
-    for name, tensor in roles.loss.state_dict().items():
-        if not isinstance(tensor, Tensor) or tensor.data_ptr() in skipped:
-            continue
-        if name in stored and stored[name].shape == tensor.shape:
-            tensor.copy_(stored[name])
-        elif name in stored or tensor.data_ptr() in needed:
-            raise InputError(f"{what}: {name} does not fit.")
-        else:
-            warnings.warn(f"init_from={run_dir} has no {name}, which starts anew.", stacklevel=1)
+    copies = [copy for copy, _ in pairs_of(roles.targets)]
+    skipped = {x.data_ptr() for x in (*fixed, *copies)}.union(*map(_addresses, done))
+    needed, missing = set() if critics is None else _addresses(critics), []
+    checkpoint, inner = load_checkpoint(path), set(roles.loss.parameters())
+    outer = {name: x for name, x in loss.named_parameters() if x not in inner}
+    for own, is_inner in ((roles.loss.state_dict(), True), (outer, False)):
+        stored = returned_weights(folder, checkpoint, inner=is_inner)
+        for name, tensor in own.items():
+            if not isinstance(tensor, Tensor) or tensor.data_ptr() in skipped:
+                continue
+            if name in stored and stored[name].shape == tensor.shape:
+                tensor.copy_(stored[name])
+            elif (is_inner and name in stored) or tensor.data_ptr() in needed:
+                raise InputError(f"{what}: {name} does not fit.")
+            else:
+                missing.append(name)
+    if missing:
+        names = ", ".join(missing)
+        warnings.warn(f"init_from={run_dir} has no {names}, which starts anew.", stacklevel=1)
     copy_to(roles.targets)
 
 

@@ -76,7 +76,7 @@ def build_learner(
 
 def _check_trained(loss: nn.Module, roles: Roles) -> None:
     listed = {p for part in roles.parts.values() for p in part.parameters}
-    listed |= {p for target in roles.targets for p in target.copy.parameters()}
+    listed |= roles.followers
     if left := [name for name, p in loss.named_parameters() if p.requires_grad and p not in listed]:
         raise InputError(f"No part in the loss's roles has {left[0]}. List it, or freeze it.")
     if roles.actors_own and not any(parameter.requires_grad for parameter in roles.actors_own):
@@ -95,6 +95,7 @@ def _usual_updaters(cfg: Settings, loss: nn.Module) -> Updaters:
     """For the targets that have no rate of their own."""
     roles = roles_of(loss)
     if roles.updater is not None:
+        copy_to(roles.targets)
         return [(roles.updater, cfg.target_interval())]
     unknown = [target.copy for target in roles.targets if target.network is None]
     if names := [name for name, layer in loss.named_modules() if layer in unknown]:

@@ -26,7 +26,7 @@ DECLARATION = "__reads_only_attributes__"
 _FRAMEWORKS = ("torch", "tensordict", "torchrl", "numpy", "gymnasium")
 # Their other private attributes are caches, which they rewrite as they run.
 _PRIVATE_IN_FRAMEWORKS = (
-    *("_modules", "_parameters", "_buffers", "_tensordict"),
+    *("_modules", "_parameters", "_buffers", "_tensordict", "_np_random"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
 )
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)

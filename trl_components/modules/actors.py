@@ -4,8 +4,9 @@ Collectors, losses and saved policies all act through `act` and `act_with_log_pr
 calls of the module, with a short cut where it changes nothing, so they cannot disagree.
 """
 
+import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -30,6 +31,7 @@ from trl_components.modules.layers import ActionScale
 from trl_components.spaces import PREVIOUS_ACTION, Key, Observation, Space, as_action_space
 
 _LOG_PROB = "action_log_prob"
+Sample = tuple[Tensor, Tensor]
 
 
 class Actor(TensorDictModuleBase):
@@ -85,6 +87,21 @@ class DeterministicActor(Actor):
         return self.scale.to_env(torch.tanh(outputs))
 
 
+def _writing_density(sample: Callable[..., Sample]) -> Callable[..., Sample]:
+    """An observation that has `action_log_prob` gets the density that `sample` returns."""
+
+    @functools.wraps(sample)
+    def writing(
+        actor: Actor, observation: TensorDictBase, *rest: object, **options: object
+    ) -> Sample:
+        action, log_prob = sample(actor, observation, *rest, **options)
+        if _LOG_PROB in observation:
+            observation[_LOG_PROB] = log_prob
+        return action, log_prob
+
+    return writing
+
+
 class SquashedGaussianActor(Actor):
     """A diagonal Gaussian that tanh squashes into the action bounds.
 
@@ -94,7 +111,10 @@ class SquashedGaussianActor(Actor):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
-        if "sample" in vars(cls) and not vars(cls).keys() & {"gaussian", "choose", "forward"}:
+        if "sample" not in vars(cls):
+            return
+        cls.sample = _writing_density(cls.sample)  # type: ignore[method-assign]
+        if not vars(cls).keys() & {"gaussian", "choose", "forward"}:
             warnings.warn(
                 f"{cls.__name__} overrides sample, which evaluation does not call. A change to the "
                 "actions belongs in `gaussian` or `choose`.",
@@ -121,26 +141,19 @@ class SquashedGaussianActor(Actor):
         mean, log_std = outputs.chunk(2, -1)
         return mean, log_std.clamp(self.min_log_std, 2.0)
 
+    @_writing_density
     def sample(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """A reparameterised action, and the log-density of that action scaled to [-1, 1]."""
         mean, log_std = self.gaussian(observation)
         noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
         unit, log_prob = squashed_gaussian(mean, log_std, noise)
-        return self.scale.to_env(unit), _noted(observation, log_prob)
+        return self.scale.to_env(unit), log_prob
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
-        """To explore is to `sample`. An observation that has `action_log_prob` gets the density."""
+        """To explore is to `sample`."""
         if not explore:
             return self.scale.to_env(torch.tanh(self.gaussian(observation)[0]))
-        action, log_prob = self.sample(observation)
-        _noted(observation, log_prob)  # A subclass's `sample` may have changed it.
-        return action
-
-
-def _noted(observation: Observation, log_prob: Tensor) -> Tensor:
-    if _LOG_PROB in observation:
-        observation[_LOG_PROB] = log_prob  # type: ignore[index]
-    return log_prob
+        return self.sample(observation)[0]
 
 
 def only_chooses(policy: nn.Module) -> bool:

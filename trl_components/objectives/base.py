@@ -16,6 +16,7 @@ from trl_components.errors import InputError, check_choice
 from trl_components.objectives import weights
 from trl_components.spaces import MASK, STEP_GAMMA, STEP_REWARDS, Key
 from trl_components.training.roles import Roles, roles_of
+from trl_components.training.targets import copy_to
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -61,6 +62,7 @@ class TransitionLoss(LossModule):
         """
         weights.redraw(self)
         self.copy_to_targets()
+        copy_to(roles_of(self).targets)
 
     @torch.no_grad()
     def copy_to_targets(self) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, runtime_checkable
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
+from torchrl.modules import Delta
 
 from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import act
@@ -101,10 +102,11 @@ class FinetuneLoss(WrappingLoss):
     def _whitened_outputs(self, roles: Roles, state: TensorDictBase) -> Tensor:
         """Numbers whose squared gradients add up to the Fisher information."""
         actor: Any = roles.actor
+        has_dist = hasattr(actor, "get_dist")
+        distribution: Any = actor.get_dist(state.select(*actor.in_keys)) if has_dist else None
         if isinstance(actor, _Gaussian):
             mean, log_std = actor.gaussian(state)
-        elif hasattr(actor, "get_dist"):
-            distribution = actor.get_dist(state.select(*actor.in_keys))
+        elif has_dist and not isinstance(distribution, Delta):
             mean, log_std = distribution.loc, distribution.scale.log()
         else:
             action = act(actor, state, explore=False, key=self._action_key)

@@ -21,7 +21,7 @@ from trl_components.modules.layers import ActionScale
 from trl_components.objectives.auxiliary import AuxiliaryLoss, Views
 from trl_components.objectives.base import masked_mean
 from trl_components.spaces import MASK, Key, Space, as_action_space
-from trl_components.training import Roles, Target
+from trl_components.training import Roles
 
 _WIDTH, _CODE = 256, 64
 
@@ -101,7 +101,7 @@ class BYOLLoss(AuxiliaryLoss):
         self.add_target("online")
 
     def roles(self) -> Roles:
-        return Roles(self, targets=[Target(self.online, self.target_online_params, tau=0.001)])
+        return Roles(self, targets=[target._replace(tau=0.001) for target in Roles(self).targets])
 
     def per_sample(self, views: Views) -> Tensor:
         project, other = self.online["projector"], views.shifted(views.batch)

@@ -67,6 +67,11 @@ def targets_of(loss: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
             yield children.get(f"{found[1]}_params", getattr(loss, found[1], None)), copy  # type: ignore[misc]
 
 
+def targets_in(loss: nn.Module) -> list[tuple[nn.Module, nn.Module]]:
+    """Also those of the losses inside it."""
+    return [pair for x in loss.modules() if isinstance(x, LossModule) for pair in targets_of(x)]
+
+
 def loose_targets_of(loss: nn.Module) -> list[nn.Module]:
     """Further networks that are named as targets. Nothing says what they follow."""
     named = {name: x for name, x in loss.named_children() if "target" in name}

@@ -1,10 +1,11 @@
 """What a loss says of its parts, for every tool that trains, saves or wraps it."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Literal
 
 from torch import Tensor, nn
+from torchrl.objectives import TargetNetUpdater
 
 from trl_components import protocols
 from trl_components.errors import InputError
@@ -35,7 +36,7 @@ class Part:
 
 @dataclasses.dataclass
 class Roles:
-    """What a loss's method `roles()` returns.
+    """What a loss's method `roles()` returns. The method is called often, and changes nothing.
 
     Args:
         loss: the loss itself. A wrapper passes on the inner one, whose state `init_from` takes.
@@ -50,7 +51,8 @@ class Roles:
         updater: moves the targets in place of `tau`.
         actor_loss: the output that imitation is added to.
         action_space: by default, the actor's.
-        reward_scale: the factor on rewards in the critics' targets.
+        reward_scale: the factor on rewards in the critics' targets. By default it is the loss's
+            attribute of that name, or 1.
     """
 
     loss: nn.Module
@@ -63,14 +65,20 @@ class Roles:
     updater: protocols.Updater | None = None
     actor_loss: str = "loss_actor"
     action_space: Space | None = None
-    reward_scale: float | Tensor = 1.0
+    reward_scale: float | Tensor | None = None
 
     def __post_init__(self) -> None:
-        added = [Target(*pair) for pair in convention.targets_of(self.loss)]
+        if isinstance(self.updater, TargetNetUpdater):
+            raise InputError(
+                "Making one of TorchRL's updaters resets the targets, and roles() is called often. "
+                "Give a Target its own tau, or pass target_updaters to build_learner."
+            )
+        added = [Target(*pair) for pair in convention.targets_in(self.loss)]
         added += [] if self.parts else _loose_targets(self.loss)
         self.targets = list({target.copy: target for target in (*added, *self.targets)}.values())
-        parts = self.parts or _usual_parts(self.loss, self.actor, self.critics, self.temperature)
-        taken = set(_parameters_of(x.copy for x in self.targets if x.network is not None))
+        taken = self.followers
+        roles = self.actor, self.critics, self.temperature
+        parts = self.parts or _usual_parts(self.loss, *roles, taken)
         self.parts = {}
         for name, part in parts.items():
             own = [parameter for parameter in part.parameters if parameter not in taken]
@@ -78,6 +86,14 @@ class Roles:
             taken.update(own)
         if self.action_space is None:
             self.action_space = convention.action_space_of(self.actor)
+        if self.reward_scale is None:
+            self.reward_scale = convention.reward_scale_of(self.loss)
+
+    @property
+    def followers(self) -> set[Tensor]:
+        """The parameters that only targets have."""
+        pairs = [(x.copy, x.network) for x in self.targets if x.network is not None]
+        return {p for copy, source in pairs for p in {*copy.parameters()} - {*source.parameters()}}
 
     @property
     def actors_own(self) -> set[Tensor]:
@@ -92,9 +108,9 @@ class Roles:
         *weights: nn.Module | Tensor,
         targets: Sequence[Target] = (),
     ) -> "Roles":
-        """The roles of a wrapper, whose further losses train `weights`.
+        """The roles of a wrapper. Its further losses join each part that has any of `weights`.
 
-        Any of those that no part has yet join the first part.
+        Weights that no part has yet go to the first part.
         """
         reached = _parameters_of(weights)
         known = {parameter for part in self.parts.values() for parameter in part.parameters}
@@ -112,12 +128,21 @@ def roles_of(loss: nn.Module) -> Roles:
     if callable(declared := getattr(loss, "roles", None)):
         if not isinstance(roles := declared(), Roles):
             raise InputError(f"{type(loss).__name__}.roles() must return a training.Roles.")
-        return roles
-    if (inner := convention.wrapped_by(loss)) is not None:
+    elif (inner := convention.wrapped_by(loss)) is not None:
         roles = roles_of(inner)
         known = {key for part in roles.parts.values() for key in part.loss_keys}
         keys = [key for key in _loss_keys(loss) or [OTHER_LOSSES] if key not in known]
-        return roles.adding(keys, *(p for p in loss.parameters() if p is not roles.temperature))
+        roles = roles.adding(keys, *(p for p in loss.parameters() if p is not roles.temperature))
+    else:
+        return _by_names(loss)
+    if roles.loss is loss:
+        return roles
+    further = [Target(*pair) for pair in convention.targets_in(loss)]  # A wrapper's own.
+    listed = {target.copy for target in roles.targets}
+    return roles.adding((), targets=[target for target in further if target.copy not in listed])
+
+
+def _by_names(loss: nn.Module) -> Roles:
     (actor, acting), (critics, valuing) = convention.actor_of(loss), convention.critics_of(loss)
     temperature = convention.temperature_of(loss)
     return Roles(
@@ -128,7 +153,6 @@ def roles_of(loss: nn.Module) -> Roles:
         parts=_usual_parts(loss, acting, valuing, temperature),
         targets=_loose_targets(loss),
         action_space=convention.bounds_of(loss, actor),
-        reward_scale=convention.reward_scale_of(loss),
     )
 
 
@@ -149,13 +173,19 @@ def _loss_keys(loss: nn.Module) -> list[str]:
 
 
 def _usual_parts(
-    loss: nn.Module, actor: nn.Module | None, critics: nn.Module | None, temperature: Tensor | None
+    loss: nn.Module,
+    actor: nn.Module | None,
+    critics: nn.Module | None,
+    temperature: Tensor | None,
+    followers: Container[Tensor] = (),
 ) -> dict[str, Part]:
     """A critic, an actor and a temperature. A loss with nothing beside its actor is one part."""
     keys = _loss_keys(loss)
     rest: list[nn.Module | Tensor] = [*loss.parameters(recurse=False), *loss.children()]
     rest = [x for x in rest if x is not actor and x is not temperature]
-    rest = [x for x in rest if any(p.requires_grad for p in _parameters_of([x]))]
+    rest = [
+        x for x in rest if any(p.requires_grad and p not in followers for p in _parameters_of([x]))
+    ]
     valuing = _parameters_of(rest if critics is None else [critics])
     if actor is None or not valuing or (keys and critics is None and "loss_actor" not in keys):
         return {"critic": Part(keys or OTHER_LOSSES, loss)}

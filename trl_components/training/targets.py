@@ -35,7 +35,7 @@ def pairs_of(targets: Iterable[Target]) -> list[tuple[Tensor, Tensor]]:
             if name not in sources or sources[name].shape != tensor.shape:
                 raise InputError(f"A target's {name} has no match in the network that it follows.")
             pairs[tensor] = sources[name]
-    return [(tensor.detach(), source) for tensor, source in pairs.items()]
+    return [(tensor.detach(), source) for tensor, source in pairs.items() if tensor is not source]
 
 
 def _tensors(network: nn.Module) -> dict[str, Tensor]:

@@ -11,19 +11,21 @@ from trl_components.graphs.census import TensorCensus
 from trl_components.graphs.compilation import compile_step, missing_compiler, summary_of
 from trl_components.graphs.guard import Changed, FirstCallDiffers, Guard, Unrepeatable
 from trl_components.graphs.internals import has_hooks
+from trl_components.graphs.python_values import PythonValues
 from trl_components.spaces import Key
 
 
 class CompiledActing:
     """A `GymCollector`'s `wrap_call`. For one observation, torch's overhead is most of the cost.
 
-    It compiles any policy that acts on a CPU, from vectors or categories. One that a graph cannot
-    follow acts as it is, and so does one that is later given a hook, other layers or other values.
+    It compiles a policy that acts on a CPU from vectors or categories, if all its code is torch's,
+    TorchRL's or marked `__reads_only_attributes__`. Other code may explore in a rare branch, which
+    no graph would hold. A policy that is later given a hook or other values acts as it is.
     """
 
     def __init__(self, policy: nn.Module) -> None:
         self._policy, self._layers = policy, list(policy.modules())
-        self._applies = missing_compiler(torch.device("cpu")) is None
+        self._applies = PythonValues(policy).sees_all and not missing_compiler(torch.device("cpu"))
         self._census = TensorCensus(policy, (), buffers=True)
         self._compiled: Callable[[list[Tensor]], Tensor] | None = None
         self._guard: Guard | None = None

@@ -60,6 +60,7 @@ class TaskSequence:
         # Read now, so that one sweep over the methods can give them all.
         self._resets_critics, self._fisher_states = cfg.reset_critics, cfg.fisher_states
         self._finetune_updates = cfg.finetune_updates
+        cfg.target_interval()  # `algorithm` sets it, also for a loss that has no targets.
         weights = {"l2": cfg.l2_coefficient, "ewc": cfg.ewc_coefficient}
         self.actor = actor = make_policy(cfg, *spaces).to(learner_device(cfg))
         # A plain twin, for scoring stored weights and describing the architecture.
@@ -120,19 +121,18 @@ class TaskSequence:
 
     def _critic_layers(self) -> list[nn.Module]:
         """Those of every network that the loss trains beside the actor."""
-        in_actor, children = set(self.actor.modules()), roles_of(self.loss).loss.children()
-        trained = [x for x in children if any(p.requires_grad for p in x.parameters())]
-        return [x for x in nn.ModuleList(trained).modules() if x not in in_actor]
+        in_actor, layers = set(self.actor.modules()), _unfrozen_layers(self.loss)
+        return [x for x in layers if x not in in_actor and self.actor not in x.modules()]
 
     def _beyond_layers(self) -> set[nn.Parameter]:
         """The parameters that a task may have to learn anew, and that no layer can draw again."""
         drawing = [x for x in self._critic_layers() if hasattr(x, "reset_parameters")]
         covered = {p for x in (self.actor, *drawing) for p in x.parameters()}
-        return {p for p in roles_of(self.loss).loss.parameters() if p.requires_grad} - covered
+        return {p for p in self.loss.parameters() if p.requires_grad} - covered
 
     def _reset_networks(self) -> None:
         from_scratch = self._cfg.method == "scratch"
-        layers = list(self.actor.modules()) if from_scratch else []
+        layers = _unfrozen_layers(self.actor) if from_scratch else []
         for layer in layers + ([] if self._keeps_critics else self._critic_layers()):
             getattr(layer, "reset_parameters", lambda: None)()
         for parameter, initial in self._initial.items():
@@ -237,6 +237,15 @@ class TaskSequence:
             "stored_size": tensor_bytes({**weights, "statistics": []})
             / tensor_bytes(plain.state_dict()),
         }
+
+
+def _unfrozen_layers(network: nn.Module) -> list[nn.Module]:
+    """A part whose weights are all frozen, such as a pretrained encoder, is left out whole."""
+    trains = [parameter.requires_grad for parameter in network.parameters()]
+    if trains and not any(trains):
+        return []
+    inner = (layer for child in network.children() for layer in _unfrozen_layers(child))
+    return list(dict.fromkeys([network, *inner]))
 
 
 def _common_spaces(cfg: ContinualSettings) -> tuple[Space, Space]:

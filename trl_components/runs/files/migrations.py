@@ -102,12 +102,12 @@ def from_first_checkpoint(folder: RunFolder, actor: Tree | None) -> tuple[Tree |
     return critics, parts["collector"].get("vocabulary")
 
 
-def returned_weights(folder: RunFolder, checkpoint: Tree) -> Tree:
-    """The inner loss's state that goes with the stored policy: the best, if the run kept that."""
+def returned_weights(folder: RunFolder, checkpoint: Tree, inner: bool = True) -> Tree:
+    """The (inner) loss's state that goes with the stored policy: the best, if the run kept that."""
     parts, keep = checkpoint["parts"], checkpoint["config"].get("control", {}).get("keep")
     control, best_step = parts.get("control"), (folder.read_summary() or {}).get("best_step")
     # The last rollout comes after the checkpoint, and may have been the best.
     is_earlier = control and control["best"] and best_step == control["counters"][2]
     state = control["best"] if is_earlier and keep == "best" else parts["learner"]["loss"]
-    place = f"{parts['learner']['inner_loss']}.".lstrip(".")
+    place = f"{parts['learner']['inner_loss']}.".lstrip(".") if inner else ""
     return {name.removeprefix(place): x for name, x in state.items() if name.startswith(place)}

@@ -82,7 +82,7 @@ def _interface(
 def stored_critics(loss: nn.Module, reward_factor: float) -> Tree:
     """A loss's critics, if it has any, and the factor on the rewards that it was trained on."""
     roles = roles_of(loss)
-    critics, scale = roles.critics, reward_factor * float(roles.reward_scale)
+    critics, scale = roles.critics, reward_factor * float(roles.reward_scale)  # type: ignore[arg-type]
     if not isinstance(critics, protocols.Critic):
         return {"weights": None, "scale": scale}
     layout = {"network": describe_network(critics), "layers": stock_layers(critics)}
