@@ -71,6 +71,7 @@ def build_learner(
         compile=cfg.compile,
         total_updates=total,
         cuda_graphs=cfg.cuda_graphs,
+        precision=cfg.precision,
     )
 
 

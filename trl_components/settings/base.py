@@ -268,6 +268,7 @@ class Settings(Section):
     act_device: str | None
     threads: Annotated[int, Field(ge=1, le=1_024), _NUMBER] | None
     compile: bool | Literal["auto"]
+    precision: Literal["float32", "bfloat16", "auto"]
     cuda_graphs: bool
     rank_timeout: Positive
     run_dir: str | None
@@ -286,6 +287,7 @@ class Settings(Section):
         "env.subprocesses",
         "threads",
         "compile",
+        "precision",
         "cuda_graphs",
         "rank_timeout",
         # Each answers a refusal. The digest of the data, or the weights' shapes, guard the rest.

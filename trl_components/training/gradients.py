@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_components.errors import InputError, NonFiniteError
+from trl_components.graphs.precision import in_bfloat16
 from trl_components.process import distributed
 from trl_components.tensordicts import Path, nested
 from trl_components.training.groups import OTHER_LOSSES, Group
@@ -58,7 +59,10 @@ class FiniteWatch:
 
 
 class GradientPass:
-    """The gradients of the groups that are `due`, for batches of one layout."""
+    """The gradients of the groups that are `due`, for batches of one layout.
+
+    The layers `half` multiply in bfloat16.
+    """
 
     def __init__(
         self,
@@ -69,8 +73,9 @@ class GradientPass:
         batch_size: torch.Size,
         watch: FiniteWatch,
         untrained: set[str],
+        half: Sequence[nn.Module] = (),
     ) -> None:
-        self.loss, self.watch = loss, watch
+        self.loss, self.watch, self._half = loss, watch, half
         self.groups = {name: groups[name] for name in due}
         self._named = {key for group in groups.values() for key in group.keys}
         self._keys, self._batch_size, self._untrained = keys, batch_size, untrained
@@ -79,7 +84,8 @@ class GradientPass:
     @torch.enable_grad()
     def compute(self, tensors: list[Tensor]) -> Gradients:
         batch = nested(dict(zip(self._keys, tensors, strict=True)), self._batch_size)
-        outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
+        with in_bfloat16(self._half, tensors[0].device):
+            outputs = {k: x for k, x in self.loss(batch).items() if isinstance(x, Tensor)}
         others = [key for key in outputs if key.startswith("loss") and key not in self._named]
         others = _without_total(others, outputs)
         if OTHER_LOSSES not in self._named:

@@ -18,10 +18,11 @@ from trl_components import protocols
 from trl_components.errors import InputError
 from trl_components.graphs.adam import TraceableAdam
 from trl_components.graphs.cache import StepCache, Wrap
+from trl_components.graphs.precision import Precision, checked, half_layers, settled
 from trl_components.modules import ValueHead
 from trl_components.process import distributed
 from trl_components.process.threads import THREADS, adding_in_order
-from trl_components.tensordicts import Path, flat, leaves, moved
+from trl_components.tensordicts import Path, flat, leaves, moved, nested
 from trl_components.training.convention import takes_n_steps
 from trl_components.training.gradients import FiniteWatch, GradientPass
 from trl_components.training.groups import Group
@@ -60,6 +61,8 @@ class Learner:
             has proved long.
         cuda_graphs: replay each update as a CUDA graph. Optimisers must be `capturable`, and a
             scheduled learning rate must be a tensor.
+        precision: "bfloat16" is for the products and convolutions of large inner layers. "auto"
+            chooses it where it is known to be faster, and a loaded state keeps that choice.
     """
 
     def __init__(
@@ -71,6 +74,7 @@ class Learner:
         compile: bool | Literal["auto"] = "auto",
         total_updates: int | None = None,
         cuda_graphs: bool = False,
+        precision: Precision = "float32",
     ) -> None:
         if not any(group.period == 1 for group in groups.values()):
             raise InputError("A Learner needs at least one group whose period is 1.")
@@ -81,6 +85,7 @@ class Learner:
         self._device = next(iter(groups.values())).parameters[0].device
         self._on_cpu = self._device.type == "cpu"
         self._in_order = adding_in_order if self._on_cpu else contextlib.nullcontext
+        self._is_auto, self._precision = precision == "auto", settled(precision, self._device)
         self._steps = StepCache[Step](
             loss,
             {name: group.optimizer for name, group in groups.items()},
@@ -164,7 +169,7 @@ class Learner:
         tensors = list(map(Tensor.contiguous, tensors))
         due, soft, others = self._plan()
         kind = (due, soft, batch.batch_size, *found, *map(_LAYOUT, tensors))
-        build = functools.partial(self._new_step, due, soft, list(found), batch.batch_size)
+        build = functools.partial(self._new_step, due, soft, list(found), tensors, batch.batch_size)
         with self._in_order():
             totals, metrics = self._steps.get(kind, tensors, build)(tensors)
         self._steps.updates += 1
@@ -207,14 +212,21 @@ class Learner:
         due: Sequence[str],
         moving: Sequence[Following],
         keys: list[Path],
+        example: list[Tensor],
         batch_size: torch.Size,
         compile: Wrap,
         record: Wrap,
         adams: Mapping[str, TraceableAdam],
     ) -> Step:
         THREADS.plan(self.loss, batch_size.numel())
+
+        @torch.enable_grad()
+        def forward(tensors: list[Tensor]) -> object:
+            return self.loss(nested(dict(zip(keys, tensors, strict=True)), batch_size))
+
+        half = half_layers(self.loss, forward, example, self._precision, batch_size.numel())
         groups = self.loss, self.groups, self._not_frozen(due)
-        work = GradientPass(*groups, keys, batch_size, self._watch, self._untrained)
+        work = GradientPass(*groups, keys, batch_size, self._watch, self._untrained, half)
         if distributed.world_size() > 1:
             return DistributedStep(work, moving, compile, record)
         if adams:
@@ -269,6 +281,7 @@ class Learner:
             },
             "target_counters": [getattr(x, "counter", None) for x in self._updaters],
             **self._steps.state_dict(),
+            "precision": self._precision,
             # Copies, since a recorded graph writes its metrics in place.
             "latest": {name: value.clone() for name, value in self._latest.items()},
         }
@@ -294,6 +307,8 @@ class Learner:
         for updater, counter in zip(self._updaters, state["target_counters"], strict=False):
             if hasattr(updater, "counter") and counter is not None:
                 updater.counter = counter
+        if self._is_auto:
+            self._precision = checked(state.get("precision", "float32"), self._device)
         self._steps.load_state_dict(state)
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}

@@ -97,6 +97,7 @@ def build_fitters(
                 compile=cfg.compile,
                 total_updates=updates,
                 cuda_graphs=cfg.cuda_graphs,
+                precision=cfg.precision,
             ),
             batch_size=settings.batch_size,
             patience=settings.patience,
