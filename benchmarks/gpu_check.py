@@ -1,8 +1,8 @@
 """Everything that needs a GPU, in under nine minutes: `make gpu-check`.
 
 It runs the CUDA tests, then trains SAC on Pendulum eagerly, compiled and as CUDA graphs. It checks
-that each learns, and prints its rate. It needs the core dependencies, pytest and hypothesis, and no
-network. The checkout need not be installed.
+that each learns in its mode, and prints its rate. It needs the core dependencies, pytest and
+hypothesis, and no network. The checkout need not be installed.
 """
 
 import argparse
@@ -75,7 +75,10 @@ def learns(jobs: Jobs, mode: str, device: str) -> bool:
     result = json.loads((jobs.folder / mode / "summary.json").read_text())
     score, rate = result["eval_return"], result["steps_per_s"]
     print(f"SAC, {mode}: return {score:.0f}, {rate:.0f} steps a second")
-    return result["eval_return"] > SOLVED
+    log = (jobs.folder / f"{mode}.log").read_text().splitlines()
+    fallbacks = [line for line in log if "which is slower" in line]
+    print(*fallbacks, sep="\n", end="\n" * bool(fallbacks))
+    return score > SOLVED and not fallbacks
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ act_device: null        # null: the learner's
 threads: null           # null: one for each core, up to 4, or 16 for large networks
 compile: auto           # true, false, or auto: when the run is long enough to repay it
 precision: float32      # bfloat16: for the products of large inner layers; auto: where that is known to be faster
-cuda_graphs: false      # record the update as a CUDA graph, and replay it
+cuda_graphs: false      # record each round, and acting, as CUDA graphs
 rank_timeout: 600       # seconds that a process under torchrun waits for the others
 run_dir: null           # null: a new folder under runs/
 resume: false           # continue the run in run_dir, if there is one

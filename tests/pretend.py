@@ -12,7 +12,11 @@ import ctypes
 import traceback
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from trl_components.graphs import recording
 
 _setup_privateuseone_for_python_backend("pretend")
 torch.pretend.synchronize = lambda device=None: _wait("synchronize")
@@ -187,3 +191,49 @@ def _clone_storage(storage, usual=torch.UntypedStorage.clone):
 
 
 _library, torch.UntypedStorage.clone = _register(), _clone_storage
+
+
+class _Tape(TorchDispatchMode):
+    """Notes each operation with its tensors, and what it overwrites."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations, self.overwritten = [], []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        for argument, value in zip(func._schema.arguments, args, strict=False):
+            if argument.is_write and torch.Tag.inplace_view not in func.tags:
+                self.overwritten += [(x, x.clone()) for x in tree_leaves(value)]
+        results = func(*args, **(kwargs or {}))
+        if not (func.is_view or torch.Tag.inplace_view in func.tags):
+            self.operations.append((func, args, kwargs or {}, results))
+        return results
+
+    @torch.no_grad()
+    def replay(self):
+        launches.append("graph")
+        with torch._C._DisableTorchDispatch():  # As on a GPU, no caller sees the kernels.
+            for func, args, kwargs, held in self.operations:
+                for old, new in zip(*map(tree_leaves, (held, func(*args, **kwargs))), strict=True):
+                    if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                        old.detach().copy_(new)
+
+
+launches = []
+
+
+def _capture(function):
+    """Like a CUDA graph: capturing changes nothing, and a replay runs no Python of the function's.
+
+    It reads and writes the same memory each time, with the same numbers from the host.
+    """
+    with torch.random.fork_rng([]), capturing(), _Tape() as tape:
+        results = function()
+    for tensor, value in reversed(tape.overwritten):
+        tensor.detach().copy_(value)
+    return tape.replay, results
+
+
+def allow_graphs():
+    recording.can_record = lambda device: device.type == "pretend"
+    recording.warming_up, recording.capture = contextlib.nullcontext, _capture

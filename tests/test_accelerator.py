@@ -2,6 +2,9 @@
 
 import functools
 import importlib
+import itertools
+import shutil
+import warnings
 
 import pytest
 import torch
@@ -12,8 +15,10 @@ from tests.training.test_distributed import RECIPES
 from trl_components import cli, modules
 from trl_components.collectors import GymCollector
 from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
+from trl_components.graphs.recording import Recorded
 from trl_components.runs.files import trees as files
 from trl_components.training import Group, Learner, rate_schedule
+from trl_components.training.rounds import RecordedRound
 from trl_components.training.steps import EagerStep
 
 
@@ -86,6 +91,8 @@ RUNS = [
 def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
     settings += f" {SHORT} tasks=[{{}},{{}}]" if recipe == "continual" else f" {SHORT}"
     EagerStep.__call__ = pretend.capturing()(EagerStep.__call__)
+    # A device draws its slots in another way.
+    ReplayStorage.random_slots = lambda self, count: torch.randint(len(self), (count,))
     for device in ("cpu", "pretend"):
         assert train(recipe, tmp_path / device, f"{settings} device={device}")["updates"] > 0
     here, there = (helpers.newest_checkpoint(tmp_path / x)["parts"] for x in ("cpu", "pretend"))
@@ -125,6 +132,68 @@ def test_a_round_waits_only_for_its_actions(recipe, settings, tmp_path):
     Run.report = counting
     cli.main(arguments(recipe, tmp_path, f"{settings} {SHORT} total_steps=110 device=pretend"))
     assert rounds[-2] == ["a copy to cpu in choose"] * (5 if "num_envs=2" in settings else 10)
+
+
+ROUNDS = "warmup_steps=20 total_steps=110 replay.capacity=35 batch_size=8 eval.max_steps=5"
+ROUNDS += " device=pretend cuda_graphs=true updates_per_step=0.3"
+RANKED = "replay.prioritized=true replay.beta_updates=40 replay.n_step=3 replay.final_n_step=1"
+# The gradient of a bias before a norm is rounding error, along which Adam would take whole steps.
+STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings"),
+    [
+        ("td3", "normalize=true normalize_rewards=std lr_schedule.kind=cosine policy_delay=3"),
+        ("sac", f"{RANKED} {MODERN} {STEADY} policy_delay=2 total_steps=150"),
+        ("rainbow", "target_period=12 atoms=11"),
+        ("goal_sac", "env.id=tests.odd_envs:Walk"),
+    ],
+    ids=["uniform", "prioritised", "hard targets", "hindsight"],
+)
+@on_pretend
+def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):
+    """Meanwhile the ring wraps, and the rates, beta, n and the scales move."""
+    pretend.allow_graphs()
+    warnings.filterwarnings("error", ".*without")
+    last = train(recipe, tmp_path / "eager", f"{ROUNDS} {settings} cuda_graphs=false")["env_steps"]
+    assert not pretend.launches
+    rounds, call = [], RecordedRound.__call__
+
+    def counted(*given):
+        before = len(pretend.launches)
+        result = call(*given)
+        rounds.append(len(pretend.launches) - before)
+        return result
+
+    RecordedRound.__call__ = counted
+    train(recipe, tmp_path / "graphed", f"{ROUNDS} {settings} checkpoint.every=80")
+    assert rounds[-1] == 1 and len(pretend.launches) > last - 30  # Acting is a graph too.
+    shutil.copytree(tmp_path / "graphed", tmp_path / "resumed")
+    max((tmp_path / "resumed").glob("checkpoints/*")).unlink()
+    cli.main(["resume", str(tmp_path / "resumed")])
+    eager, graphed, resumed = (
+        helpers.newest_checkpoint(tmp_path / x)["parts"] for x in ("eager", "graphed", "resumed")
+    )
+    assert_same(resumed, graphed)
+    for name in ("loss", "optimizers", "latest"):
+        found, expected = (x["learner"][name] for x in (graphed, eager))
+        if name == "optimizers":
+            found, expected = ([x["state"] for x in each.values()] for each in (found, expected))
+        torch.testing.assert_close(found, expected, atol=2e-3, rtol=2e-3)
+    torch.testing.assert_close(
+        *(x["replay"]["sampler"] for x in (graphed, eager)), atol=1e-3, rtol=0
+    )
+
+
+@on_pretend
+def test_a_replay_that_differs_from_the_function_is_dropped():
+    pretend.allow_graphs()
+    total, counter = torch.zeros((), device="pretend"), itertools.count(1)
+    adding = Recorded(lambda inputs: total.add_(inputs[0] * next(counter)).clone(), [total])
+    with pytest.warns(match="its replay gave other results"):
+        sums = [adding([torch.ones((), device="pretend")]).item() for _ in range(6)]
+    assert sums == [1, 3, 7, 12, 18, 25]  # Capturing took the 3.
 
 
 def steps(seed, count):
@@ -191,8 +260,6 @@ def test_the_reward_scale_on_a_device_is_that_of_the_host():
 
 @on_pretend
 def test_a_scheduled_rate_stays_of_the_kind_that_the_resumed_learner_has():
-    """CUDA graphs need a tensor on the device, and would freeze any other."""
-
     def build(device, rate):
         loss = Square(1, 1).to(device)
         optimizer = torch.optim.Adam(loss.parameters(), rate, fused=True)

@@ -85,3 +85,20 @@ def test_a_graphed_run_that_is_resumed_follows_an_eager_one(recipe, settings, tm
     cli.main(["resume", str(tmp_path / "graphed"), "total_steps=100"])
     found = (helpers.newest_checkpoint(tmp_path / x)["parts"] for x in ("graphed", "eager"))
     assert_close(*(parts["learner"]["loss"] for parts in found), rtol=1e-2, atol=1e-3)
+
+
+@pytest.mark.filterwarnings("error:.*without")
+@pytest.mark.parametrize("compile", ["false", "true"])
+@pytest.mark.parametrize("settings", ["lr_schedule.kind=cosine", "replay.prioritized=true"])
+def test_a_recorded_round_agrees_with_an_eager_one_and_never_waits(settings, compile):
+    ends = []
+    for mode in ("compile=false", f"compile={compile} cuda_graphs=true"):
+        cfg, actor, learner = build("td3", f"device=cuda replay.n_step=3 {settings} {mode}")
+        collector = assembly.build_collector(cfg, actor)
+        replay = assembly.build_replay(cfg, collector)
+        for number in range(9):  # The ring wraps.
+            replay.extend(collector.collect(40))
+            with never_waiting() if number == 8 else contextlib.nullcontext():
+                learner.train(replay, 4)
+        ends.append(learner.state_dict()["loss"])
+    assert_close(*ends, rtol=1e-2, atol=1e-2)

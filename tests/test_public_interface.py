@@ -24,6 +24,10 @@ BETWEEN_OUR_PARTS = {
     *("get_extra_state", "set_extra_state", "standardize"),
     *(
         "drawn_outputs",
+        "place",
+        "random_slots",
+        "tensors",
+        "in_place",
         "actors_own",
         "followers",
         "one_percent_of",

@@ -1,7 +1,7 @@
 """What the library's parts ask of each other. Any object that has these members will do."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -135,6 +135,21 @@ class Replay(Protocol):
         """Each has the `index` of its rows. Drawing them changes nothing that the loss reads."""
 
     def update_priority(self, index: Tensor, priority: Tensor) -> None: ...
+
+
+class Place(NamedTuple):
+    key: Hashable
+    """It changes whenever drawing would use other tensors, or other numbers from the host."""
+    written: Sequence[Tensor]
+    """The tensors that drawing and setting priorities change."""
+
+
+@runtime_checkable
+class InPlaceReplay(Replay, Protocol):
+    """A replay that a CUDA graph can draw from."""
+
+    def in_place(self) -> Place | None:
+        """None unless its work is only operations on tensors that stay in place on the device."""
 
 
 class Episode(Protocol):

@@ -136,9 +136,6 @@ def _scheduled(cfg: Settings, group: Group, total_updates: int) -> Group:
         raise InputError(f"lr_schedule.warmup_updates must be below its {updates} updates.")
     period = 1 if rates.own_steps else group.period
     steps = max(updates // period, warmup // period + 1)
-    if cfg.cuda_graphs:  # A graph would freeze a plain number.
-        for options in (group.optimizer.defaults, *group.optimizer.param_groups):
-            options["lr"] = torch.tensor(options["lr"], device=learner_device(cfg))
     scheduler = rate_schedule(
         group.optimizer, kind, steps=steps, warmup=warmup // period, final=final
     )

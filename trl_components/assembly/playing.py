@@ -60,8 +60,9 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         "text_key": declared.key or (None if cfg.text.key == INSTRUCTION else cfg.text.key),
     }
     is_long = schedule.total_updates >= BREAK_EVEN_UPDATES
-    if policy is not None and (is_long if cfg.compile == "auto" else cfg.compile):
-        usual["wrap_call"] = CompiledActing(policy)
+    compiles = is_long if cfg.compile == "auto" else cfg.compile
+    if policy is not None and (compiles or cfg.cuda_graphs):
+        usual["wrap_call"] = CompiledActing(policy, compile=compiles, cuda_graphs=cfg.cuda_graphs)
     collector = GymCollector(policy=policy, **{**usual, **options})
     if collector.num_envs != cfg.env.num_envs and not options.keys() & {"env", "num_envs"}:
         raise InputError(f"The environment is a batch: set env.num_envs={collector.num_envs}.")

@@ -15,6 +15,7 @@ from trl_components.data.samplers import PrioritySampler
 from trl_components.data.storage.columns import REWARD
 from trl_components.data.storage.ring import ReplayStorage
 from trl_components.errors import InputError
+from trl_components.protocols import Place
 from trl_components.spaces import MASK
 from trl_components.tensordicts import Leaves, batches, leaves, moved, nested
 
@@ -62,6 +63,21 @@ class ReplayBuffer(TensorDictReplayBuffer):
     @property
     def _is_direct(self) -> bool:
         return type(self._sampler) in (RandomSampler, PrioritySampler) and not self._transform
+
+    @property
+    def _draws_on_device(self) -> bool:
+        return self._is_direct and not self._storage.needs_host and self._rng is None
+
+    def in_place(self) -> Place | None:
+        """See `protocols.InPlaceReplay`."""
+        sampler, scaler = self._sampler, self.reward_scaler
+        is_usual = type(self).batches is ReplayBuffer.batches and self._draws_on_device
+        if not is_usual or (stored := self._storage.place()) is None:
+            return None
+        written = sampler.tensors() if isinstance(sampler, PrioritySampler) else []
+        held = [*written, *([] if scaler is None else [scaler.tensor])]
+        numbers = self.batch_size, getattr(sampler, "alpha", None)
+        return Place((id(self), stored, numbers, *map(Tensor.data_ptr, held)), written)
 
     def extend(self, tensordicts: TensorDictBase, *, update_priority: bool | None = None) -> Tensor:
         """Store transitions whose last batch dimension is time. Returns their slots.
@@ -135,7 +151,10 @@ class ReplayBuffer(TensorDictReplayBuffer):
             batch.update({key: self._per_step(x) for key, x in own.items()})
             return list(batch.split(size)) if count > 1 else [batch]
         with self._replay_lock, self._write_lock:
-            slots, info = self._sampler.sample(storage, size * count)
+            if self.is_uniform and self._draws_on_device:
+                slots, info = storage.random_slots(size * count), {}
+            else:
+                slots, info = self._sampler.sample(storage, size * count)
             entries: Leaves = storage.gather(slots)
         for name, value in {**info, "index": slots}.items():
             entries.setdefault((name,), self._per_step(moved(value, storage.device)))

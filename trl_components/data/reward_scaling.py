@@ -37,6 +37,8 @@ class RewardScaler:
                 f"gamma must lie in [0, 1] and limit above 0, not {gamma} and {limit}."
             )
         self._gamma, self._limit = gamma, limit or math.inf
+        self.tensor = torch.ones(())
+        """`factor`, where samples are scaled. On a device, it is changed in place."""
         self._start(_HOST, {"returns": torch.zeros(0), "moments": [0.0] * 4})
 
     def _start(self, device: torch.device, state: Mapping[str, Any]) -> None:
@@ -50,12 +52,16 @@ class RewardScaler:
     def _set(self, count: Tensor, mean: Tensor, squares: Tensor, largest: Tensor) -> None:
         self._moments = torch.stack([count, mean, squares, largest])
         size = (squares.clamp(min=0) / count.clamp(min=1)).sqrt().maximum(largest / self._limit)
-        self._factor = size.reciprocal().where(size > _ROUNDING * largest, 1).float()
+        factor = size.reciprocal().where(size > _ROUNDING * largest, 1).float()
+        if self.tensor.is_cpu:
+            self.tensor = factor
+        else:
+            self.tensor.copy_(factor, non_blocking=True)
 
     @property
     def factor(self) -> float:
         """1 / c. It is 1 while all G are equal, as they are before the first sparse reward."""
-        return float(self._factor)
+        return float(self.tensor)
 
     def observe(self, workspace: TensorDictBase) -> None:
         """Count steps [..., time]. Each row goes on from the same row of the workspace before.
@@ -99,7 +105,8 @@ class RewardScaler:
     def scale(self, batch: TensorDictBase) -> TensorDictBase:
         for key in _REWARDS:
             if (rewards := batch.get(key, None)) is not None:
-                batch.set(key, rewards * moved(self._factor, rewards.device))
+                self.tensor = moved(self.tensor, rewards.device)
+                batch.set(key, rewards * self.tensor)
         return batch
 
     def state_dict(self) -> dict[str, Any]:

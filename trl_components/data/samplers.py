@@ -1,5 +1,6 @@
 """Prioritized sampling (Schaul et al. 2016, arXiv:1511.05952)."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,7 @@ class PrioritySampler(Sampler):
 
     _levels: list[Tensor]
     _largest: Tensor
+    _batches: Tensor
 
     def __init__(
         self,
@@ -54,8 +56,12 @@ class PrioritySampler(Sampler):
     def to(self, device: torch.device) -> None:
         """Keep the priorities there, where no draw or update waits. `ReplayBuffer` calls this."""
         if has_float64(device):
-            self._device, self._largest = device, self._largest.to(device)
-            self._levels = [level.to(device) for level in self._levels]
+            self._device = device
+            self._largest, self._batches, *self._levels = (x.to(device) for x in self.tensors())
+
+    def tensors(self) -> list[Tensor]:
+        """All its state. Drawing and updating change these in place."""
+        return [self._largest, self._batches, *self._levels]
 
     def _empty(self) -> None:
         # A sum tree so wide that a few array operations cross it. Leaves come first.
@@ -64,18 +70,23 @@ class PrioritySampler(Sampler):
         while not self._levels or size > 1:
             size = -(-size // _FANOUT)
             self._levels.append(torch.zeros((size, _FANOUT), **kind))  # type: ignore[call-overload]
-        self._largest, self._batches, self._is_empty = self._levels[0].new_ones(()), 0, True
+        self._largest, self._batches = self._levels[0].new_ones(()), self._levels[0].new_zeros(())
+        self._is_empty = True
 
     @property
     def beta(self) -> float:
-        progress = min(1.0, self._batches / self._beta_batches) if self._beta_batches else 0.0
+        return float(self._present_beta())
+
+    def _present_beta(self) -> Tensor:
+        progress = (self._batches / (self._beta_batches or math.inf)).clamp(max=1)
         return self._beta + (1 - self._beta) * progress
 
     def sample(self, storage: Any, batch_size: int) -> tuple[Tensor, dict[str, Tensor]]:
         if self._is_empty:
             raise InputError("The replay buffer is empty. Store transitions before sampling.")
-        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng)
-        strata = moved(torch.arange(batch_size) + uniform, self._device)[:, None]
+        device = self._device if self._rng is None else self._rng.device
+        uniform = torch.rand(batch_size, dtype=torch.float64, generator=self._rng, device=device)
+        strata = moved(torch.arange(batch_size, device=device) + uniform, self._device)[:, None]
         mass = strata * (self._levels[-1].sum() / batch_size)  # One draw from each of equal strata.
         nodes, zero = torch.zeros_like(mass, dtype=torch.long), torch.zeros_like(mass)
         for level in reversed(self._levels):
@@ -89,7 +100,7 @@ class PrioritySampler(Sampler):
                 child = (is_allowed.cumsum(1) * is_allowed).argmax(1, keepdim=True)
             drawn = children.gather(1, child)
             mass, nodes = mass - (ends.gather(1, child) - drawn), nodes * _FANOUT + child
-        weights = (drawn.min() / drawn.view(-1)) ** self.beta
+        weights = (drawn.min() / drawn.view(-1)) ** self._present_beta()
         self._batches += 1
         return nodes.view(-1), {"priority_weight": weights.float()}
 
@@ -113,7 +124,7 @@ class PrioritySampler(Sampler):
         if not len(nodes):
             return
         values = values.masked_fill(~is_good, 0)
-        self._largest = self._largest.maximum(values.max())
+        self._largest.copy_(self._largest.maximum(values.max()))
         # Picking rows would wait, so those to leave out repeat a good one, or slot 0's old mass.
         masses, good = values.clamp(min=_MIN_PRIORITY) ** self.alpha, is_good.byte().argmax()
         if not (values.is_cpu and is_good.all()):
@@ -126,7 +137,7 @@ class PrioritySampler(Sampler):
     def reset_largest(self) -> None:
         """Give new steps the largest priority that is stored now, not the largest ever seen."""
         if self.alpha and not self._is_empty:
-            self._largest = self._levels[0].max() ** (1 / self.alpha)
+            self._largest.copy_(self._levels[0].max() ** (1 / self.alpha))
 
     def _nodes(self, index: Any) -> Tensor:
         nodes = torch.as_tensor(index).reshape(-1).long()
@@ -147,14 +158,14 @@ class PrioritySampler(Sampler):
 
     def state_dict(self) -> dict[str, Any]:
         masses = torch.tensor(np.trim_zeros(self._levels[0].cpu().numpy().reshape(-1), "b"))
-        return {"masses": masses, "largest": self._largest.item(), "batches": self._batches}
+        return {"masses": masses, "largest": self._largest.item(), "batches": int(self._batches)}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         self._empty()
         masses = state_dict["masses"].to(self._device)
         self._set(self._nodes(torch.arange(len(masses))), masses)
         self._largest.fill_(state_dict["largest"])
-        self._batches = state_dict["batches"]
+        self._batches.fill_(state_dict["batches"])
 
     def dumps(self, path: str | Path) -> None:
         Path(path).mkdir(parents=True, exist_ok=True)

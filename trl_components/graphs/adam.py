@@ -46,14 +46,24 @@ class TraceableAdam:
         decays = tuple(group["decoupled_weight_decay"] for group in optimizer.param_groups)
         return decays if is_plain else None
 
+    def options(self) -> list[tuple]:
+        """The numbers that a step reads, for each of the optimiser's groups."""
+        groups = self._optimizer.param_groups
+        return [(g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in groups]
+
+    def table_of(self, steps: Sequence[list[tuple]]) -> Tensor:
+        """The `options` of several steps, on the device. Give each row to `use`, in order."""
+        self._values = steps[-1]
+        return torch.tensor(steps, dtype=torch.float64).to(self._options.device, non_blocking=True)
+
+    def use(self, row: Tensor) -> None:
+        self._options.copy_(row)
+
     def refresh(self) -> None:
         """Hand the graph any change of the options, and any state that was cleared or replaced."""
         optimizer = self._optimizer
         optimizer._opt_called = True  # type: ignore[attr-defined]
-        values = [
-            (g["lr"], *g["betas"], g["eps"], g["weight_decay"]) for g in optimizer.param_groups
-        ]
-        if values != self._values:
+        if (values := self.options()) != self._values:
             self._values = values
             self._options.copy_(torch.tensor(values, dtype=torch.float64), non_blocking=True)
         listed = self._listed()

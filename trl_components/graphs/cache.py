@@ -10,11 +10,11 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, Generic, Literal, Protocol, TypeVar
 
 import torch
-from tensordict.nn import CudaGraphModule
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trl_components.errors import InputError, RunError, check_choice
+from trl_components.graphs import recording
 from trl_components.graphs.adam import TraceableAdam
 from trl_components.graphs.census import TensorCensus
 from trl_components.graphs.compilation import compile_step, missing_compiler, summary_of
@@ -64,7 +64,7 @@ class StepCache(Generic[S]):
         on_forget: Callable[[], None],
     ) -> None:
         check_choice("compile", compile, (True, False, "auto"))
-        if cuda_graphs and device.type != "cuda":
+        if cuda_graphs and not recording.can_record(device):
             raise InputError("cuda_graphs needs the networks on a CUDA device.")
         if compile is True and (reason := missing_compiler(device)):
             raise InputError(f"Cannot compile: {reason}. Install one, or set compile=false.")
@@ -84,10 +84,15 @@ class StepCache(Generic[S]):
         return self.updates >= self._compile_from and is_possible
 
     @property
-    def _records(self) -> bool:
+    def records(self) -> bool:
         return self._cuda_graphs and not self._is_unrepeatable
 
+    @property
+    def _has_graph(self) -> bool:
+        return self.compiled or self.records
+
     def _forget(self) -> None:
+        self._were_compiled = self.compiled
         self._steps: dict[Hashable, tuple[S, list[Guard]]] = {}
         self._trusted: dict[Hashable, S] = {}
         self._adams: dict[str, TraceableAdam] = {}
@@ -97,8 +102,7 @@ class StepCache(Generic[S]):
         self._on_forget()
 
     def _take_census(self) -> None:
-        optimizers, has_graph = self._optimizers.values(), self.compiled or self._records
-        self._census = TensorCensus(self._network, optimizers, buffers=has_graph)
+        self._census = TensorCensus(self._network, self._optimizers.values(), self._has_graph)
 
     @contextlib.contextmanager
     def alone(self) -> Iterator[None]:
@@ -118,7 +122,7 @@ class StepCache(Generic[S]):
 
     def get(self, kind: Hashable, inputs: list[Tensor], build: Build[S]) -> S:
         """The step for the next update, which does what an eager one would."""
-        if self.updates == self._compile_from:
+        if self.compiled != self._were_compiled:
             self._forget()
         if kind in self._trusted:
             return self._trusted[kind]
@@ -133,7 +137,7 @@ class StepCache(Generic[S]):
         return step
 
     def _signature(self, kind: Hashable) -> Hashable:
-        adams = map(TraceableAdam.variant, self._optimizers.values() if self.compiled else ())
+        adams = map(TraceableAdam.variant, self._optimizers.values() if self._has_graph else ())
         return kind, *adams, *map(_TRAINING, self._layers), *map(_REQUIRES_GRAD, self._weights)
 
     def _holds(self, guards: Sequence[Guard], inputs: list[Tensor]) -> bool:
@@ -157,13 +161,13 @@ class StepCache(Generic[S]):
         try:
             if self.compiled and (missing := missing_compiler(self._device)):
                 raise _CannotCompile(missing)
-            if not (self.compiled and all(map(TraceableAdam.variant, optimizers.values()))):
+            if not (self._has_graph and all(map(TraceableAdam.variant, optimizers.values()))):
                 self._adams, self._steps = {}, {} if self._adams else self._steps
             elif not self._adams:
                 self._adams = {name: TraceableAdam(x) for name, x in optimizers.items()}
                 self._steps = {}
             compile = functools.partial(self._compiled, example, guards)
-            step = build(compile, self._recorded, self._adams)
+            step = build(compile, functools.partial(self._recorded, guards), self._adams)
         except FirstCallDiffers:
             return build(_as_it_is, _as_it_is, {})
         except Unrepeatable as reason:
@@ -193,7 +197,7 @@ class StepCache(Generic[S]):
     ) -> Traceable[T]:
         """`function`, compiled if that is due. If any graph will hold it, `guards` gets one."""
         if not self.compiled:
-            if self._records:
+            if self.records:
                 guards.append(Guard(self._network, function, example))
             return function
         start = time.perf_counter()
@@ -209,8 +213,8 @@ class StepCache(Generic[S]):
         self._take_census()  # A network may build parts of itself on first use.
         return compiled
 
-    def _recorded(self, function: Traceable[T]) -> Traceable[T]:
-        return CudaGraphModule(function, device=self._device) if self._records else function
+    def _recorded(self, guards: list[Guard], function: Traceable[T]) -> Traceable[T]:
+        return recording.Recorded(function, guards[-1].written) if self.records else function
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import functools
+import itertools
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeGuard
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -33,6 +34,7 @@ from trl_components.training.optimizer_state import (
     optimizer_state,
 )
 from trl_components.training.roles import roles_of
+from trl_components.training.rounds import MOST_UPDATES, RecordedRound, layout_of
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step
 from trl_components.training.targets import Following, completed
 
@@ -59,8 +61,8 @@ class Learner:
             a warning. A tensor that is changed in place costs nothing, nor does a learning rate.
         total_updates: the planned number, for "auto". Without it, "auto" compiles once the run
             has proved long.
-        cuda_graphs: replay each update as a CUDA graph. Optimisers must be `capturable`, and a
-            scheduled learning rate must be a tensor.
+        cuda_graphs: record updates as CUDA graphs: each round of `train` as one, or else each
+            `update`. Plain Adam and AdamW step inside, if they are `fused` or `capturable`.
         precision: "bfloat16" is for the products and convolutions of large inner layers. "auto"
             chooses it where it is known to be faster, and a loaded state keeps that choice.
     """
@@ -93,11 +95,8 @@ class Learner:
             compile=compile,
             total_updates=total_updates,
             cuda_graphs=cuda_graphs,
-            on_forget=self._find_targets,
+            on_forget=self._forget_graphs,
         )
-        scheduled = [g.optimizer for g in groups.values() if g.scheduler is not None]
-        if cuda_graphs and not all(isinstance(x.defaults["lr"], Tensor) for x in scheduled):
-            raise InputError("With cuda_graphs, a scheduled learning rate must be a tensor.")
         self._latest: dict[str, Tensor] = {}
         self._untrained: set[str] = set()
         self._has_trained = False
@@ -106,7 +105,9 @@ class Learner:
         self._first_coefficients = {name: x.clone() for name, x in self._coefficients().items()}
         distributed.broadcast(self._weights().values())
 
-    def _find_targets(self) -> None:
+    def _forget_graphs(self) -> None:
+        self._rounds: dict[Hashable, RecordedRound] = {}
+        self._samples: dict[Hashable, TensorDictBase] = {}
         for target, _ in self._targets:
             if isinstance(target, Following):
                 target.find_tensors()
@@ -149,11 +150,55 @@ class Learner:
                 f"{type(replay).__name__}, call update on each of its samples."
             )
         with self._steps.alone():
-            for batch in replay.batches(count):
-                if (errors := self.update(batch).get("td_error", None)) is not None:
-                    replay.update_priority(batch["index"], errors)
-                elif "priority_weight" in batch:
-                    raise InputError("This replay has priorities, and the loss writes no td_error.")
+            while count and self._steps.records:
+                count -= self._train_recorded(replay, count)
+            if count:
+                self._train_each(replay, replay.batches(count))
+
+    def _train_each(self, replay: protocols.Replay, batches: Iterable[TensorDictBase]) -> None:
+        for batch in batches:
+            if (errors := self.update(batch).get("td_error", None)) is not None:
+                replay.update_priority(batch["index"], errors)
+            elif "priority_weight" in batch:
+                raise InputError("This replay has priorities, and the loss writes no td_error.")
+
+    def _train_recorded(self, replay: protocols.Replay, most: int) -> int:
+        """Make some of the updates, as one graph if possible. Returns how many."""
+        hosted = [period for x, period in self._targets if not _is_soft(x)]
+        count = min(most, MOST_UPDATES, *(period - self.updates % period for period in hosted))
+        place = replay.in_place() if isinstance(replay, protocols.InPlaceReplay) else None
+        batches, given = iter(replay.batches(count)), list[TensorDictBase]()
+        if place is None or (sample := self._samples.get(place.key)) is None:
+            given = [sample := next(batches)]
+            if place is not None:  # Its later rounds draw inside a graph.
+                self._samples[place.key] = sample
+            elif "priority_weight" not in sample:
+                given += batches
+        is_whole = len(given) in (0, count) and len({*map(layout_of, given)}) < 2
+        steps = self._recordable(sample, count) if is_whole and self._has_trained else None
+        if steps is None or (place is None and "priority_weight" in sample) or (place and given):
+            self._train_each(replay, itertools.chain(given, batches))
+            return count
+        if (key := (*steps, place and place.key)) not in self._rounds:
+            drawing = () if place is None else (replay, place.written)
+            self._rounds[key] = RecordedRound(steps, *drawing)
+        self._latest.update(self._rounds[key](self.groups, given))
+        moving = self._plan(self.updates + count)[2]
+        self._steps.updates += count
+        self._steps.doubt()
+        for target in moving:
+            target.step()
+        return count
+
+    def _recordable(self, sample: TensorDictBase, count: int) -> list[CompiledStep] | None:
+        """The next steps, unless the host has to act in one or between two."""
+        if any(isinstance(x.scheduler, ReduceLROnPlateau) for x in self.groups.values()):
+            return None
+        plans, rounds = [self._plan(self.updates + 1 + x)[:2] for x in range(count)], self._rounds
+        steps = {plan: self._step_for(sample, *plan)[0] for plan in dict.fromkeys(plans)}
+        inside = {plan: x for plan, x in steps.items() if isinstance(x, CompiledStep)}
+        is_current = self._steps.records and rounds is self._rounds
+        return [inside[plan] for plan in plans] if is_current and inside == steps else None
 
     def update(self, batch: TensorDictBase) -> TensorDict:
         """Train on `batch`, without waiting for the device.
@@ -162,18 +207,12 @@ class Learner:
         per-sample `td_error` if the loss writes one, all detached.
         """
         THREADS.mind_load()
-        found = leaves(batch)
-        tensors = list(found.values())
-        if not (self._on_cpu and all(map(_IS_CPU, tensors))):
-            tensors = [moved(x, self._device) for x in tensors]
-        tensors = list(map(Tensor.contiguous, tensors))
-        due, soft, others = self._plan()
-        kind = (due, soft, batch.batch_size, *found, *map(_LAYOUT, tensors))
-        build = functools.partial(self._new_step, due, soft, list(found), tensors, batch.batch_size)
+        due, soft, others = self._plan(self.updates + 1)
         with self._in_order():
-            totals, metrics = self._steps.get(kind, tensors, build)(tensors)
+            step, tensors = self._step_for(batch, due, soft)
+            totals, metrics = step(tensors)
         self._steps.updates += 1
-        if not self._has_trained and ("steps_to_next_obs",) in found:
+        if not self._has_trained and "steps_to_next_obs" in batch:
             self._check_discounting()
         self._has_trained = True
         for target in others:
@@ -189,12 +228,25 @@ class Learner:
         self._latest.update(metrics)
         return flat(metrics)
 
-    def _plan(self) -> tuple[tuple[str, ...], tuple[Following, ...], list[protocols.Updater]]:
-        """The groups that are due, the targets that a graph can move, and the other targets."""
-        number = self.updates + 1
+    def _step_for(
+        self, batch: TensorDictBase, due: tuple[str, ...], soft: tuple[Following, ...]
+    ) -> tuple[Step, list[Tensor]]:
+        found = leaves(batch)
+        tensors = list(found.values())
+        if not (self._on_cpu and all(map(_IS_CPU, tensors))):
+            tensors = [moved(x, self._device) for x in tensors]
+        tensors = list(map(Tensor.contiguous, tensors))
+        kind = (due, soft, batch.batch_size, *found, *map(_LAYOUT, tensors))
+        build = functools.partial(self._new_step, due, soft, list(found), tensors, batch.batch_size)
+        return self._steps.get(kind, tensors, build), tensors
+
+    def _plan(
+        self, number: int
+    ) -> tuple[tuple[str, ...], tuple[Following, ...], list[protocols.Updater]]:
+        """For that update: the groups, the targets that a graph can move, and the other targets."""
         due = tuple(name for name, group in self.groups.items() if not number % group.period)
         moving = [target for target, period in self._targets if not number % period]
-        soft = tuple(x for x in moving if isinstance(x, Following) and x.is_traceable)
+        soft = tuple(filter(_is_soft, moving))
         return due, soft, [x for x in moving if x not in soft]
 
     def _not_frozen(self, due: Sequence[str]) -> list[str]:
@@ -312,3 +364,7 @@ class Learner:
         self._steps.load_state_dict(state)
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
+
+
+def _is_soft(updater: protocols.Updater) -> TypeGuard[Following]:
+    return isinstance(updater, Following) and updater.is_traceable

@@ -28,7 +28,7 @@ def load_optimizer_state(optimizer: Optimizer, state: Mapping[str, Any]) -> None
     groups = [{**own, **stored} for own, stored in pairs]
     # A copy, because torch would keep the given tensors and step them in place.
     optimizer.load_state_dict({"state": copy.deepcopy(state["state"]), "param_groups": groups})
-    # A CUDA graph follows a rate only in the optimiser's own tensor, on its own device.
+    # A rate stays of the kind that this optimiser was given: a number, or its own tensor.
     for group, (own, stored) in zip(optimizer.param_groups, pairs, strict=True):
         if isinstance(own.get("lr"), torch.Tensor):
             group["lr"] = own["lr"].fill_(float(stored["lr"]))

@@ -64,11 +64,10 @@ class EagerStep(Step):
         self, work: GradientPass, targets: Sequence[Following], compile: Wrap, graph: Wrap
     ) -> None:
         super().__init__(work, targets)
-        gradients = compile(lambda tensors: work.clip(work.compute(tensors)))
-        self._update = graph(lambda tensors: self._step_optimizers(gradients(tensors)))
+        self._gradients = graph(compile(lambda tensors: work.clip(work.compute(tensors))))
 
     def __call__(self, tensors: list[Tensor]) -> Outcome:
-        return self._move_targets(self._update(tensors))
+        return self._move_targets(self._step_optimizers(self._gradients(tensors)))
 
 
 class CompiledStep(Step):
@@ -83,25 +82,28 @@ class CompiledStep(Step):
         graph: Wrap,
     ) -> None:
         super().__init__(work, targets)
-        self._adams = {name: adams[name] for name in work.groups}
-        self._inside: list[TraceableAdam | Following] = [*self._adams.values(), *targets]
-        for adam in self._adams.values():
+        self.adams = {name: adams[name] for name in work.groups}
+        self._inside: list[TraceableAdam | Following] = [*self.adams.values(), *targets]
+        for adam in self.adams.values():
             adam.create_state()
-        self._update = graph(compile(self._whole))
+        self.update = graph(compile(self._whole))
 
     def _whole(self, tensors: list[Tensor]) -> Outcome:
         gradients = self._work.clip(self._work.compute(tensors))
         for name, each in gradients.by_group.items():
-            self._adams[name].step({self._parameters[name][i]: g for i, g in each.items()})
+            self.adams[name].step({self._parameters[name][i]: g for i, g in each.items()})
         self._project()
         for target in self._targets:
             target.traceable_step()
         return Outcome(gradients.totals, gradients.metrics)
 
-    def __call__(self, tensors: list[Tensor]) -> Outcome:
+    def refresh(self) -> None:
         for part in self._inside:
             part.refresh()
-        return self._update(tensors)
+
+    def __call__(self, tensors: list[Tensor]) -> Outcome:
+        self.refresh()
+        return self.update(tensors)
 
 
 class DistributedStep(Step):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trl_components.collectors.acting.calling import Call
+from trl_components.graphs import recording
 from trl_components.graphs.census import TensorCensus
 from trl_components.graphs.compilation import compile_step, missing_compiler, summary_of
 from trl_components.graphs.guard import Changed, FirstCallDiffers, Guard, Unrepeatable
@@ -21,11 +22,19 @@ class CompiledActing:
     It compiles a policy that acts on a CPU from vectors or categories, if all its code is torch's,
     TorchRL's or marked `__reads_only_attributes__`. Other code may explore in a rare branch, which
     no graph would hold. A policy that is later given a hook or other values acts as it is.
+
+    Args:
+        compile: on a CPU.
+        cuda_graphs: on a CUDA device, record the step as a graph, for any kind of observation.
     """
 
-    def __init__(self, policy: nn.Module) -> None:
+    def __init__(
+        self, policy: nn.Module, *, compile: bool = True, cuda_graphs: bool = False
+    ) -> None:
         self._policy, self._layers = policy, list(policy.modules())
-        self._applies = PythonValues(policy).sees_all and not missing_compiler(torch.device("cpu"))
+        self._applies = PythonValues(policy).sees_all
+        self._compiles = compile and not missing_compiler(torch.device("cpu"))
+        self._records = cuda_graphs
         self._census = TensorCensus(policy, (), buffers=True)
         self._compiled: Callable[[list[Tensor]], Tensor] | None = None
         self._guard: Guard | None = None
@@ -52,14 +61,21 @@ class CompiledActing:
         def step(each: list[Tensor]) -> Tensor:
             return call(dict(zip(keys, each, strict=True)))
 
+        records = self._records and recording.can_record(tensors[0].device)
         # Images and instructions take far longer to compile than their overhead costs.
-        if not all(x.is_cpu and x.ndim <= 1 + x.is_floating_point() for x in tensors):
+        is_small = all(x.is_cpu and x.ndim <= 1 + x.is_floating_point() for x in tensors)
+        if not (records or (self._compiles and is_small)):
             self._applies = False
             return
         try:
             if self._guard is None:
                 self._guard = Guard(self._policy, step, tensors)
-                self._compiled = compile_step(step, tensors, self._guard.written, threads=1)
+                state = self._guard.written
+                self._compiled = (
+                    recording.Recorded(step, state)
+                    if records
+                    else compile_step(step, tensors, state, threads=1)
+                )
             else:
                 self._guard.check(tensors, self._workspaces)
         except FirstCallDiffers:

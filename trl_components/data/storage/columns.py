@@ -1,6 +1,6 @@
 """The tensors of a replay ring."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -62,6 +62,10 @@ class Columns:
     def nbytes(self) -> int:
         pools = [pool.frames for pool in self._pools.values()]
         return sum(tensor.nbytes for tensor in (*self.tensors.values(), *pools))
+
+    def place(self) -> Hashable | None:
+        addresses = tuple(map(Tensor.data_ptr, self.tensors.values()))
+        return None if self._pools else (self.links, self._longest_instruction, addresses)
 
     def write(self, slots: np.ndarray, entries: dict[Path, Tensor], adopt: bool = False) -> None:
         """With `adopt`, tensors that fill all the slots may become the columns, uncopied."""

@@ -1,6 +1,6 @@
 """A ring of transitions."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,7 @@ class ReplayStorage(TensorStorage):
         self._by_episode = n_step > 1 or hindsight is not None or window is not None
         order: Any = ("index" if self.needs_host else "links") if self._by_episode else None
         self._columns = Columns(self.max_size, allocator, frames or {}, order, padded)
+        self._size = torch.zeros((), dtype=torch.long, device=self.device)
         self.limit = None if falling is None else SpanLimit(n_step, *falling, self.device)
 
     @property
@@ -153,6 +154,7 @@ class ReplayStorage(TensorStorage):
     def _publish(self) -> None:
         """Show the columns to TorchRL's samplers."""
         self._len = self._columns.size
+        self._size.fill_(self._columns.size)
         if not self.initialized and self._columns.tensors:
             self._storage, self.initialized = (
                 TensorDict(self._columns.tensors, [self.max_size]),
@@ -250,6 +252,14 @@ class ReplayStorage(TensorStorage):
             return np.arange(*index.indices(len(self)))
         slots = index.cpu().numpy() if isinstance(index, Tensor) else np.asarray(index)
         return np.flatnonzero(slots) if slots.dtype == bool else slots.astype(np.int64)
+
+    def random_slots(self, count: int) -> Tensor:
+        """Filled ones, drawn without a number from the host."""
+        return torch.randint(2**62, (count,), device=self.device) % self._size
+
+    def place(self) -> Hashable | None:
+        """It changes if `gather` comes to read other tensors. None if that needs the host."""
+        return self._columns.place()
 
     def _rand_given_ndim(self, batch_size: int) -> Tensor:
         # On the host, where `get` needs them, so that sampling never waits for the device.
