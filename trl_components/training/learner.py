@@ -150,9 +150,9 @@ class Learner:
                 f"{type(replay).__name__}, call update on each of its samples."
             )
         with self._steps.alone():
-            while count and self._steps.records:
+            while count > 0 and self._steps.records:
                 count -= self._train_recorded(replay, count)
-            if count:
+            if count > 0:
                 self._train_each(replay, replay.batches(count))
 
     def _train_each(self, replay: protocols.Replay, batches: Iterable[TensorDictBase]) -> None:
@@ -168,15 +168,15 @@ class Learner:
         count = min(most, MOST_UPDATES, *(period - self.updates % period for period in hosted))
         place = replay.in_place() if isinstance(replay, protocols.InPlaceReplay) else None
         batches, given = iter(replay.batches(count)), list[TensorDictBase]()
-        if place is None or (sample := self._samples.get(place.key)) is None:
-            given = [sample := next(batches)]
-            if place is not None:  # Its later rounds draw inside a graph.
-                self._samples[place.key] = sample
-            elif "priority_weight" not in sample:
+        sample = None if place is None else self._samples.get(place.key)
+        if sample is None:
+            given.append(next(batches))
+            if place is not None:  # This round shows the layout, for later ones to draw in a graph.
+                self._samples[place.key] = given[0]
+            elif "priority_weight" not in given[0]:  # No draw waits for an update.
                 given += batches
-        is_whole = len(given) in (0, count) and len({*map(layout_of, given)}) < 2
-        steps = self._recordable(sample, count) if is_whole and self._has_trained else None
-        if steps is None or (place is None and "priority_weight" in sample) or (place and given):
+                sample = given[0] if len({*map(layout_of, given)}) == 1 else None
+        if sample is None or (steps := self._recordable(sample, count)) is None:
             self._train_each(replay, itertools.chain(given, batches))
             return count
         if (key := (*steps, place and place.key)) not in self._rounds:
@@ -192,7 +192,8 @@ class Learner:
 
     def _recordable(self, sample: TensorDictBase, count: int) -> list[CompiledStep] | None:
         """The next steps, unless the host has to act in one or between two."""
-        if any(isinstance(x.scheduler, ReduceLROnPlateau) for x in self.groups.values()):
+        needs_loss = any(isinstance(x.scheduler, ReduceLROnPlateau) for x in self.groups.values())
+        if needs_loss or not self._has_trained:
             return None
         plans, rounds = [self._plan(self.updates + 1 + x)[:2] for x in range(count)], self._rounds
         steps = {plan: self._step_for(sample, *plan)[0] for plan in dict.fromkeys(plans)}
