@@ -41,7 +41,6 @@ replay:
   device: null          # null: the learner's
   memmap: false         # keep it in memory-mapped files in the run folder
   n_step: 1             # rewards that are summed before bootstrapping
-  final_n_step: null    # n_step falls to this over the planned run; null: it stays
   prioritized: false    # draw rows by their TD error
   alpha: 0.5            # the exponent of priorities
   beta: 0.4             # the exponent of importance weights at the start

@@ -136,7 +136,7 @@ def test_a_round_waits_only_for_its_actions(recipe, settings, tmp_path):
 
 ROUNDS = "warmup_steps=20 total_steps=110 replay.capacity=35 batch_size=8 eval.max_steps=5"
 ROUNDS += " device=pretend cuda_graphs=true updates_per_step=0.3"
-RANKED = "replay.prioritized=true replay.beta_updates=40 replay.n_step=3 replay.final_n_step=1"
+RANKED = "replay.prioritized=true replay.beta_updates=40 replay.n_step=3"
 # The gradient of a bias before a norm is rounding error, along which Adam would take whole steps.
 STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
 
@@ -153,7 +153,7 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
 )
 @on_pretend
 def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):
-    """Meanwhile the ring wraps, and the rates, beta, n and the scales move."""
+    """Meanwhile the ring wraps, and the rates, beta and the scales move."""
     pretend.allow_graphs()
     warnings.filterwarnings("error", ".*without")
     last = train(recipe, tmp_path / "eager", f"{ROUNDS} {settings} cuda_graphs=false")["env_steps"]

@@ -14,7 +14,6 @@ from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import briefly, env_maker
 from trl_components.assembly.init_from import init_from, take_words
 from trl_components.assembly.networks import RETURN_LIMIT
-from trl_components.assembly.playing import schedule_of
 from trl_components.assembly.statistics import fit_to_logged, scaled_in_source
 from trl_components.collectors import GymCollector
 from trl_components.data import (
@@ -101,10 +100,8 @@ def build_replay(
     has_text = any(entry.kind in ("text", "tokens") for entry in collector.entries)
     # The rows of two storages must have one length.
     trims = has_text and text_use(collector.policy).ignores_padding and data.source is None
-    final, planned = replay.final_n_step, max(1, schedule_of(cfg).total_frames)
     storage = ReplayStorage(
         replay.capacity,
-        falling=None if final is None else (final, planned),
         hindsight=hindsight,
         frames=frames,
         padded=INSTRUCTION if trims else None,

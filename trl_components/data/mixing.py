@@ -71,8 +71,6 @@ class MixedBuffer(ReplayBuffer):
         self._share, self.digest = share, _digest(logged)
         self.logged = ReplayBuffer(logged_storage, batch_size=batch_size)
         logged_storage.append(leaves(logged), len(logged), adopt=True)
-        if logged_storage.n_step == self.storage.n_step:
-            logged_storage.limit = self.storage.limit  # It falls with the steps that are collected.
         if reward_scaler is not None:
             for rows in logged.split(ROWS_AT_ONCE):
                 reward_scaler.observe(rows)

@@ -152,7 +152,6 @@ class ReplaySettings(Section):
     device: str | None
     memmap: bool
     n_step: Annotated[int, Field(ge=1, le=1000), _NUMBER]
-    final_n_step: Count | None
     prioritized: bool
     alpha: NonNegative
     beta: Share
@@ -415,8 +414,6 @@ class Settings(Section):
             raise InputError("data.source would not be used. Set data.updates or data.share.")
         if not self.total_steps and not self.data.updates:
             raise InputError("total_steps=0 is offline training: set data.source and data.updates.")
-        if (self.replay.final_n_step or 1) > self.replay.n_step:
-            raise InputError("replay.final_n_step cannot be above replay.n_step.")
         if self.memory.cell is not None and (reason := next(self._against_memory(), None)):
             raise InputError(f"memory.cell does not combine with {reason}.")
         self.env.check()

@@ -15,7 +15,6 @@ from trl_components.data.hindsight.base import Hindsight, Relabeled
 from trl_components.data.step_info import read_step_info
 from trl_components.data.storage.allocation import Allocator
 from trl_components.data.storage.columns import DONE, REWARD, TERMINATED, Columns
-from trl_components.data.storage.span_limit import SpanLimit
 from trl_components.data.storage.windows import as_windows, window_rows
 from trl_components.errors import InputError
 from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
@@ -36,8 +35,6 @@ class ReplayStorage(TensorStorage):
             step. `next` is the last step's, its reward is the discounted sum, and
             `steps_to_next_obs` is their number. `("collector", "step_info")` holds each step's
             entries of info, which `discounted_info` sums.
-        falling: `(n, steps)`: the longest span falls from `n_step` to `n` while that many steps are
-            stored, with an equal share for each length. A stored state keeps its own `steps`.
         gamma: the discount of that sum. Samples also hold it and the steps' rewards, under
             `collector`, so our losses use their own gamma throughout if it differs.
         one_step: with n-step, also give the first step's `next` under `one_step`.
@@ -62,7 +59,6 @@ class ReplayStorage(TensorStorage):
         max_size: int,
         *,
         n_step: int = 1,
-        falling: tuple[int, int] | None = None,
         gamma: float | None = None,
         one_step: bool = False,
         hindsight: Hindsight | None = None,
@@ -76,10 +72,6 @@ class ReplayStorage(TensorStorage):
         if max_size < 1 or n_step < 1:
             raise InputError(
                 f"max_size and n_step must be at least 1, not {max_size} and {n_step}."
-            )
-        if falling is not None and not (1 <= falling[0] <= n_step and falling[1] >= 1):
-            raise InputError(
-                f"Spans cannot fall from {n_step} to {falling[0]} over {falling[1]} steps."
             )
         if n_step > 1 and gamma is None:
             raise InputError("n-step returns need gamma, the same as the loss's.")
@@ -100,7 +92,6 @@ class ReplayStorage(TensorStorage):
         order: Any = ("index" if self.needs_host else "links") if self._by_episode else None
         self._columns = Columns(self.max_size, allocator, frames or {}, order, padded)
         self._size = torch.zeros((), dtype=torch.long, device=self.device)
-        self.limit = None if falling is None else SpanLimit(n_step, *falling, self.device)
 
     @property
     def nbytes(self) -> int:
@@ -133,7 +124,6 @@ class ReplayStorage(TensorStorage):
         self, slots: np.ndarray, entries: Leaves, is_newest: bool, adopt: bool = False
     ) -> None:
         entries.pop(("index",), None)
-        count = len(slots)
         if len(slots) > self.max_size:
             slots = slots[-self.max_size :]
             entries = {path: value[-self.max_size :] for path, value in entries.items()}
@@ -144,8 +134,6 @@ class ReplayStorage(TensorStorage):
         self._columns.write(slots, entries, adopt)
         if is_newest:
             self._columns.head = (int(slots[-1]) + 1) % self.max_size
-            if self.limit is not None:
-                self.limit.count(count)
         self._publish()
         for start in range(0, len(slots), _OBSERVED_AT_ONCE):
             if self.hindsight is not None:
@@ -224,7 +212,6 @@ class ReplayStorage(TensorStorage):
             entries = self._read(slots, slots)
             _set_outcome(entries, "next", rewards, ended)
         else:
-            last = last if self.limit is None else last | self.limit.is_last
             returns, steps = functional.n_step_return(rewards, last, self._gamma)
             entries = self._read(slots, spans.gather(1, steps[:, None] - 1).view(-1))
             entries["steps_to_next_obs",] = steps
@@ -275,15 +262,12 @@ class ReplayStorage(TensorStorage):
 
     def state_dict(self) -> dict[str, Any]:
         hindsight = self.hindsight and self.hindsight.state_dict()
-        limit = self.limit and self.limit.state_dict()
-        return {**self._columns.state_dict(), "hindsight": hindsight, "limit": limit}
+        return {**self._columns.state_dict(), "hindsight": hindsight}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._columns.load_state_dict(state)
         if self.hindsight is not None:
             self.hindsight.load_state_dict(state["hindsight"])
-        if self.limit is not None:
-            self.limit.load_state_dict(state["limit"])
         self.initialized = False
         self._publish()
 
