@@ -188,7 +188,7 @@ def test_the_target_does_not_bootstrap_from_an_illegal_move():
 
     only_it = torch.nn.functional.one_hot(favourite, 3)
     assert error(only_it) == error(torch.ones(5, 3)) != error(1 - only_it)
-    assert error(torch.zeros(5, 3)) == error(only_it)
+    assert error(torch.zeros(5, 3)) == error(batch["action_mask"])
 
 
 def test_an_entry_of_another_shape_masks_nothing():
