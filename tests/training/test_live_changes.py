@@ -4,6 +4,7 @@ import copy
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch.optim import lr_scheduler
@@ -58,6 +59,23 @@ def test_tensors_that_are_replaced_reach_a_compiled_update():
     loss.scale = torch.tensor(3.0)
     assert learner.update(x(1.0, 1.0))["mean"] == 3
     assert_close(loss.b.data, torch.full((2,), 4.8), atol=0.02, rtol=0)
+
+
+def test_a_brief_change_in_a_long_array_reaches_a_compiled_update():
+    class Weighted(Linear):
+        def forward(self, batch):
+            return super().forward(batch).apply(lambda value: value * float(self.weights[0]))
+
+    loss = Weighted()
+    loss.weights = np.ones(2_000)
+    learner = Learner(
+        loss, {"all": Group("*", torch.optim.SGD(loss.parameters(), 0.0))}, compile=True
+    )
+    means = []
+    for weight in (1.0, 1.0, 3.0):
+        loss.weights[0] = weight
+        means.append(learner.update(x(1.0, 1.0))["mean"].item())
+    assert means == [1, 1, 3]
 
 
 def test_a_loss_that_replaces_its_buffer_is_never_frozen():

@@ -41,6 +41,7 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 _NAMESPACES = types.SimpleNamespace, argparse.Namespace
 _MOST_ENTRIES, _MOST_VALUES, _MORE_FOR_EACH_LAYER = 1_000, 5_000, 50
+_MOST_BYTES = 2**20
 _MISSING = object()
 
 Generator = random.Random | np.random.RandomState | np.random.Generator | torch.Generator
@@ -169,7 +170,7 @@ class PythonValues:
                 if type(value) is Tensor and value.layout is torch.strided:
                     self._data.append((label, value, value.data))
                 self._follow(f"{label}'s hooks", value._backward_hooks)
-            case np.ndarray() if value.size <= _MOST_ENTRIES:
+            case np.ndarray() if value.nbytes <= _MOST_BYTES:
                 self._arrays.append((label, value, value.copy()))
             case np.ndarray():
                 self.sees_all = False
