@@ -307,16 +307,18 @@ class Learner:
             if isinstance(head, ValueHead):
                 head.advise()
         metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
+        return metrics | self._checked_rates()
+
+    def _checked_rates(self) -> dict[str, float]:
+        """The scheduled learning rates, with a warning for each that has run out."""
+        rates = {}
         for name, group in self.groups.items():
             if group.scheduler is not None:
-                metrics[f"lr_{name}"] = float(group.optimizer.param_groups[0]["lr"])
-                if (
-                    not metrics[f"lr_{name}"]
-                    and self.updates + 2 * group.period < self._total_updates
-                ):
+                rate = rates[f"lr_{name}"] = float(group.optimizer.param_groups[0]["lr"])
+                if not rate and 0 < self.updates < self._total_updates - 2 * group.period:
                     message = f"The schedule has brought the learning rate of {name} to 0 early."
                     warnings.warn(f"{message} The remaining updates change nothing.", stacklevel=1)
-        return metrics
+        return rates
 
     def state_dict(self) -> dict[str, Any]:
         """The loss with its networks and targets, the optimisers and the counters."""
@@ -365,6 +367,7 @@ class Learner:
         self._steps.load_state_dict(state)
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
+        self._checked_rates()  # An extension may end before it logs a row.
 
 
 def _is_soft(updater: protocols.Updater) -> TypeGuard[Following]:
