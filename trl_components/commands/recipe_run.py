@@ -16,6 +16,7 @@ from trl_components.assembly.playing import schedule_of, scorer
 from trl_components.assembly.statistics import fit_normalizers, fit_to_logged, take_statistics
 from trl_components.collectors import GymCollector
 from trl_components.commands import launch
+from trl_components.commands.origins import origins_of, warn_of_edited_code
 from trl_components.commands.unapplied import Unapplied
 from trl_components.data import MixedBuffer
 from trl_components.envs.statistics.normalizers import Normalizers
@@ -144,6 +145,10 @@ class _RecipeRun(Run):
 
     def _write_description(self) -> None:
         self._folder.write_config(self._unapplied.recorded(self._config))
+        if self._is_new:
+            self._folder.write_origins(origins_of(self._cfg))
+        else:
+            warn_of_edited_code(self._cfg, self._folder)
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
         for encoder in self._parts.policy.modules():

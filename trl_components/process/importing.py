@@ -51,6 +51,12 @@ def resolve(name: str) -> object:
     return found
 
 
+def file_of(name: str) -> Path | None:
+    """The file that `module:Name` would import, if there is one. Nothing is imported."""
+    spec = _spec(_split(name)[0])
+    return Path(spec.origin) if spec and spec.origin and Path(spec.origin).is_file() else None
+
+
 def announce(name: str, reason: str) -> None:
     """Say which file `module:Name` would import, if there is one. Nothing is imported."""
     if (spec := _spec(_split(name)[0])) is not None and spec.origin is not None:

@@ -63,6 +63,8 @@ class StoredRun:
     series: dict[str, Series]
     given: dict[str, object]
     """The settings of its recipe and its preset."""
+    origins: dict[str, str | int]
+    """What its settings stood for, each under a setting's name and one more word."""
 
     @property
     def seed(self) -> int | str:
@@ -116,7 +118,7 @@ def read_runs(
         raise InputError(
             f"No run has logged {metric!r}.{suggest(metric, known)} They have: {', '.join(known)}."
         )
-    _tell_data_apart(runs)
+    _tell_origins_apart(runs)
     settings = {name for run in runs for name in run.config} - {*_NEEDED}
     ignored: dict[str, None] = {}
     for name in ignore:
@@ -130,12 +132,14 @@ def read_runs(
     return [replace(run, config=run.config | ignored) for run in runs]
 
 
-def _tell_data_apart(runs: list[StoredRun]) -> None:
-    """One `data.source` may have held other data at another time."""
-    read = [(run, run.config.get("data.source"), run.result("data_digest")) for run in runs]
-    for run, source, digest in read:
-        if digest and any(x == source and y not in (None, digest) for _, x, y in read):
-            run.config["data.source.digest"] = digest[:8]
+def _tell_origins_apart(runs: list[StoredRun]) -> None:
+    """One setting may have named other data, weights or code at another time."""
+    for run in runs:
+        for name, origin in run.origins.items():
+            setting = name.rpartition(".")[0]
+            alike = (x for x in runs if x.config.get(setting) == run.config.get(setting))
+            if any(x.origins.get(name, origin) != origin for x in alike):
+                run.config[name] = origin
 
 
 def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:
@@ -190,4 +194,7 @@ def _read(
     known.update(dict.fromkeys(name for row in rows for name in row))
     rows.sort(key=lambda row: (row.get("env_steps", 0), row.get("updates", 0)))
     series = {name: Series.of(rows, name) for name in {*_USUAL_COLUMNS, metric or "eval_return"}}
-    return StoredRun(folder.path, label, config, summary, series, usual)
+    origins = folder.read_origins()
+    if digest := (summary or {}).get("data_digest"):
+        origins["data.source.digest"] = digest[:8]
+    return StoredRun(folder.path, label, config, summary, series, usual, origins)

@@ -20,6 +20,7 @@ _OF_THE_METHOD = (
     "l2_coefficient",
     "ewc_coefficient",
     "init_from",
+    "init_from.digest",
     "preset",
     "scenario",
 )

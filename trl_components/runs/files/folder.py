@@ -25,6 +25,7 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.snapshots = self.path / "snapshots"
         self.source = self.path / "source"
+        self.origins = self.path / "origins.json"
         self._lock: BaseFileLock | None = None
         self.is_new = False
         """Whether the folder was made for this run."""
@@ -35,7 +36,7 @@ class RunFolder:
     def holds(self, path: Path) -> bool:
         """Whether `path` is one of the run's own files, or lies in one of its folders."""
         own = [self.config, self.metrics, self.curve, self.summary, self.policy]
-        own += [self.checkpoints, self.snapshots, self.source]
+        own += [self.checkpoints, self.snapshots, self.source, self.origins]
         return any(path.resolve().is_relative_to(each.resolve()) for each in own)
 
     def newest_checkpoint(self) -> Path | None:
@@ -114,6 +115,17 @@ class RunFolder:
             config = from_first_config(plain(read_yaml(self.config), python=False))
             del config["format_version"]
         return from_second_config(config) if version == 2 else config
+
+    def write_origins(self, origins: dict[str, str | int]) -> None:
+        self.origins.unlink(missing_ok=True)
+        if origins:
+            write_text(self.origins, json.dumps(origins, indent=2))
+
+    def read_origins(self) -> dict[str, str | int]:
+        try:
+            return dict(json.loads(self.origins.read_bytes())) if self.origins.exists() else {}
+        except (ValueError, TypeError) as error:
+            raise InputError(f"{self.origins} is damaged: {error}") from error
 
     def version(self) -> int:
         """The format in which the config was written."""
