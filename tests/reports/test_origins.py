@@ -50,7 +50,8 @@ def test_an_extension_is_pooled_with_a_straight_run_unless_its_rate_fell(tmp_pat
     assert seeds_per_group(tmp_path) == expected
 
 
-def test_an_extension_at_a_rate_of_zero_warns_even_if_it_logs_no_row(tmp_path):
-    train("sac", tmp_path, "lr_schedule.kind=linear log.every=1000 eval.every=1000")
+def test_an_extension_past_the_given_end_of_the_rate_warns_even_if_it_logs_no_row(tmp_path):
+    rates = "lr_schedule.kind=linear lr_schedule.updates=50"
+    train("sac", tmp_path, f"{rates} log.every=1000 eval.every=1000")
     with pytest.warns(match="learning rate of .* to 0 early"):
         cli.main(["resume", str(tmp_path), "total_steps=150"])

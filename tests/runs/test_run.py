@@ -1,5 +1,7 @@
 """`Run` by itself, its hooks, and the settings that add some."""
 
+import warnings
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -158,12 +160,14 @@ def test_xqc_s_actor_follows_the_schedule_only_when_it_steps(tmp_path):
     assert last["updates"] == 60 and rates == pytest.approx([3e-5, 2.1e-4, 2.1e-4])
 
 
-def test_a_rate_schedule_keeps_its_horizon_when_the_run_is_extended(tmp_path):
+def test_a_rate_schedule_keeps_a_given_horizon_when_the_run_is_extended(tmp_path):
     settings = "lr_schedule.kind=linear lr_schedule.warmup_updates=20 lr_schedule.final=0.1"
-    settings += " log.every=10 activation=silu actor.hidden=[4] critic.hidden=[6,5]"
+    settings += (
+        " lr_schedule.updates=50 log.every=10 activation=silu actor.hidden=[4] critic.hidden=[6,5]"
+    )
     train("td3", tmp_path / "parts", settings)
     cli.main(["resume", str(tmp_path / "parts"), "total_steps=120"])
-    train("td3", tmp_path / "whole", f"{settings} total_steps=120 lr_schedule.updates=50")
+    train("td3", tmp_path / "whole", f"{settings} total_steps=120")
     assert_same_run(tmp_path / "whole", tmp_path / "parts")
     rates = {
         row["updates"]: (row["lr_critic"], row["lr_actor"]) for row in metrics(tmp_path / "whole")
@@ -221,13 +225,18 @@ def test_rainbows_q_values_are_by_action(tmp_path):
         policy.q_values(observation, -1)
 
 
-def test_a_new_run_from_a_config_gets_its_own_horizon_and_an_extension_a_warning(tmp_path):
+def test_a_rate_falls_over_the_new_length_in_an_extension_and_in_a_run_from_a_config(tmp_path):
     train("sac", tmp_path / "a", "lr_schedule.kind=linear log.every=10")
     config = str(tmp_path / "a/config.yaml")
     cli.main(["sac", "--config", config, "total_steps=150", f"run_dir={tmp_path / 'b'}"])
-    assert metrics(tmp_path / "b")[9]["lr_critic"] == pytest.approx(0.0005)
-    with pytest.warns(match="learning rate of .* to 0 early"):
+    before = load_policy(tmp_path / "a").act([1, 0, 0])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*learning rate")
         cli.main(["resume", str(tmp_path / "a"), "total_steps=150"])
+    extended, straight = ([x["lr_critic"] for x in metrics(tmp_path / run)[9:]] for run in "ab")
+    assert straight == pytest.approx([0.0005, 0.0004, 0.0003, 0.0002, 0.0001, 0])
+    assert extended == [0, *straight[1:]]
+    assert load_policy(tmp_path / "a").act([1, 0, 0]) != before
 
 
 def test_packnet_fine_tunes_inside_the_rate_schedule(tmp_path):

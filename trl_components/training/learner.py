@@ -367,7 +367,7 @@ class Learner:
         self._steps.load_state_dict(state)
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
-        self._checked_rates()  # An extension may end before it logs a row.
+        self._checked_rates()  # A resumed run may end before it logs a row.
 
 
 def _is_soft(updater: protocols.Updater) -> TypeGuard[Following]:

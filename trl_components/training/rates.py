@@ -2,8 +2,9 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
@@ -21,20 +22,19 @@ def rate_schedule(
     """A scheduler for a `Group`, which multiplies the optimiser's rates.
 
     The factor rises evenly to 1 over the optimiser's first `warmup` steps. It then falls to
-    `final`, which it reaches after `steps` steps in all, and stays there.
+    `final`, which it reaches after `steps` steps in all, and stays there. If it loads the state of
+    a schedule with other `steps`, as when a run is extended, it goes on along its own curve.
     """
     check_choice("kind", kind, ("constant", "linear", "cosine"))
     if warmup < 0 or final < 0 or (kind != "constant" and steps <= warmup):
         raise InputError(
             f"A schedule of {steps} steps cannot warm up for {warmup} and end at {final}."
         )
-    return LambdaLR(optimizer, _Factor(kind, steps, warmup, final))
+    return _Schedule(optimizer, _Factor(kind, steps, warmup, final))
 
 
 @dataclass
 class _Factor:
-    """`LambdaLR` saves an object's attributes, so an extended run keeps its first horizon."""
-
     kind: str
     steps: int
     warmup: int
@@ -48,3 +48,16 @@ class _Factor:
         progress = min(1.0, (step - self.warmup) / (self.steps - self.warmup))
         left = 1 - progress if self.kind == "linear" else (1 + math.cos(math.pi * progress)) / 2
         return self.final + (1 - self.final) * left
+
+
+class _Schedule(LambdaLR):
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        factor: _Factor = self.lr_lambdas[0]  # type: ignore[assignment]
+        steps = factor.steps
+        super().load_state_dict(state_dict)  # It also sets the factor's attributes.
+        is_stretched, factor.steps = factor.steps != steps and factor.kind != "constant", steps
+        if not is_stretched:
+            return
+        for group, first in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
+            rate = first * factor(self.last_epoch)
+            group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
