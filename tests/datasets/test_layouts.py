@@ -279,19 +279,46 @@ def test_masks_that_stop_values_at_every_timeout_are_doubted(load):
     assert rows_of(load(arrays, limit_is_terminal=False), "terminated") == [16]
 
 
-@pytest.mark.parametrize(("name", "limit"), [("CartPole-v1", 500), ("Pendulum-v1", 20)])
-def test_steps_that_a_vector_environment_spends_on_resets_are_dropped(name, limit, load):
-    env, steps = gym.make_vec(name, 1, "sync", max_episode_steps=limit), []
+def played_in_turn(name, limit, copies=1, steps=200):
+    """Random play in a vector environment, as arrays [steps x copies], and its spaces."""
+    env, rows = gym.make_vec(name, copies, "sync", max_episode_steps=limit), []
     env.action_space.seed(0)
     observation = env.reset(seed=0)[0]
-    for _ in range(200):
+    for _ in range(steps):
         following, reward, ended, cut, _ = env.step(action := env.action_space.sample())
-        steps.append((observation, action, reward, following, ended, cut))
+        rows.append((observation, action, reward, following, ended, cut))
         observation = following
     names = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
-    arrays = dict(zip(names, map(np.concatenate, zip(*steps, strict=True)), strict=True))
+    arrays = dict(zip(names, map(np.concatenate, zip(*rows, strict=True)), strict=True))
+    return arrays, (env.single_observation_space, env.single_action_space)
+
+
+@pytest.mark.parametrize("has_next", [True, False])
+@pytest.mark.parametrize(("name", "limit"), [("CartPole-v1", 500), ("Pendulum-v1", 20)])
+def test_steps_that_a_vector_environment_spends_on_resets_are_dropped(name, limit, has_next, load):
+    arrays, sides = played_in_turn(name, limit)
     is_real = ~np.roll(arrays["terminals"] | arrays["timeouts"], 1)
-    sides = env.single_observation_space, env.single_action_space
     assert is_real[0] and (~is_real).sum() > 3
+    if not has_next:  # Nothing follows the last row.
+        is_real[-1] = False
     real = {name: x[is_real] for name, x in arrays.items()}
-    assert_same(load(arrays, sides).to_dict(), load(real, sides).to_dict())
+    given = arrays if has_next else arrays | {"next_observations": None}
+    assert_same(load(given, sides).to_dict(), load(real, sides).to_dict())
+
+
+@pytest.mark.parametrize("copies", [2, 7, 32])
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+def test_environments_that_take_turns_are_refused_without_next_observations(name, copies, load):
+    arrays, sides = played_in_turn(name, 200, copies, steps=100)
+    with pytest.raises(InputError, match=f"as if {copies} environments took turns"):
+        load(arrays | {"next_observations": None}, sides)
+
+
+@pytest.mark.parametrize(("period", "drift"), [(2, 0), (4, 0.05), (5, 0.1), (7.3, 0), (7.3, 0.1)])
+def test_a_motion_that_repeats_is_not_taken_for_environments_in_turn(period, drift, load):
+    (arrays, last), random = counted(400), np.random.default_rng(0)
+    phase = np.cumsum(2 * np.pi / period + random.normal(0, drift, 400))
+    wave = np.cos(phase) + random.normal(0, 0.01, 400)
+    arrays |= {"observations": wave, "next_observations": None, "timeouts": last}
+    rows = load(arrays | {"terminals": np.zeros(400)})
+    assert rows["next", "observation"].flatten().tolist() == pytest.approx(wave[1:], abs=1e-6)

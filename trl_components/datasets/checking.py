@@ -144,6 +144,11 @@ def _link(
     paths = {name_of("observations", entry): path_of(entry.key) for entry in entries}
     limit, answer = origin.time_limit, origin.limit_is_terminal
     if ("next", *path_of(entries[0].key)) not in columns:
+        if origin.is_plain:
+            now = [columns[path_of(x.key)] for x in entries if x.kind in ("vector", "image")]
+            mistakes.check_not_interleaved(now)
+            if mistakes.keeps_last_observations(now, columns["next", "reward"][:, 0], endings):
+                return _link_by_idle_steps(columns, entries, endings, origin)
         settle_time_limits(endings, endings.last, limit, answer)
         endings.last[-1] = True
         is_lost = endings.last & ~endings.terminated
@@ -169,6 +174,18 @@ def _link(
     if is_lost.any():
         _keep(columns, np.flatnonzero(~is_lost))
     return endings.terminated[~is_lost], cut[~is_lost]
+
+
+def _link_by_idle_steps(
+    columns: Columns, entries: list[Entry], endings: Endings, origin: Origin
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `_link`, where the row after each end only holds that episode's last observation."""
+    is_real = ~np.append(False, (endings.last | endings.terminated)[:-1])
+    is_final = np.arange(len(is_real)) == len(is_real) - 1
+    _add_next(columns, [path_of(entry.key) for entry in entries], is_final)
+    is_real[-1] &= endings.terminated[-1]
+    _keep(columns, np.flatnonzero(is_real))
+    return _link(columns, entries, endings.of(is_real), origin)
 
 
 def _add_next(columns: Columns, observed: list[Path], last: np.ndarray) -> None:

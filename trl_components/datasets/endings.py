@@ -29,7 +29,7 @@ class Endings:
     doubted: str | None
     """The array behind `terminated`, if it could also mark the time limits."""
 
-    def of(self, rows: np.ndarray) -> "Endings":
+    def of(self, rows: np.ndarray | slice) -> "Endings":
         timeouts = None if self.timeouts is None else self.timeouts[rows]
         return Endings(self.terminated[rows], self.last[rows], timeouts, self.doubted)
 

@@ -13,6 +13,7 @@ Pair = tuple[np.ndarray, np.ndarray]
 """An entry of the observations, now and next."""
 
 _FEWEST_RESETS = 3
+_MOST_COPIES, _ROWS_COMPARED, _NUMBERS_COMPARED = 4_096, 256, 32
 
 
 def check_filled(arrays: Arrays, endings: Endings) -> None:
@@ -121,6 +122,54 @@ def find_idle_steps(
     jumps = _jumps(observed, ~(suspects | ends))
     never_unpaid = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
     return suspects & (never_unpaid or jumps[suspects].mean() > max(0.5, jumps[ends].mean()))
+
+
+def keeps_last_observations(
+    observed: Sequence[np.ndarray], rewards: np.ndarray, endings: Endings
+) -> bool:
+    """As `find_idle_steps`, without next observations: whether such a row follows each end."""
+    pairs = [(x[:-1], x[1:]) for x in observed]
+    no_breaks = np.zeros(len(rewards) - 1, bool)
+    return bool(find_idle_steps(pairs, rewards[:-1], no_breaks, endings.of(slice(-1))).any())
+
+
+def check_not_interleaved(observed: Sequence[np.ndarray]) -> None:
+    """Refuse the rows of N environments that take turns, where no next observations show it.
+
+    Some number then moves slowly over every Nth row, and none does from row to row. A motion that
+    repeats differs: it is as near after many periods, or it is farthest at half of one.
+    """
+    if not observed or (most := min(_MOST_COPIES, len(observed[0]) // 10)) < 2:
+        return
+    starts = np.random.default_rng(0).integers(len(observed[0]) - 5 * most, size=_ROWS_COMPARED)
+    flat = [x.reshape(len(x), -1) for x in observed]
+    flat = [x[:, :: -(-x.shape[1] // _NUMBERS_COMPARED)] for x in flat if x.size]
+
+    def numbers(rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([x[rows].astype(np.float32) for x in flat], 1)
+
+    first = numbers(starts)
+    # A flag that is seldom set would agree at some distance by chance.
+    if not (varies := np.diff(np.sort(first, 0), axis=0).astype(bool).sum(0) >= 4).any():
+        return
+    spread = first.std(0)[varies]
+
+    def change(lag: int) -> np.ndarray:
+        return np.abs(numbers(starts + lag) - first).mean(0)[varies] / spread
+
+    changes = np.array([change(lag) for lag in range(1, most + 1)])
+    least = changes.min(1)
+    count = (least <= min(0.6 * least[0], np.sqrt(least[0] * least.min()))).argmax() + 1
+    slowest = changes[count - 1].argmin()
+    if count == 1 or changes[count - 1, slowest] >= 0.7 * change(5 * count)[slowest]:
+        return
+    between = changes[: count - 1].mean(1)
+    if between.min() > 0.75 * between[(count - 2) // 2]:
+        raise InputError(
+            f"Each row of observations is nearer to the row {count:,} later than to the next, as "
+            f"if {count:,} environments took turns. Save each environment's steps together, with a "
+            "timeout at its last, or save next_observations."
+        )
 
 
 def _jumps(observed: Sequence[Pair], usual: np.ndarray) -> np.ndarray:
