@@ -18,6 +18,8 @@ from tests import scaled_envs
 from tests.scaled_envs import PLAYED, Gauge, clipped
 from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector, evaluate
+from trl_components.datasets.arrays import from_transitions
+from trl_components.datasets.runs import Replay, unscaled
 from trl_components.errors import InputError
 from trl_components.graphs.python_values import PythonValues
 from trl_components.runs import export_policy
@@ -286,3 +288,12 @@ def test_gymnasiums_moments_in_a_wrapper_of_ones_own_are_saved_and_frozen(tmp_pa
     assert (fresh.used == training.used).all() and abs(training.used[0]) > 1
     fresh.reset(seed=0)
     assert fresh.moments.count == pytest.approx(1, abs=0.01)
+
+
+def test_a_dataset_refuses_an_entry_that_exists_only_as_a_normaliser_scaled_it():
+    env = transformed(envs.VecNormV2(["observation"], ["scaled"]))
+    collector = GymCollector(env, frames_per_batch=5)
+    sides = collector.observation_space, collector.action_space
+    arrays = from_transitions(collector.collect(), sides[0], None, None)
+    with pytest.raises(InputError, match="only as VecNormV2 scaled them"):
+        unscaled(Replay(arrays, *sides), collector.carried.now, None)

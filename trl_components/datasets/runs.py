@@ -113,8 +113,8 @@ def unscaled(
             raise InputError(
                 f"These steps hold their {kind} only as {in_words(names_of(statistics, kind))} "
                 "scaled them at the time. Either an earlier release stored them, and new episodes "
-                "will do (the dataset command's --episodes), or a layer outside the normaliser "
-                "changes their shape. A run with the same normalisers can take them as data.source."
+                "will do (the dataset command's --episodes), or they get another shape or name on "
+                "the way. A run with the same normalisers can take them as data.source."
             )
         arrays |= {name: noted[_in_infos(path)] for name, path in found.items()}
         for entry in (x for x in entries if name_of("observations", x) in found):

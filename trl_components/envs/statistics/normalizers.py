@@ -83,6 +83,8 @@ class Normalizers:
                 "The copies of a batch of environments must have the same normalisers."
             )
         self._route = _route(found[0], keepers)
+        learning = [x for x in self._chains[0] if x.place.env is not None and not x.is_fixed]
+        self._scaled = {p for x in learning if "observations" in x.learns_from for p in x.paths()}
         self._of_rewards = self._tap("rewards")
         self._of_observations = self._tap("observations")
         for notes in self._of_observations:
@@ -167,7 +169,7 @@ class Normalizers:
     def unscaled(self, entries: Sequence[Entry]) -> dict[Path, Any]:
         """For info: the latest step as it was before the normalisers, with a row for each copy.
 
-        Observations are left out if later layers give them another shape or name.
+        Observations are left out if a normaliser or a later layer gives them another shape or name.
         """
         found: dict[Path, Any] = {}
         if not self.taps:
@@ -176,6 +178,8 @@ class Normalizers:
             found[RAW_REWARD] = _stacked([x.reward for x in self._of_rewards]).reshape(-1)
         taps, known = self._of_observations, {path_in_observation(x.path): x for x in entries}
         if not taps or not all(_fits(x, known.get(path)) for path, x in taps[0].after.items()):
+            return found
+        if self._scaled & known.keys() - taps[0].after.keys():
             return found
         for path in (path for path in taps[0].after if known[path].kind == "vector"):
             sides = ([x.before[path] for x in taps], [x.after[path] for x in taps])
