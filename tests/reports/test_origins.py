@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -13,21 +14,70 @@ def seeds_per_group(folder, **options):
     return sorted(row["seeds"] for row in reports.compare([folder], **options).table)
 
 
-def test_an_edited_wrapper_splits_a_report_and_warns_on_resume(tmp_path, monkeypatch):
+@pytest.fixture
+def set_factor(tmp_path, monkeypatch):
+    """Writes a wrapper's module, and one that it imports a number from."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    (tmp_path / "shaping.py").write_text(
+        "from gymnasium.wrappers import TransformReward\n"
+        "from factors import FACTOR\n"
+        "def shape(env): return TransformReward(env, lambda reward: reward * FACTOR)\n"
+    )
+
+    def forget():
+        for name in ("shaping", "factors"):
+            sys.modules.pop(name, None)
+
+    def write(factor, is_imported=True):
+        (tmp_path / "factors.py").write_text(f"FACTOR = {factor}\n")
+        if is_imported:
+            forget()
+
+    yield write
+    forget()
+
+
+def test_an_edited_module_splits_a_report_and_warns_in_eval_and_resume(tmp_path, set_factor):
     for seed, factor in enumerate([1, 1, 100]):
-        (tmp_path / "shaping.py").write_text(
-            "from gymnasium.wrappers import TransformReward\n"
-            f"def shape(env): return TransformReward(env, lambda reward: reward * {factor})\n"
-        )
-        sys.modules.pop("shaping", None)
+        set_factor(factor)
         train("sac", tmp_path / f"runs/{seed}", f"env.wrappers=[shaping:shape] seed={seed}")
     assert seeds_per_group(tmp_path / "runs") == [1, 2]
-    assert seeds_per_group(tmp_path / "runs", ignore=["env.wrappers.code"]) == [3]
-    with pytest.warns(match="code of env.wrappers has changed.*shaping.py"):
-        cli.main(["resume", str(tmp_path / "runs/0"), "total_steps=150"])
-    del sys.modules["shaping"]
+    assert seeds_per_group(tmp_path / "runs", ignore=["code"]) == [3]
+    for command, last in (("eval", "--episodes=1"), ("resume", "total_steps=150")):
+        with pytest.warns(match=r"Changed since .* trained: \S*factors.py\.$"):
+            cli.main([command, str(tmp_path / "runs/0"), last])
+
+
+def test_a_run_that_was_resumed_with_edited_code_is_like_neither_version(tmp_path, set_factor):
+    def run(seed, steps):
+        settings = f"env.wrappers=[shaping:shape] seed={seed} total_steps={steps} resume=true"
+        train("sac", tmp_path / f"runs/{seed}", settings)
+
+    set_factor(1)
+    run(0, 120)
+    run(1, 100)
+    set_factor(100)
+    run(2, 120)
+    with pytest.warns(match="factors.py"):
+        run(1, 120)
+    assert seeds_per_group(tmp_path / "runs") == [1, 1, 1]
+
+
+def test_an_edit_counts_only_once_the_module_is_imported_again(tmp_path, set_factor):
+    for seed, factor in enumerate([1, 100]):
+        set_factor(factor, is_imported=not seed)
+        train("sac", tmp_path / f"runs/{seed}", f"env.wrappers=[shaping:shape] seed={seed}")
+    assert seeds_per_group(tmp_path / "runs") == [2]
+
+
+def test_stored_origins_keep_a_run_apart(tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures/format-3/extended"
+    shutil.copytree(stored, tmp_path / "stored")
+    config = str(stored / "config.yaml")
+    cli.main(["sac", "--config", config, "seed=1", f"run_dir={tmp_path / 'straight'}"])
+    table = reports.compare([tmp_path]).table
+    assert {row["total_steps.planned"] for row in table} == {"40 then 60", "60"}
 
 
 def test_another_base_at_the_same_path_splits_a_report(tmp_path):

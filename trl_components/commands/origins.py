@@ -1,59 +1,100 @@
-"""What a run started from that its settings only name, or no longer show after an extension."""
+"""What a run was made from that its settings only name, or no longer show after an extension."""
 
 import hashlib
+import site
+import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 
+from trl_components.commands.scripts import SCRIPT_MODULE, Script
 from trl_components.process import importing
 from trl_components.runs.files.folder import RunFolder, flatten
 from trl_components.settings import Settings
-from trl_components.settings.usage import unnoted, values_of
+from trl_components.settings.usage import values_of
+
+_CODE, _THEN = "code.", " then "
+_SEEN: dict[Path, tuple[ModuleSpec, str]] = {}
 
 
-def origins_of(cfg: Settings) -> dict[str, str | int]:
-    """Each entry is named after a setting, with one more word."""
-    origins: dict[str, str | int] = {
-        f"{name}.code": _digest(files) for name, files in _own_modules(cfg).items()
-    }
+def record_origins(cfg: Settings, script: Script | None, folder: RunFolder, is_new: bool) -> None:
+    """A resumed run adds what has changed. Call this before its new settings are written."""
+    now = {_CODE + name: digest for name, digest in _own_modules()}
+    now |= _plan(flatten(values_of(cfg)))
+    if script is not None and script.content is not None:
+        now["script_hash"] = _digest(script.content)
+    if is_new:
+        origins = dict(_inputs(cfg))
+    else:
+        warn_of_edited_code(folder)
+        origins = _plan(flatten(folder.read_config())) | folder.read_origins()
+    for name, origin in now.items():
+        if (before := origins.setdefault(name, origin)).split(_THEN)[-1] != origin:
+            origins[name] = before + _THEN + origin
+    folder.write_origins(origins)
+
+
+def warn_of_edited_code(folder: RunFolder) -> None:
+    """Nothing is imported."""
+    edited = [
+        str(file)
+        for name, origin in folder.read_origins().items()
+        if name.startswith(_CODE)
+        and (file := importing.file_of(f"{name.removeprefix(_CODE)}:")) is not None
+        and _digest(file.read_bytes()) != origin.split(_THEN)[-1]
+    ]
+    if edited:
+        warnings.warn(f"Changed since {folder.path} trained: {', '.join(edited)}.", stacklevel=1)
+
+
+def _plan(values: Mapping[str, object]) -> dict[str, str]:
+    """The length of the run, if a learning rate falls over it."""
+    if values.get("lr_schedule.kind", "constant") == "constant" or values["lr_schedule.updates"]:
+        return {}
+    return {f"{name}.planned": str(values[name]) for name in ("total_steps", "data.updates")}
+
+
+def _inputs(cfg: Settings) -> Iterator[tuple[str, str]]:
     values = flatten(values_of(cfg))
     for name in cfg.input_paths:
         # The summary has a digest of the data itself.
         if name != "data.source" and isinstance(path := values.get(name), str):
             folder = RunFolder(path)
             held = (folder.path, folder.policy, folder.newest_checkpoint())
-            origins[f"{name}.digest"] = _digest([x for x in held if x and x.is_file()][:1])
-    if values["lr_schedule.kind"] != "constant" and not values["lr_schedule.updates"]:
-        origins["total_steps.at_start"] = values["total_steps"]
-    return origins
+            if (file := next((x for x in held if x and x.is_file()), None)) is not None:
+                yield f"{name}.digest", _digest(file.read_bytes())
 
 
-def warn_of_edited_code(cfg: Settings, folder: RunFolder) -> None:
-    before = folder.read_origins()
-    for name, files in _own_modules(cfg).items():
-        if before.get(f"{name}.code") not in (None, _digest(files)):
-            warnings.warn(
-                f"The code of {name} has changed since {folder.path} started: "
-                f"{', '.join(map(str, files))}.",
-                stacklevel=1,
-            )
+def _own_modules() -> Iterator[tuple[str, str]]:
+    """Those that are imported and not installed, with their digests."""
+    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    files = {
+        name: Path(file)
+        for name, module in list(sys.modules.items())
+        if isinstance(module, ModuleType) and (file := vars(module).get("__file__"))
+    }
+    outside = {name for name, x in files.items() if "." not in name and _is_in(x, installed)}
+    outside |= {"__main__", "__mp_main__", "trl_components", SCRIPT_MODULE}
+    for name, file in sorted(files.items()):
+        if name.partition(".")[0] not in outside and not _is_in(file, installed):
+            spec = vars(sys.modules[name]).get("__spec__")
+            if spec is not None and spec.loader is not None and file.is_file():
+                yield name, _digest_as_imported(file, spec)
 
 
-def _own_modules(cfg: Settings) -> dict[str, list[Path]]:
-    """For each setting, the files of the modules that it names, unless they are installed."""
-    installed = [Path(sysconfig.get_path(x)) for x in ("stdlib", "purelib", "platlib")]
-    libraries = [Path(__file__).parents[1], *installed]
-    files: dict[str, list[Path]] = {}
-    for setting, name in unnoted(cfg).imports():
-        file = importing.file_of(name)
-        if file is not None and not any(file.is_relative_to(x) for x in libraries):
-            files.setdefault(setting, []).append(file)
-    return files
+def _digest_as_imported(file: Path, spec: ModuleSpec) -> str:
+    """A file that is edited between two runs of one process is not what the second one runs."""
+    if file not in _SEEN or _SEEN[file][0] is not spec:
+        _SEEN[file] = spec, _digest(file.read_bytes())
+    return _SEEN[file][1]
 
 
-def _digest(files: Iterable[Path]) -> str:
-    digest = hashlib.sha256()
-    for file in files:
-        digest.update(file.read_bytes())
-    return digest.hexdigest()[:8]
+def _is_in(file: Path, folders: list[str]) -> bool:
+    return any(file.is_relative_to(folder) for folder in folders)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:8]

@@ -16,7 +16,7 @@ from trl_components.assembly.playing import schedule_of, scorer
 from trl_components.assembly.statistics import fit_normalizers, fit_to_logged, take_statistics
 from trl_components.collectors import GymCollector
 from trl_components.commands import launch
-from trl_components.commands.origins import origins_of, warn_of_edited_code
+from trl_components.commands.origins import record_origins
 from trl_components.commands.unapplied import Unapplied
 from trl_components.data import MixedBuffer
 from trl_components.envs.statistics.normalizers import Normalizers
@@ -114,7 +114,7 @@ class _RecipeRun(Run):
             share_text(parts.policy, parts.collector.text_key, parts.collector.vocabulary)
         if parts.score is None:
             parts.score = scorer(cfg)
-            self._try_evaluation_env()
+            self._try_evaluation_env(is_new)
         if is_new:
             take_rest(cfg, parts)
         if isinstance(parts.collector, GymCollector):
@@ -130,7 +130,7 @@ class _RecipeRun(Run):
         for replay in (x for x in self._parts.others.values() if isinstance(x, MixedBuffer)):
             fit_to_logged(collector, replay.logged)
 
-    def _try_evaluation_env(self) -> None:
+    def _try_evaluation_env(self, is_new: bool) -> None:
         """Whatever is wrong with it shows now, and not after training."""
         played, collector = self._cfg.for_evaluation(), self._parts.collector
         with preserved_random_state(), briefly(env_maker(played)) as env:
@@ -144,11 +144,8 @@ class _RecipeRun(Run):
             check_alike(collector.carried.now, normalizers, "Training", "eval.env")
 
     def _write_description(self) -> None:
+        record_origins(self._cfg, self._script, self._folder, self._is_new)
         self._folder.write_config(self._unapplied.recorded(self._config))
-        if self._is_new:
-            self._folder.write_origins(origins_of(self._cfg))
-        else:
-            warn_of_edited_code(self._cfg, self._folder)
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
         for encoder in self._parts.policy.modules():

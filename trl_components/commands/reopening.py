@@ -6,6 +6,7 @@ import warnings
 from trl_components.assembly.envs import env_spaces
 from trl_components.commands.catalog import find_recipe, recipe_of
 from trl_components.commands.launch import seed_process
+from trl_components.commands.origins import warn_of_edited_code
 from trl_components.commands.recipe import Recipe
 from trl_components.commands.scripts import Origin
 from trl_components.errors import InputError
@@ -58,6 +59,7 @@ def reopened(options: argparse.Namespace) -> tuple[Settings, Policy]:
     changes = {"seed": options.seed, "eval.episodes": options.episodes}
     cfg = stored_settings((recipe or find_recipe(config["recipe"])).settings, config, changes)
     announce_imports(cfg)
+    warn_of_edited_code(folder)
     policy = stored_policy(options, recipe, cfg)
     if (recipe is None and own_env is None) or (origin is not None and origin.own_score):
         warnings.warn(

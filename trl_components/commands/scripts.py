@@ -23,6 +23,8 @@ from trl_components.runs.files.formats import atomic, write_text
 from trl_components.settings import Settings
 from trl_components.settings.loading import library_class
 
+SCRIPT_MODULE = "trl_components_script"
+"""The name under which a stored run's script is imported, unless it is in a package."""
 _ORIGIN = "origin.json"
 _PLAYING = ("env_factory", "for_evaluation", "evaluation_options")
 _only_importing = contextvars.ContextVar("only_importing", default=False)
@@ -123,7 +125,7 @@ class Origin:
         depth = (self.module or "").count(".")
         if depth < len(self.path.parents) and str(self.path.parents[depth]) not in sys.path:
             sys.path.insert(0, str(self.path.parents[depth]))
-        name, token = self.module or "trl_components_script", _only_importing.set(True)
+        name, token = self.module or SCRIPT_MODULE, _only_importing.set(True)
         launched = []
         try:
             announce_file(file, "the script that made this run")

@@ -63,8 +63,8 @@ class StoredRun:
     series: dict[str, Series]
     given: dict[str, object]
     """The settings of its recipe and its preset."""
-    origins: dict[str, str | int]
-    """What its settings stood for, each under a setting's name and one more word."""
+    origins: dict[str, str]
+    """What its settings stood for, each under a setting's name and one more word, and its code."""
 
     @property
     def seed(self) -> int | str:
@@ -176,7 +176,10 @@ def _read(
     config = {**usual, **config}
     if config.get("preset") in presets(str(config["recipe"])):
         usual |= flatten(preset(config["recipe"], config["preset"]))
-    if (script := folder.source / str(config.get("script"))).is_file():
+    origins = folder.read_origins()
+    if "script_hash" in origins:
+        config["script_hash"] = origins.pop("script_hash")
+    elif (script := folder.source / str(config.get("script"))).is_file():  # Format 2.
         config["script_hash"] = hashlib.sha256(script.read_bytes()).hexdigest()[:8]
     if summary is None:
         warnings.warn(f"{folder.path} is unfinished, and is reported apart.", stacklevel=1)
@@ -194,7 +197,6 @@ def _read(
     known.update(dict.fromkeys(name for row in rows for name in row))
     rows.sort(key=lambda row: (row.get("env_steps", 0), row.get("updates", 0)))
     series = {name: Series.of(rows, name) for name in {*_USUAL_COLUMNS, metric or "eval_return"}}
-    origins = folder.read_origins()
     if digest := (summary or {}).get("data_digest"):
         origins["data.source.digest"] = digest[:8]
     return StoredRun(folder.path, label, config, summary, series, usual, origins)

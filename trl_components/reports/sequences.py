@@ -20,7 +20,6 @@ _OF_THE_METHOD = (
     "l2_coefficient",
     "ewc_coefficient",
     "init_from",
-    "init_from.digest",
     "preset",
     "scenario",
 )
@@ -41,7 +40,7 @@ def add_transfer(runs: list[StoredRun]) -> None:
     """Put forward transfer in each summary, against the `scratch` run of its seed, if any."""
 
     def experiment(of: StoredRun) -> dict[str, Any]:
-        return {name: x for name, x in of.settings.items() if name not in _OF_THE_METHOD}
+        return {k: x for k, x in of.settings.items() if k.partition(".")[0] not in _OF_THE_METHOD}
 
     finished = [(run, run.summary) for run in runs if run.summary and run.has_matrix]
     from_scratch = [run for run, _ in finished if run.config.get("method") == "scratch"]

@@ -116,16 +116,18 @@ class RunFolder:
             del config["format_version"]
         return from_second_config(config) if version == 2 else config
 
-    def write_origins(self, origins: dict[str, str | int]) -> None:
-        self.origins.unlink(missing_ok=True)
+    def write_origins(self, origins: dict[str, str]) -> None:
         if origins:
-            write_text(self.origins, json.dumps(origins, indent=2))
+            write_text(self.origins, json.dumps(origins, indent=2) + "\n")
+        else:
+            self.origins.unlink(missing_ok=True)
 
-    def read_origins(self) -> dict[str, str | int]:
+    def read_origins(self) -> dict[str, str]:
         try:
-            return dict(json.loads(self.origins.read_bytes())) if self.origins.exists() else {}
+            stored = dict(json.loads(self.origins.read_bytes())) if self.origins.exists() else {}
         except (ValueError, TypeError) as error:
             raise InputError(f"{self.origins} is damaged: {error}") from error
+        return {name: str(origin) for name, origin in stored.items()}
 
     def version(self) -> int:
         """The format in which the config was written."""
