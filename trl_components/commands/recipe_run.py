@@ -21,6 +21,7 @@ from trl_components.commands.unapplied import Unapplied
 from trl_components.data import MixedBuffer
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.envs.statistics.records import check_alike
+from trl_components.envs.statistics.undeclared import check_declared
 from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder, ObservationEncoder
 from trl_components.modules.encoders.base import share_text
@@ -135,6 +136,8 @@ class _RecipeRun(Run):
         played, collector = self._cfg.for_evaluation(), self._parts.collector
         with preserved_random_state(), briefly(env_maker(played)) as env:
             found, normalizers = spaces_of(env), Normalizers(env).statistics()
+            if is_new and not played.env.single_instance:  # A robot must not move for this.
+                check_declared(env)
         is_changed = any(x not in (None, {}) for x in values_of(self._cfg.eval.env).values())
         if collector is not None and is_changed:
             trained = collector.observation_space, collector.action_space
