@@ -15,9 +15,11 @@ from trl_components.collectors.players.processes import ProcessRunner
 from trl_components.collectors.players.runners import LocalRunner, Runner
 from trl_components.collectors.players.vector_runners import VectorRunner, autoreset_mode
 from trl_components.envs import make_env
+from trl_components.envs.batched.tensors import TensorEnv
+from trl_components.envs.batched.torchrl_envs import TorchRLEnv
+from trl_components.envs.batched.vectors import TensorVectorEnv
 from trl_components.envs.edge import Wanted
 from trl_components.envs.statistics.normalizers import Normalizers
-from trl_components.envs.tensor_envs import TensorEnv, TensorVectorEnv, TorchRLEnv
 from trl_components.errors import InputError
 from trl_components.graphs.internals import tree_leaves
 from trl_components.process.seeding import preserved_random_state

@@ -15,10 +15,10 @@ from trl_components.collectors.acting.calling import PolicyCaller
 from trl_components.collectors.acting.moves import MoveWatch
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.base import Acting
+from trl_components.envs.batched.tensors import TensorEnv, Tensors
 from trl_components.envs.edge import success_in
 from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizing, flag_of
 from trl_components.envs.statistics.records import as_arrays, as_tensors
-from trl_components.envs.tensor_envs import TensorEnv, Tensors
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.process.seeding import derive_seed
 from trl_components.spaces import ACTION_MASK, MASK, Entry, action_bounds
