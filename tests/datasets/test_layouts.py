@@ -307,7 +307,7 @@ def test_steps_that_a_vector_environment_spends_on_resets_are_dropped(name, limi
 
 
 @pytest.mark.parametrize("copies", [2, 7, 32])
-@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1"])
+@pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
 def test_environments_that_take_turns_are_refused_without_next_observations(name, copies, load):
     arrays, sides = played_in_turn(name, 200, copies, steps=100)
     with pytest.raises(InputError, match=f"as if {copies} environments took turns"):
@@ -322,3 +322,11 @@ def test_a_motion_that_repeats_is_not_taken_for_environments_in_turn(period, dri
     arrays |= {"observations": wave, "next_observations": None, "timeouts": last}
     rows = load(arrays | {"terminals": np.zeros(400)})
     assert rows["next", "observation"].flatten().tolist() == pytest.approx(wave[1:], abs=1e-6)
+
+
+def test_unpaid_rows_after_the_ends_are_refused_where_nothing_else_tells_what_they_are(load):
+    arrays, last = counted(5, 9, 9, 9, 9)
+    arrays |= {"observations": np.random.default_rng(0).random(41), "next_observations": None}
+    arrays |= {"rewards": 1.0 * ~np.append(False, last[:-1]), "timeouts": last}
+    with pytest.raises(InputError, match="may be first steps, or steps that a vector"):
+        load(arrays | {"terminals": np.zeros(41)})

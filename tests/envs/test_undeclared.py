@@ -56,6 +56,12 @@ class CentresTensors(Transform):
         return observation - self.mean.lerp_(observation, 0.1)
 
 
+class StartsLate(Centres):
+    def observation(self, observation):
+        centred = super().observation(observation)
+        return centred if self.mean.count > 100 else observation
+
+
 class Intended(Centres):
     learns_from = ()
 
@@ -76,7 +82,8 @@ class Noisy(gym.ObservationWrapper):
         return super().reset(**options)
 
     def observation(self, observation):
-        return observation + self.episodes * self.random.normal() + np.random.normal()
+        own = self.random.normal() if observation[0] > 0 else 0
+        return observation + self.episodes * own + np.random.normal()
 
 
 def pendulum():
@@ -87,6 +94,9 @@ def pendulum():
     ("make", "message"),
     [
         (lambda: Centres(pendulum()), "Centres changes observations by"),
+        (lambda: StartsLate(pendulum()), "StartsLate changes observations by"),
+        (lambda: gym.wrappers.TransformObservation(pendulum(), Mean().add, None), "changes obs"),
+        (lambda: CentresRewards(gym.make("CartPole-v1")), "CentresRewards changes rewards by"),
         (lambda: Noisy(CentresRewards(pendulum())), "CentresRewards changes rewards by"),
         (lambda: gym.wrappers.NormalizeReward(Centres(pendulum())), "Centres changes obs"),
         (lambda: CentresVectors(gym.make_vec("Pendulum-v1", 2)), "CentresVectors changes obs"),

@@ -37,6 +37,13 @@ def record_origins(cfg: Settings, script: Script | None, folder: RunFolder, is_n
     folder.write_origins(origins)
 
 
+def record_late_imports(folder: RunFolder) -> None:
+    """Some modules are imported only once an environment steps."""
+    if not folder.is_lost:
+        late = {_CODE + name: digest for name, digest in _own_modules()}
+        folder.write_origins(late | folder.read_origins())
+
+
 def warn_of_edited_code(folder: RunFolder) -> None:
     """Nothing is imported."""
     edited = [

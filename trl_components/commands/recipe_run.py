@@ -16,7 +16,7 @@ from trl_components.assembly.playing import schedule_of, scorer
 from trl_components.assembly.statistics import fit_normalizers, fit_to_logged, take_statistics
 from trl_components.collectors import GymCollector
 from trl_components.commands import launch
-from trl_components.commands.origins import record_origins
+from trl_components.commands.origins import record_late_imports, record_origins
 from trl_components.commands.unapplied import Unapplied
 from trl_components.data import MixedBuffer
 from trl_components.envs.statistics.normalizers import Normalizers
@@ -32,7 +32,7 @@ from trl_components.runs.files.folder import flatten
 from trl_components.settings import Settings
 from trl_components.settings.loading import default_values
 from trl_components.settings.usage import values_of
-from trl_components.spaces import same_spaces
+from trl_components.spaces import ACTION_MASK, same_spaces
 
 
 def open_run(cfg: Settings, *, stages: int = 1) -> Run:
@@ -151,6 +151,10 @@ class _RecipeRun(Run):
         self._folder.write_config(self._unapplied.recorded(self._config))
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
+        entries = getattr(self._parts.collector, "entries", ())
+        read = [*self._parts.policy.in_keys, ACTION_MASK]  # type: ignore[misc]
+        if unread := [entry.name for entry in entries if entry.key not in read]:
+            print(f"The policy does not read {', '.join(unread)}.")
         for encoder in self._parts.policy.modules():
             if isinstance(encoder, ObservationEncoder):
                 first, *others = encoder.entries
@@ -158,6 +162,8 @@ class _RecipeRun(Run):
                     print(*encoder.explain(), sep="\n")
 
     def finish(self, **results: Any) -> dict[str, Any]:
+        if distributed.rank() == 0:
+            record_late_imports(self._folder)
         summary = super().finish(**results)
         if self._launch is not None:
             self._launch.at_end = self._unapplied.check_end if self._is_new else None

@@ -145,7 +145,7 @@ def _link(
     limit, answer = origin.time_limit, origin.limit_is_terminal
     if ("next", *path_of(entries[0].key)) not in columns:
         if origin.is_plain:
-            now = [columns[path_of(x.key)] for x in entries if x.kind in ("vector", "image")]
+            now = [columns[path_of(x.key)] for x in entries if x.kind not in ("text", "tokens")]
             mistakes.check_not_interleaved(now)
             if mistakes.keeps_last_observations(now, columns["next", "reward"][:, 0], endings):
                 return _link_by_idle_steps(columns, entries, endings, origin)

@@ -13,6 +13,8 @@ Pair = tuple[np.ndarray, np.ndarray]
 """An entry of the observations, now and next."""
 
 _FEWEST_RESETS = 3
+_SLOW = 0.3
+"""In deviations. From one independent draw to another, a number changes by about 1.1."""
 _MOST_COPIES, _ROWS_COMPARED, _NUMBERS_COMPARED = 4_096, 256, 32
 
 
@@ -115,22 +117,35 @@ def find_idle_steps(
 
     Each leads from an episode's last observation to the next one's first, and pays nothing.
     """
-    ends = np.append((endings.last | endings.terminated)[:-1], False)
-    suspects = np.roll(ends, 1)
-    if ends.sum() < _FEWEST_RESETS or is_break[ends].any() or rewards[suspects].any():
-        return np.zeros_like(ends)
-    jumps = _jumps(observed, ~(suspects | ends))
-    never_unpaid = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
-    return suspects & (never_unpaid or jumps[suspects].mean() > max(0.5, jumps[ends].mean()))
+    suspects, jumps, is_odd = _after_ends(observed, rewards, is_break, endings)
+    return suspects & (jumps or is_odd)
 
 
 def keeps_last_observations(
     observed: Sequence[np.ndarray], rewards: np.ndarray, endings: Endings
 ) -> bool:
     """As `find_idle_steps`, without next observations: whether such a row follows each end."""
-    pairs = [(x[:-1], x[1:]) for x in observed]
-    no_breaks = np.zeros(len(rewards) - 1, bool)
-    return bool(find_idle_steps(pairs, rewards[:-1], no_breaks, endings.of(slice(-1))).any())
+    pairs, no_breaks = [(x[:-1], x[1:]) for x in observed], np.zeros(len(rewards) - 1, bool)
+    _, jumps, is_odd = _after_ends(pairs, rewards[:-1], no_breaks, endings.of(slice(-1)))
+    if is_odd and not jumps:
+        raise InputError(
+            "Only the rows after the episodes' ends pay nothing. They may be first steps, or steps "
+            "that a vector environment spent on resets. Save next_observations, which tell."
+        )
+    return jumps
+
+
+def _after_ends(
+    observed: Sequence[Pair], rewards: np.ndarray, is_break: np.ndarray, endings: Endings
+) -> tuple[np.ndarray, bool, bool]:
+    """Those rows, whether the observation jumps in them, and whether only they pay nothing."""
+    ends = np.append((endings.last | endings.terminated)[:-1], False)
+    suspects = np.roll(ends, 1)
+    if ends.sum() < _FEWEST_RESETS or is_break[ends].any() or rewards[suspects].any():
+        return suspects, False, False
+    jumps = _jumps(observed, ~(suspects | ends))
+    is_odd = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
+    return suspects, bool(jumps[suspects].mean() > max(0.5, jumps[ends].mean())), bool(is_odd)
 
 
 def check_not_interleaved(observed: Sequence[np.ndarray]) -> None:
@@ -158,7 +173,8 @@ def check_not_interleaved(observed: Sequence[np.ndarray]) -> None:
         return np.abs(numbers(starts + lag) - first).mean(0)[varies] / spread
 
     changes = np.array([change(lag) for lag in range(1, most + 1)])
-    least = changes.min(1)
+    if (least := changes.min(1))[0] < _SLOW:
+        return
     count = (least <= min(0.6 * least[0], np.sqrt(least[0] * least.min()))).argmax() + 1
     slowest = changes[count - 1].argmin()
     if count == 1 or changes[count - 1, slowest] >= 0.7 * change(5 * count)[slowest]:

@@ -1,8 +1,11 @@
 """Finding wrappers and transforms that learn from earlier episodes, and do not say so."""
 
 import copy
+import random
+import sys
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -18,8 +21,9 @@ from trl_components.process.seeding import preserved_random_state
 from trl_components.protocols import Learnt
 from trl_components.spaces import Key
 
-_KNOWN = ("gymnasium", "torchrl", "trl_components")
-_STEPS = 3
+_KNOWN = {"gymnasium", "torchrl", "trl_components", "torch", "tensordict", "numpy"}
+_KNOWN |= sys.stdlib_module_names
+_STEPS, _EPISODES = 64, 4
 
 Attributes = list[dict[str, object]]
 Shown = dict[Learnt, list[np.ndarray]]
@@ -28,7 +32,7 @@ Shown = dict[Learnt, list[np.ndarray]]
 def check_declared(env: object) -> None:
     """Refuse an environment whose wrappers make one episode depend on what another one held.
 
-    It plays a few steps. Evaluation would start such a wrapper afresh, and so would a resume.
+    It plays a few short episodes. Evaluation and a resume would start such a wrapper afresh.
     """
     places = [place for chain in chains(env) for place in chain[:-1]]
     layers = list({id(x.layer): x.layer for x in places if _is_unknown(x)}.values())
@@ -51,31 +55,51 @@ def check_declared(env: object) -> None:
 
 
 def _is_unknown(place: Place) -> bool:
-    kind = type(place.layer)
-    is_declared = "learns_from" in (*dir(kind), *vars(place.layer)) or keeper_at(place)
-    return not is_declared and kind.__module__.partition(".")[0] not in _KNOWN
+    """Whether it is the user's, or holds a callable object of the user's, and declares nothing."""
+    layer, held = place.layer, vars(place.layer)
+    if "learns_from" in (*dir(type(layer)), *held) or keeper_at(place):
+        return False
+    owners = [layer, *(getattr(x, "__self__", x) for x in held.values() if callable(x))]
+    return any(type(x).__module__.partition(".")[0] not in _KNOWN for x in owners)
 
 
 def _learnt_from(env: object, layers: Sequence[object]) -> list[Learnt]:
-    """Two pasts of one length leave a wrapper's counters and its own generator alike."""
+    """It compares one episode after two pasts, with the wrappers' counters and generators alike."""
     every = [place.layer for chain in chains(env) for place in chain]
     inner = [vars(layer).get(name) for layer in layers for name in ("env", "_parent")]
 
     def copied(attributes: Attributes) -> Attributes:
-        return copy.deepcopy(attributes, {id(x): x for x in (*every, *inner)})
+        kept: dict[int, Any] = {id(x): x for x in (*every, *inner)}
+        copies = copy.deepcopy(attributes, kept)
+        for each in kept.values():  # It now has every object that was copied.
+            _rewind(each)
+        return copies
 
-    def played(attributes: Attributes, seed: int) -> tuple[Shown, Attributes]:
+    def played(attributes: Attributes, seeds: Sequence[int]) -> tuple[Shown, Attributes]:
         _set(layers, copied(attributes))
         with preserved_random_state():
-            return _play(env, seed), copied([vars(layer) for layer in layers])
+            shown = [_play(env, seed) for seed in seeds]
+        return shown[-1], copied([vars(layer) for layer in layers])
 
     originals = [dict(vars(layer)) for layer in layers]
     try:
-        this, that = (played(originals, seed)[1] for seed in (1, 2))
-        first, other, again = (played(past, 0)[0] for past in (this, that, this))
+        # The first seed is the same, for what a wrapper draws once.
+        this, that = (played(originals, [1, *range(x, x + _EPISODES - 1)])[1] for x in (10, 20))
+        for ours, theirs in zip(this, that, strict=True):
+            theirs.update({name: x for name, x in ours.items() if isinstance(x, int)})
+        first, other, again = (played(past, [0])[0] for past in (this, that, this))
     finally:
         _set(layers, originals)
     return [x for x in first if _equal(first[x], again[x]) and not _equal(first[x], other[x])]
+
+
+def _rewind(generator: object) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(0).state
+    elif isinstance(generator, random.Random | np.random.RandomState):
+        generator.seed(0)
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(0)
 
 
 def _set(layers: Sequence[object], attributes: Attributes) -> None:
