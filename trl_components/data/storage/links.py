@@ -15,7 +15,8 @@ class Links:
 
     def __init__(self, capacity: int, device: torch.device) -> None:
         # Each has a spare last place, which takes the writes that are not wanted.
-        self._next = torch.arange(capacity + 1, device=device)
+        dtype = torch.int32 if capacity < 2**31 - 1 else torch.long
+        self._next = torch.arange(capacity + 1, dtype=dtype, device=device)
         self._newest = torch.zeros(_TRAJECTORIES + 1, dtype=torch.long, device=device)
 
     def newest(self, traj_ids: Tensor) -> Tensor:
@@ -28,8 +29,9 @@ class Links:
         slots, ids, done, continues = (x[order] for x in (slots, traj_ids, done, continues))
         is_last = torch.cat([ids[1:] != ids[:-1], torch.ones_like(done[:1])])
         before = self.newest(ids).masked_fill(~(continues & is_last.roll(1)), len(self._next) - 1)
-        self._next.index_copy_(0, before, slots)
-        self._next.index_copy_(0, slots, torch.where(is_last | done, slots, slots.roll(-1)))
+        following = torch.where(is_last | done, slots, slots.roll(-1))
+        self._next.index_copy_(0, before, slots.to(self._next))
+        self._next.index_copy_(0, slots, following.to(self._next))
         self._newest.index_copy_(
             0, (ids % _TRAJECTORIES).masked_fill(~is_last, _TRAJECTORIES), slots
         )
@@ -38,6 +40,6 @@ class Links:
         """The slots [B, length] from each onwards, the last repeated, and where none follows."""
         steps = [slots]
         for _ in range(length):
-            steps.append(self._next.index_select(0, steps[-1]))
+            steps.append(self._next.index_select(0, steps[-1]).long())
         chain = torch.stack(steps, 1)
         return chain[:, :-1], chain[:, :-1] == chain[:, 1:]

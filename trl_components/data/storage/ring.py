@@ -21,6 +21,7 @@ from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
 from trl_components.tensordicts import Leaves, leaves, moved, nested
 
 _OBSERVED_AT_ONCE = 4_096
+_MANY_ENVS = 64
 
 
 class ReplayStorage(TensorStorage):
@@ -47,6 +48,7 @@ class ReplayStorage(TensorStorage):
             around the step that was drawn. `("collector", "mask")` marks the steps to learn from.
         burn_in: windows have this many more steps at their start. They are masked, unless the
             window starts where its episode does.
+        num_envs: how many episodes are written side by side. It affects only speed and memory.
         device: where the data lives.
         scratch_dir: keep the data in memory-mapped files in this folder.
     """
@@ -66,6 +68,7 @@ class ReplayStorage(TensorStorage):
         padded: str | None = None,
         window: int | None = None,
         burn_in: int = 0,
+        num_envs: int = 1,
         device: torch.device | str = "cpu",
         scratch_dir: str | Path | None = None,
     ) -> None:
@@ -86,8 +89,9 @@ class ReplayStorage(TensorStorage):
         self.window, self._burn_in = window, burn_in
         allocator = Allocator(self.device, scratch_dir)
         self.device: torch.device = allocator.device
-        # The index is the faster on a CPU, and it can also look back.
-        self.needs_host = hindsight is not None or window is not None or self.device.type == "cpu"
+        # The index can also look back. On a CPU it draws faster, but writes each episode in turn.
+        is_few = self.device.type == "cpu" and num_envs < _MANY_ENVS
+        self.needs_host = hindsight is not None or window is not None or is_few
         self._by_episode = n_step > 1 or hindsight is not None or window is not None
         order: Any = ("index" if self.needs_host else "links") if self._by_episode else None
         self._columns = Columns(self.max_size, allocator, frames or {}, order, padded)
@@ -97,6 +101,11 @@ class ReplayStorage(TensorStorage):
     def nbytes(self) -> int:
         """The size of the data when the ring is full."""
         return self._columns.nbytes
+
+    @property
+    def order_bytes(self) -> int:
+        """For each step, about the bytes that it takes to find the other steps of its episode."""
+        return (32 if self.needs_host else 4) * self._by_episode
 
     @property
     def head(self) -> int:
