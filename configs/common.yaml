@@ -8,6 +8,8 @@ env:
   subprocesses: false   # one process for each environment
   native_vector: false  # use the environment's own vector implementation
   single_instance: false  # only one may be open, so evaluation takes turns with training
+  action_bounds: null   # for actions that have none: b for -b to b, or [low, high]
+  action_repeat: 1      # steps of the environment for each action, which count as one
 seed: 0                 # of the networks, the environments and the draws from replay
 total_steps: 100000     # warm-up included; 0 trains offline, on data.source
 max_seconds: null       # also stop after this much wall time

@@ -1,7 +1,7 @@
 """How Gymnasium spaces map to TensorDict entries, for collectors and networks alike."""
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -20,7 +20,7 @@ Space: TypeAlias = spaces.Space | specs.TensorSpec
 INSTRUCTION, ACTION_MASK = "instruction", "action_mask"
 IS_INIT, PREVIOUS_ACTION = "is_init", "previous_action"
 RECURRENT_STATE, HISTORY, IS_LOGGED = "recurrent_state", "history", ("collector", "is_logged")
-MASK = ("collector", "mask")
+MASK, NOISE = ("collector", "mask"), ("collector", "noise")
 STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
 INFO, STEP_INFO = ("next", "info"), ("collector", "step_info")
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
@@ -75,6 +75,32 @@ def observation_entries(space: Space, text_key: str | None = None) -> list[Entry
         key = keys.get(path) or ("pixels" if kind == "image" else "observation")
         entries.append(Entry(INSTRUCTION if path == instruction else key, path, kind, leaf))
     return entries
+
+
+def part_of(space: spaces.Space, keys: Collection[Key], text_key: str | None = None) -> Any:
+    """`space` with only the entries that have these keys. A tuple becomes a dict of numbers."""
+    entries = observation_entries(space, text_key)
+    kept = [entry for entry in entries if entry.key in keys]
+    if len(kept) in (0, len(entries)):
+        return space
+
+    def pruned(inner: Any, paths: list[Path]) -> spaces.Space:
+        if paths == [()]:
+            return inner
+        names = dict.fromkeys(path[0] for path in paths)
+        rests = {name: [path[1:] for path in paths if path[0] == name] for name in names}
+        return spaces.Dict([(name, pruned(inner[name], x)) for name, x in rests.items()])  # type: ignore[misc]
+
+    part = pruned(space, [entry.path for entry in kept])
+    has_text = any(entry.path == (text_key,) for entry in kept)
+    for old, new in zip(
+        kept, observation_entries(part, text_key if has_text else None), strict=True
+    ):
+        if old.key != new.key:
+            raise InputError(
+                f"The entry {old.name!r} cannot be read without the others. Rename it."
+            )
+    return part
 
 
 def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
@@ -183,7 +209,7 @@ def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
     if not torch.isfinite(high - low).all():
         raise InputError(
             f"Action bounds must be finite, but they are {low.tolist()} to {high.tolist()}. "
-            "Give the environment's action space finite bounds."
+            "Give them with env.action_bounds, as in env.action_bounds=1 for -1 to 1."
         )
     if not (high > low).any():
         raise InputError(f"The action bounds leave nothing to choose: {box}.")

@@ -130,13 +130,16 @@ def test_a_native_vector_environment_is_read_row_by_row():
     assert steps["next", "0"][..., 0].tolist() == steps["next", "reward"][..., 0].tolist()
     assert (steps["next", "info", "wind"] == 0.5).all()
     assert [x.success for x in collector.pop_episodes()] == [True] * 4
-    with pytest.raises(InputError, match="'final_obs'. It has .'final_observation'"):
-        GymCollector(odd_envs.Counters(3, "final_observation"), frames_per_batch=12).collect()
+    renamed = GymCollector(odd_envs.Counters(3, "final_observation"), frames_per_batch=12)
+    assert renamed.collect()["next", "1"].tolist() == following
 
 
-def test_a_vector_environment_that_resets_sooner_than_it_says_gets_a_warning():
+def test_a_last_observation_in_info_settles_a_mode_that_is_not_declared():
     env = make_native_vector("tests.odd_envs:counters", 2)
-    with pytest.warns(match="set its metadata.'autoreset_mode'. to SAME_STEP"):
+    steps = GymCollector(env, frames_per_batch=8).collect()
+    assert steps["next", "1"].tolist() == (steps["1"] + 1).tolist() == [[1, 2, 1, 2], [1, 2, 3, 1]]
+    env.final = "last"
+    with pytest.raises(InputError, match="Set the environment's metadata.'autoreset_mode'"):
         GymCollector(env, frames_per_batch=8).collect()
 
 

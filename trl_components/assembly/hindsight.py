@@ -23,7 +23,7 @@ def build_her(cfg: Settings) -> tuple[GoalHindsight | None, list[str]]:
     her = group_of(cfg, HERSettings)
     if her is None or (her := dataclasses.replace(her)).strategy == "none":
         return None, []
-    if cfg.env.native_vector:
+    if cfg.env.is_batch:
         raise InputError("HER asks a single environment for rewards, so it takes no native_vector.")
     env = env_maker(cfg)()
     space = checked_spaces(env)[0]

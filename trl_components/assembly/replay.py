@@ -70,7 +70,7 @@ def build_replay(
     frames = sizing.frame_stacks(collector.entries, stack=1, images=images)
     if collector.plays_tensors:  # Frames are compared on the host.
         frames = {}
-    elif frames and not cfg.env.native_vector:
+    elif frames and not cfg.env.is_batch:
         with env_maker(cfg)() as env:
             stack = sizing.stack_size(env)
         frames = sizing.frame_stacks(collector.entries, stack=stack, images=images)
@@ -84,8 +84,6 @@ def build_replay(
         step_bytes += sum(
             8 * math.prod(x.space.shape) for x in collector.entries if x.kind == "vector"
         )
-    if cfg.total_steps:
-        sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
     if (auxiliary := group_of(cfg, AuxiliarySettings)) is not None and replay.n_step > 1:
         one_step = one_step or auxiliary.needs_one_step
     options: dict[str, Any] = {
@@ -105,8 +103,12 @@ def build_replay(
         hindsight=hindsight,
         frames=frames,
         padded=INSTRUCTION if trims else None,
+        num_envs=collector.num_envs,
         **options,
     )
+    if cfg.total_steps:
+        step_bytes += storage.order_bytes + 8 * replay.prioritized
+        sizing.check_replay_fits(replay.capacity * step_bytes, device, scratch_dir)
     sampler = None
     if replay.prioritized:
         sampler = PrioritySampler(
@@ -145,7 +147,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         info_keys=[*info_keys, *[ACTION_MASK] * has_mask],
         text_key=collector.text_key,
         vocabulary=collector.vocabulary,
-        time_limit=_time_limit(cfg),
+        time_limit=None if collector.plays_tensors else _time_limit(cfg),
         limit_is_terminal=cfg.data.limit_is_terminal,
         rescale_actions=cfg.data.rescale_actions,
         as_scaled=scaled_in_source(cfg, source, collector),
@@ -168,7 +170,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
 
 def _time_limit(cfg: Settings) -> int | None:
     """None if it is not known, as under a wrapper, which may repeat actions."""
-    if cfg.env.wrappers or cfg.env.native_vector:
+    if cfg.env.wrappers or cfg.env.is_batch or cfg.env.action_repeat > 1:
         return None
     with briefly(env_maker(cfg)) as env:
         spec = env.spec if isinstance(env, gym.Env) else None

@@ -13,7 +13,7 @@ from trl_components.collectors.acting.actions import ActionSource, stack_observa
 from trl_components.collectors.acting.calling import check_policy
 from trl_components.collectors.episodes import Episode, success_rate
 from trl_components.collectors.players.base import Acting
-from trl_components.collectors.players.opening import Env, EnvSource, open_envs
+from trl_components.collectors.players.opening import EnvSource, is_open, open_envs
 from trl_components.collectors.players.runners import Runner
 from trl_components.collectors.players.tensor_player import TensorPlayer
 from trl_components.envs.edge import Wanted
@@ -90,6 +90,7 @@ def evaluate(
         try:
             with holding(runner.normalizers, carried_by(policy)):
                 if not isinstance(runner, Runner):
+                    runner.is_for_training = False
                     player = TensorPlayer(runner, Acting(policy, 0, 0.0, None, ()), explore=False)
                     return Evaluation(_play_tensors(player, seed, epsilon, episodes, max_steps))
                 runner.reset(seed)
@@ -106,7 +107,7 @@ def evaluate(
         except NonFiniteError as error:
             raise NonFiniteError(f"{error} in evaluation.") from None
         finally:
-            if not isinstance(env, Env):
+            if not is_open(env):
                 runner.close()
 
 

@@ -51,7 +51,9 @@ class GymCollector(BaseCollector):
         seed: seeds the environments, warm-up and noise. A policy samples from torch's generator.
         init_random_frames: steps of uniformly random actions at the start.
         exploration_noise: the standard deviation of Gaussian noise on the policy's actions, as a
-            share of half the action range.
+            share of half the action range. With a pair, each episode draws its own between them.
+        hold_noise: a stochastic policy samples with the same noise for up to this many steps. It
+            must have `takes_noise`, as `SquashedGaussianActor` does.
         subprocesses: give each environment a process.
         policy_device: act there, with a copy that is refreshed before each workspace.
         info_keys: entries of info to store under ("next", "info"). A mapping gives each a value
@@ -75,7 +77,8 @@ class GymCollector(BaseCollector):
         num_envs: int = 1,
         seed: int | None = None,
         init_random_frames: int = 0,
-        exploration_noise: float = 0.0,
+        exploration_noise: float | Sequence[float] = 0.0,
+        hold_noise: int = 1,
         subprocesses: bool = False,
         policy_device: torch.device | str | None = None,
         info_keys: Sequence[str] | Mapping[str, Any] = (),
@@ -89,6 +92,13 @@ class GymCollector(BaseCollector):
         check_policy(policy)
         if policy is None and policy_keys:
             raise InputError("policy_keys needs a policy. For a warm-up, use init_random_frames.")
+        layers = () if policy is None else policy.modules()
+        if hold_noise < 1 or (
+            hold_noise > 1 and not any(getattr(x, "takes_noise", False) for x in layers)
+        ):
+            raise InputError(
+                "hold_noise is at least 1, and above that needs a policy with takes_noise."
+            )
         declared = text_use(policy)
         self.text_key = text_key or declared.key
         self.vocabulary = vocabulary or declared.vocabulary or Vocabulary()
@@ -97,7 +107,13 @@ class GymCollector(BaseCollector):
         envs = open_envs(env, num_envs, subprocesses, wanted, policy)
         keys = [policy_keys] if isinstance(policy_keys, str) else policy_keys
         acting = Acting(
-            policy, init_random_frames, exploration_noise, policy_device, keys, wrap_call
+            policy,
+            init_random_frames,
+            exploration_noise,
+            policy_device,
+            keys,
+            wrap_call,
+            hold_noise,
         )
         self.plays_tensors = not isinstance(envs, Runner)
         self._player: Player = (

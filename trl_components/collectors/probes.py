@@ -2,11 +2,10 @@
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
-from torchrl.envs import EnvBase
 
 from trl_components.collectors import GymCollector
-from trl_components.collectors.players.opening import Env, EnvSource
+from trl_components.collectors.players.opening import EnvSource, is_open
+from trl_components.envs.batched.interfaces import size_of
 from trl_components.modules import RainbowNetwork
 from trl_components.modules.actors import act
 from trl_components.modules.encoders.base import text_use
@@ -27,9 +26,8 @@ class HeldOutValues:
         self._words = Vocabulary(max_length=1_000, max_words=1_000_000)
         with preserved_random_state():
             np.random.seed(seed)
-            env = env if isinstance(env, str | Env) else env()
-            count = env.num_envs if isinstance(env, VectorEnv) else 1
-            count = env.batch_size.numel() if isinstance(env, EnvBase) else count
+            env = env if isinstance(env, str) or is_open(env) else env()  # type: ignore[operator]
+            count = size_of(env)
             collector = GymCollector(
                 env,
                 frames_per_batch=states + -states % count,

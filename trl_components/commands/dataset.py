@@ -6,9 +6,8 @@ import gymnasium as gym
 import torch
 from gymnasium.wrappers import TimeLimit
 from tensordict import TensorDictBase
-from torchrl.envs import EnvBase
 
-from trl_components.assembly.envs import SINGLE, env_maker
+from trl_components.assembly.envs import close_kept, env_maker
 from trl_components.assembly.hindsight import build_her
 from trl_components.collectors import GymCollector
 from trl_components.commands.reopening import reopened
@@ -17,6 +16,7 @@ from trl_components.data.storage.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import from_transitions
 from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
 from trl_components.datasets.runs import Replay, in_whole_episodes, read_replay, unscaled
+from trl_components.envs.batched.interfaces import size_of
 from trl_components.errors import InputError
 from trl_components.process.seeding import derive_seed
 from trl_components.runs import Policy
@@ -53,7 +53,7 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     collector = GymCollector(
         TimeLimit(env, cfg.eval.max_steps) if isinstance(env, gym.Env) else env,
         policy.actor if explore else policy,
-        frames_per_batch=_batch_of(env),
+        frames_per_batch=size_of(env),
         seed=seed,
         info_keys=info_keys,
         text_key=policy.text_key,
@@ -62,7 +62,7 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
     )
     workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
     collector.shutdown()
-    SINGLE.close()
+    close_kept()
     replay = ReplayBuffer(sum(x.numel() for x in workspaces))  # It evens out rare entries of info.
     for workspace in workspaces:
         replay.extend(workspace)
@@ -91,9 +91,3 @@ def _play(
         for ids, played, done in zip(finished, steps[TRAJ_IDS], steps[DONE], strict=True):
             ids += played[done[:, 0]].tolist()
     return workspaces, [x for ids, share in zip(finished, shares, strict=True) for x in ids[:share]]
-
-
-def _batch_of(env: object) -> int:
-    if isinstance(env, EnvBase):
-        return env.batch_size.numel()
-    return env.num_envs if isinstance(env, gym.vector.VectorEnv) else 1

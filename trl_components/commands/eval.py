@@ -2,7 +2,7 @@
 
 import argparse
 
-from trl_components.assembly.envs import SINGLE, env_maker
+from trl_components.assembly.envs import close_kept, env_maker
 from trl_components.assembly.playing import scorer
 from trl_components.commands.reopening import reopened
 from trl_components.process.seeding import derive_seed
@@ -29,4 +29,4 @@ def run(options: argparse.Namespace) -> None:
             env_maker(played, task), policy, options.video, derive_seed(cfg.seed, "evaluation")
         )
         print(f"Wrote {frames} frames to {options.video}.")
-    SINGLE.close()
+    close_kept()

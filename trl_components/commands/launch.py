@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from trl_components.assembly.devices import learner_device
-from trl_components.assembly.envs import SINGLE
+from trl_components.assembly.envs import close_kept
 from trl_components.commands.scripts import Script
 from trl_components.process import distributed, working_folder
 from trl_components.process.seeding import derive_seed
@@ -56,8 +56,7 @@ def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str,
             record.at_end()
     finally:
         current.reset(token)
-        SINGLE.close()
-        SINGLE.made.clear()
+        close_kept()
     return record.summary
 
 

@@ -5,7 +5,7 @@ Every way of playing an environment passes through here. Past it nothing is gues
 
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,14 @@ import torch
 from gymnasium import spaces
 
 from trl_components.errors import InputError, brief
-from trl_components.spaces import ACTION_MASK, Entry, mask_entry, observation_entries, plain_key
+from trl_components.spaces import (
+    ACTION_MASK,
+    Entry,
+    Key,
+    mask_entry,
+    observation_entries,
+    plain_key,
+)
 from trl_components.text import MAX_BYTES, UTF8, text_as_bytes
 
 Arrays = list[Any]
@@ -52,14 +59,24 @@ class Outcome(NamedTuple):
 
 
 class Edge:
+    """With `keys`, the observation's other entries may be absent."""
+
     def __init__(
-        self, observation_space: spaces.Space, action_space: spaces.Space | None, wanted: Wanted
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space | None,
+        wanted: Wanted,
+        keys: Collection[Key] | None = None,
     ) -> None:
-        self.observation_space, self._action_space = observation_space, action_space
-        self._wanted = wanted
-        self._own = observation_entries(observation_space, wanted.text_key)
+        self._action_space, self._wanted = action_space, wanted
+        every = observation_entries(observation_space, wanted.text_key)
+        self._own = [x for x in every if keys is None or x.key in keys] or every
         self._readers = [_reader(entry) for entry in self._own]
-        self._containers = list(_containers(observation_space, ()))
+        self._containers = [
+            (path, names)
+            for path, names in _containers(observation_space, ())
+            if any(entry.path[: len(path)] == path for entry in self._own)
+        ]
         self._mask: Entry | None = None
         self._has_started = False
         self._mask_place = _mask_place(self._own, action_space)

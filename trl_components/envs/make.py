@@ -11,10 +11,14 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 from torchrl.envs import EnvBase, StepCounter
 
 from trl_components.envs import games
+from trl_components.envs.actions import Bounds, with_actions
+from trl_components.envs.batched import mjlab
+from trl_components.envs.batched.interfaces import Batch, as_batch
+from trl_components.envs.batched.lending import close
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 from trl_components.graphs.internals import tree_map_only
 from trl_components.process import importing
@@ -22,6 +26,7 @@ from trl_components.process import importing
 gym.register(
     "trl/LanguageReach-v0", "trl_components.envs.toys.reach:LanguageReach", max_episode_steps=20
 )
+gym.register("trl/Pendulums-v0", vector_entry_point="trl_components.envs.toys.pendulums:Pendulums")
 gym.register("trl/BitFlip-v0", "trl_components.envs.toys.bit_flip:BitFlip")
 gym.register("trl/Catch-v0", "trl_components.envs.toys.catch:Catch")
 
@@ -38,7 +43,7 @@ _FAMILIES = [
 ]
 
 
-def make_env(env_id: str, **kwargs: Any) -> gym.Env:
+def make_env(env_id: str, **kwargs: Any) -> Any:
     """`gymnasium.make`, which also takes `module:Name-v0`, `module:Class` and `module:function`.
 
     It imports the package behind a well-known id. An Atari game comes prepared as for Rainbow,
@@ -48,14 +53,15 @@ def make_env(env_id: str, **kwargs: Any) -> gym.Env:
     name, made = env_id.rpartition(":")[2], _imported(env_id)
     with _explaining(env_id, kwargs):
         # Gymnasium would refuse one of TorchRL's environments, which a function may return too.
-        if hasattr(made, "observation_spec") or (
-            inspect.isfunction(made) and name not in gym.registry
-        ):
+        is_other = isinstance(made, type) and not issubclass(made, gym.Env | gym.vector.VectorEnv)
+        if (is_other or inspect.isfunction(made)) and name not in gym.registry:
             return _called(made, **own_copy(kwargs))
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(games.ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
         env = gym.make(_found(env_id, made), **{**usual, **own_copy(kwargs)})
+        if (batch := as_batch(env)) is not None:
+            return batch
         if atari:
             return games.prepare_atari(env)
         return games.FreshMinAtar(env) if name.startswith("MinAtar/") else env
@@ -67,31 +73,70 @@ def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kw
         return env.append_transform(StepCounter(max_episode_steps)) if max_episode_steps else env
     if isinstance(env, gym.vector.VectorEnv):
         raise TypeError("it gives a VectorEnv, so set env.native_vector=true.")
+    if (batch := as_batch(env)) is not None:
+        if max_episode_steps:
+            raise TypeError("it gives a batch, which needs a time limit of its own.")
+        return batch
     if not isinstance(env, gym.Env):
         raise TypeError(f"it gives a {type(env).__name__}, which is no environment.")
     return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
 
 
-def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
-    """The environment's own vector implementation. An Atari game plays as `make_env`'s does."""
-    made = _imported(env_id, is_vector=True)
+def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> Batch:
+    """The environment's own batch of `num_envs`. An Atari game plays as `make_env`'s does."""
+    made, atari = _imported(env_id, is_vector=True), is_atari(env_id)
     with _explaining(env_id, kwargs):
-        found, atari = _found(env_id, made, is_vector=True), is_atari(env_id)
-        usual = games.ATARI_VECTOR_DEFAULTS if atari else {}
-        env = gym.make_vec(found, num_envs, "vector_entry_point", **{**usual, **own_copy(kwargs)})
-        return games.AtariVector(env) if atari else env
+        make, usual = _vector_entry(env_id, made)
+        usual |= games.ATARI_VECTOR_DEFAULTS if atari else {}
+        # Not through gym.make_vec, which refuses some ids and overwrites what is called `spec`.
+        env = make(**{**usual, "num_envs": num_envs, **own_copy(kwargs)})
+        if (batch := as_batch(env)) is None:
+            raise TypeError(f"it gives a {type(env).__name__}, so set env.native_vector=false.")
+        return games.AtariVector(batch) if atari else batch
+
+
+def make_mjlab(
+    env_id: str, num_envs: int, device: str, finds_bounds: bool, /, **kwargs: Any
+) -> Batch:
+    with _explaining(env_id, kwargs):
+        options = {"num_envs": num_envs, "device": device, **own_copy(kwargs)}
+        return mjlab.make_task(env_id.removeprefix("mjlab/"), finds_bounds, **options)
+
+
+def _vector_entry(env_id: str, made: Any) -> tuple[Callable[..., object], dict[str, Any]]:
+    """What makes the batch, and the arguments that are registered for it."""
+    name = env_id.rpartition(":")[2]
+    if name not in gym.registry and callable(made):
+        is_single = isinstance(made, type) and issubclass(made, gym.Env)
+        if is_single and "num_envs" not in inspect.signature(made).parameters:
+            raise InputError(f"{env_id} is not a VectorEnv, so set env.native_vector=false.")
+        return made, {}
+    spec = gym.spec(name)
+    if (entry := spec.vector_entry_point) is None:
+        raise InputError(
+            f"{env_id} has no vector entry point. Set env.native_vector=false, or name a function "
+            "that takes num_envs and gives the batch."
+        )
+    limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
+    return entry if callable(entry) else load_env_creator(entry), limit | own_copy(spec.kwargs)
 
 
 def wrapped(
-    make: Callable[..., Any], wrappers: Sequence[tuple[str, Mapping[str, Any]]], **options: Any
+    make: Callable[..., Any],
+    bounds: Bounds | None,
+    repeat: int,
+    wrappers: Sequence[tuple[str, Mapping[str, Any]]],
+    **options: Any,
 ) -> Any:
-    """What `make` gives, inside each `module:Name` with its arguments, the first innermost."""
+    """What `make` gives, with its actions changed, and then inside each `module:Name` in turn."""
     env = make(**options)
     try:
+        if bounds is not None or repeat > 1:
+            env = with_actions(env, bounds, repeat)
         for name, arguments in wrappers:
             env = _wrap(env, name, arguments)
     except Exception:
-        env.close()
+        close(env)
         raise
     return env
 
@@ -134,15 +179,14 @@ def _imported(env_id: str, is_vector: bool = False) -> Any:
     return made
 
 
-def _found(env_id: str, made: Any, is_vector: bool = False) -> Any:
+def _found(env_id: str, made: Any) -> Any:
     """The id if it is registered, or a specification of what it names."""
     name = env_id.rpartition(":")[2]
     if name in gym.registry or not callable(made):
         return env_id
-    if isinstance(made, type) and issubclass(made, gym.vector.VectorEnv) != is_vector:
-        kind, setting = ("not a", "false") if is_vector else ("a", "true")
-        raise InputError(f"{env_id} is {kind} VectorEnv, so set env.native_vector={setting}.")
-    return EnvSpec(name, **{"vector_entry_point" if is_vector else "entry_point": made})
+    if isinstance(made, type) and issubclass(made, gym.vector.VectorEnv):
+        raise InputError(f"{env_id} is a VectorEnv, so set env.native_vector=true.")
+    return EnvSpec(name, entry_point=made)
 
 
 @contextlib.contextmanager

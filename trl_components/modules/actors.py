@@ -28,7 +28,7 @@ from trl_components.modules.backbones import (
 from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.observation import as_encoder
 from trl_components.modules.layers import ActionScale
-from trl_components.spaces import PREVIOUS_ACTION, Key, Observation, Space, as_action_space
+from trl_components.spaces import NOISE, PREVIOUS_ACTION, Key, Observation, Space, as_action_space
 
 _LOG_PROB = "action_log_prob"
 Sample = tuple[Tensor, Tensor]
@@ -109,6 +109,9 @@ class SquashedGaussianActor(Actor):
     [`min_log_std`, 2]. Override `gaussian` to change the distribution.
     """
 
+    takes_noise = True
+    """It samples with `("collector", "noise")` if it is given that, as by `hold_noise`."""
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "sample" not in vars(cls):
@@ -145,7 +148,8 @@ class SquashedGaussianActor(Actor):
     def sample(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """A reparameterised action, and the log-density of that action scaled to [-1, 1]."""
         mean, log_std = self.gaussian(observation)
-        noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
+        if (noise := observation.get(NOISE, None)) is None:
+            noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
         unit, log_prob = squashed_gaussian(mean, log_std, noise)
         return self.scale.to_env(unit), log_prob
 

@@ -23,6 +23,7 @@ Expand = Callable[[Layer, Path], list[Layer]]
 MakeEnv = Callable[..., Any]
 """Gives a Gymnasium environment, which with `env.native_vector` is a vector environment."""
 _EVALUATION_ENVS = 5
+_MJLAB = "mjlab/"
 
 
 def _not_boolean(value: Any) -> Any:
@@ -38,6 +39,7 @@ def _not_too_many_weights(widths: list[int]) -> list[int]:
 
 
 _NUMBER = BeforeValidator(_not_boolean)
+_PAIR = Field(min_length=2, max_length=2)
 Count = Annotated[int, Field(ge=1, lt=2**62), _NUMBER]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**62), _NUMBER]
 Number = Annotated[float, _NUMBER]
@@ -81,31 +83,37 @@ class EnvSettings(Section):
     subprocesses: bool
     native_vector: bool
     single_instance: bool
+    action_bounds: Positive | Annotated[list[Number | list[Number]], _PAIR] | None
+    action_repeat: Annotated[Count, Field(le=1_000)]
+
+    @property
+    def is_batch(self) -> bool:
+        """Whether the environment steps `num_envs` copies by itself."""
+        return self.native_vector or self.id.startswith(_MJLAB)
 
     def wrapping(self, make: MakeEnv) -> MakeEnv:
-        """`make`, with the wrappers around what it gives."""
-        if not self.wrappers:
+        """`make`, with the actions' bounds and repeats, and the wrappers, around what it gives."""
+        actions = self.action_bounds, self.action_repeat
+        if not self.wrappers and actions == (None, 1):
             return make
         from trl_components.envs.make import wrapped  # Its package imports torch.
 
-        return functools.partial(wrapped, make, [_name_and_arguments(x) for x in self.wrappers])
+        wrappers = [_name_and_arguments(x) for x in self.wrappers]
+        return functools.partial(wrapped, make, *actions, wrappers)
 
     def check(self, prefix: str = "env") -> None:
-        most = 65_536 if self.native_vector else 256 if self.subprocesses else 4_096
+        most = 65_536 if self.is_batch else 256 if self.subprocesses else 4_096
         if self.num_envs > most:
             raise InputError(
                 f"{prefix}.num_envs={self.num_envs} is above the limit of {most:,}. It is 4,096 "
                 "in one process, 256 with subprocesses, and 65,536 with native_vector."
             )
-        if self.native_vector and self.subprocesses:
+        if self.is_batch and self.subprocesses:
             raise InputError(f"{prefix}.native_vector does not combine with {prefix}.subprocesses.")
-        if self.single_instance and (self.subprocesses or self.num_envs > 1):
+        if self.single_instance and not self.is_batch and (self.subprocesses or self.num_envs > 1):
             raise InputError(
-                f"{prefix}.single_instance needs {prefix}.num_envs=1 and no subprocesses."
-            )
-        if self.single_instance and self.native_vector:
-            raise InputError(
-                f"{prefix}.single_instance does not combine with {prefix}.native_vector."
+                f"{prefix}.single_instance needs {prefix}.num_envs=1 and no subprocesses, or else "
+                f"{prefix}.native_vector=true."
             )
 
 
@@ -325,6 +333,9 @@ class Settings(Section):
         from trl_components.envs import make  # Its package imports torch.
 
         env = self.env
+        if env.id.startswith(_MJLAB):
+            given = env.id, env.num_envs, self.device, env.action_bounds is None
+            return env.wrapping(functools.partial(make.make_mjlab, *given, **env.kwargs))
         if env.native_vector:
             return env.wrapping(
                 functools.partial(make.make_native_vector, env.id, env.num_envs, **env.kwargs)
@@ -340,10 +351,14 @@ class Settings(Section):
             for name, value in changes.items()
             if value is not None and not as_in_training
         }
-        is_single = changes.get("single_instance", own["single_instance"])
-        count = 1 if is_single else min(episodes or self.eval.episodes, _EVALUATION_ENVS)
         settings = copy.copy(self)
-        settings.env = EnvSettings(**{**own, "num_envs": count, "subprocesses": False, **changes})
+        env = settings.env = EnvSettings(**{**own, "subprocesses": False, **changes})
+        if env.is_batch and not env.single_instance:  # One size, so that one batch serves all.
+            env.num_envs = min(self.eval.episodes, self.env.num_envs)
+        elif not env.is_batch:
+            env.num_envs = min(episodes or self.eval.episodes, _EVALUATION_ENVS)
+            env.num_envs = 1 if env.single_instance else env.num_envs
+        env.num_envs = changes.get("num_envs", env.num_envs)
         return settings
 
     def evaluation_options(self) -> dict[str, Any]:
@@ -417,7 +432,9 @@ class Settings(Section):
         if self.memory.cell is not None and (reason := next(self._against_memory(), None)):
             raise InputError(f"memory.cell does not combine with {reason}.")
         self.env.check()
-        self.for_evaluation().env.check("eval.env")
+        (played := self.for_evaluation().env).check("eval.env")
+        if self.env.single_instance and self.env.is_batch and played != self.env:
+            raise InputError("Evaluation shares a single batch with training. Leave out eval.env.")
 
 
 def updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """From observations to actions that an environment accepts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ from torch import Tensor
 
 from trl_components.collectors.acting.calling import Call, PolicyCaller
 from trl_components.collectors.acting.moves import check_moves
+from trl_components.collectors.acting.noise import ActionNoise, HeldNoise, Scale
 from trl_components.errors import InputError, NonFiniteError
-from trl_components.spaces import ACTION_MASK, Entry, Key, action_bounds
+from trl_components.spaces import ACTION_MASK, NOISE, Entry, Key
 from trl_components.text import Vocabulary
 
 _FEW_NUMBERS = 32
@@ -48,7 +49,8 @@ class ActionSource(PolicyCaller):
         *,
         explore: bool,
         count: int = 1,
-        noise: float = 0.0,
+        noise: Scale = 0.0,
+        hold_noise: int = 1,
         device: torch.device | str | None = None,
         policy_keys: Sequence[Key] = (),
         wrap_call: Callable[[Call], Call] | None = None,
@@ -64,18 +66,29 @@ class ActionSource(PolicyCaller):
             policy_keys=policy_keys,
             wrap_call=wrap_call,
         )
-        if noise < 0:
-            raise InputError(f"exploration_noise cannot be negative, but it is {noise}.")
         self._space: Any = action_space
         self._checks_moves = checks_moves
         self._discrete = isinstance(action_space, spaces.Discrete)
-        self._noise = 0.0
-        if noise:
-            low, high = action_bounds(action_space)
-            self._noise = noise * (high - low).numpy() / 2
-        self._noisy = bool(noise)
-        self._limits = ([], []) if noise else _finite_limits(action_space)
+        self._noise = ActionNoise(noise, action_space)
+        self._shares = np.ones((count, *[1] * len(action_space.shape or ())))
+        self._held_noise = HeldNoise(hold_noise, action_space, count) if hold_noise > 1 else None
+        self._limits = ([], []) if self._noise.is_on else _finite_limits(action_space)
         self.generator = np.random.default_rng()
+
+    def forget(self, index: int) -> None:
+        super().forget(index)
+        if self._noise.varies:
+            self._shares[index] = self._noise.shares(self.generator, 1)[0]
+
+    def noise_state(self) -> dict[str, Any]:
+        shares = {"shares": torch.tensor(self._shares)} if self._noise.varies else {}
+        return shares | ({"held": self._held_noise.state_dict()} if self._held_noise else {})
+
+    def load_noise_state(self, state: Mapping[str, Any]) -> None:
+        if self._noise.varies and "shares" in state:
+            self._shares = state["shares"].numpy().copy()
+        if self._held_noise and "held" in state:
+            self._held_noise.load_state_dict(state["held"])
 
     def check_random(self) -> None:
         if not self._discrete and not self._space.is_bounded():
@@ -92,6 +105,8 @@ class ActionSource(PolicyCaller):
         inputs = {}
         for key, value in observations.items():
             inputs[key] = torch.from_numpy(value)
+        if self._held_noise is not None:
+            inputs[NOISE] = self._held_noise.next(self.generator)
         raw, outputs = self.call(inputs)
         given = raw if raw.is_cpu else raw.cpu()
         if given.dtype is torch.bfloat16:  # NumPy has no such type.
@@ -150,8 +165,8 @@ class ActionSource(PolicyCaller):
                     f"The policy gave actions of shape {actions.shape}, not {shape}.{hint}"
                 )
             actions = actions.reshape(shape)
-        if self._noisy:
-            actions = actions + self._noise * self.generator.standard_normal(shape)
+        if self._noise.is_on:
+            actions = actions + self._shares * self._noise.draw(self.generator, count)
         if not np.isfinite(actions).all():
             bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
             culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"

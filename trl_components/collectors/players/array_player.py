@@ -12,9 +12,8 @@ from tensordict import TensorDict
 from trl_components.collectors.acting.actions import ActionSource, stack_observations
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.base import Acting
-from trl_components.collectors.players.runners import LocalRunner, Runner
+from trl_components.collectors.players.runners import Runner
 from trl_components.collectors.players.workspace import Step, build_workspace
-from trl_components.envs.single import Turn
 from trl_components.errors import InputError, NonFiniteError, RunError
 from trl_components.graphs.internals import tree_map_only
 from trl_components.process.seeding import derive_seed
@@ -37,6 +36,7 @@ class ArrayPlayer:
             explore=True,
             count=self.count,
             noise=acting.exploration_noise,
+            hold_noise=acting.hold_noise,
             device=acting.policy_device,
             policy_keys=acting.policy_keys,
             wrap_call=acting.wrap_call,
@@ -62,11 +62,7 @@ class ArrayPlayer:
             self._start_episode(index)
 
     def take_turns(self, between_episodes: Callable[[], None]) -> bool:
-        runner = self._runner
-        if not (isinstance(runner, LocalRunner) and isinstance(runner.envs[0].env, Turn)):
-            return False
-        runner.envs[0].between_episodes = between_episodes
-        return True
+        return self._runner.take_turns(between_episodes)
 
     def play(self, length: int, frames: int, warm_up: int) -> TensorDict:
         if self._before_failure is not None:
@@ -143,6 +139,7 @@ class ArrayPlayer:
         return {
             "seed": self._seed,
             "generator": self.caller.generator.bit_generator.state,
+            **self.caller.noise_state(),
             "next_id": self._next_id,
             "ids": list(self._ids),
             "returns": list(self._returns),
@@ -163,6 +160,7 @@ class ArrayPlayer:
             raise InputError(f"The state is of {len(state['ids'])} environments, not {self.count}.")
         self._seed, self._next_id = state["seed"], state["next_id"]
         self.caller.generator.bit_generator.state = state["generator"]
+        self.caller.load_noise_state(state)
         self._ids, self._returns = list(state["ids"]), list(state["returns"])
         self._lengths = list(state["lengths"])
         self._finished.clear()

@@ -9,6 +9,7 @@ from gymnasium import Space
 from tensordict import TensorDict
 
 from trl_components.collectors.acting.calling import Call, PolicyCaller
+from trl_components.collectors.acting.noise import Scale
 from trl_components.collectors.episodes import Episode
 from trl_components.envs.statistics.normalizers import Normalizing
 from trl_components.spaces import Entry, Key
@@ -20,10 +21,11 @@ class Acting:
 
     policy: Any
     init_random_frames: int
-    exploration_noise: float
+    exploration_noise: Scale
     policy_device: torch.device | str | None
     policy_keys: Sequence[Key]
     wrap_call: Callable[[Call], Call] | None = None
+    hold_noise: int = 1
 
 
 class Player(Protocol):

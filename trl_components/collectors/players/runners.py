@@ -9,6 +9,7 @@ import numpy as np
 
 from trl_components.envs.edge import Arrays, Wanted
 from trl_components.envs.played import Advance, PlayedEnv
+from trl_components.envs.single import Turn
 from trl_components.envs.statistics.normalizers import Normalizing
 from trl_components.envs.statistics.records import Statistics
 from trl_components.spaces import Entry
@@ -35,6 +36,10 @@ class Runner:
     def restart(self, chosen: list[int]) -> None:
         """Abandon the episodes of the chosen environments."""
         raise NotImplementedError
+
+    def take_turns(self, between_episodes: Callable[[], None]) -> bool:
+        """If the environment is a single instance, call this when it is free, and say so."""
+        return False
 
     def recover(self) -> list[int]:
         """The environments whose episodes were lost to another user, and have started anew."""
@@ -161,6 +166,11 @@ class LocalRunner(SeededRunner):
     def mark(self) -> Callable[[], dict[str, Any]]:
         marks, observations = [env.mark() for env in self.envs], list(self.observations)
         return lambda: {"records": [mark() for mark in marks], "observations": observations}
+
+    def take_turns(self, between_episodes: Callable[[], None]) -> bool:
+        if is_shared := isinstance(self.envs[0].env, Turn):
+            self.envs[0].between_episodes = between_episodes
+        return is_shared
 
     def recover(self) -> list[int]:
         recovered = self.envs[0].recover()

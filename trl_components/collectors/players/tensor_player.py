@@ -13,6 +13,7 @@ from torch import Tensor
 from trl_components.collectors.acting.actions import ActionSource
 from trl_components.collectors.acting.calling import PolicyCaller
 from trl_components.collectors.acting.moves import MoveWatch
+from trl_components.collectors.acting.noise import ActionNoise, HeldNoise
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.base import Acting
 from trl_components.envs.batched.tensors import TensorEnv, Tensors
@@ -21,7 +22,7 @@ from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizing, 
 from trl_components.envs.statistics.records import as_arrays, as_tensors
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.process.seeding import derive_seed
-from trl_components.spaces import ACTION_MASK, MASK, Entry, action_bounds
+from trl_components.spaces import ACTION_MASK, MASK, NOISE, Entry
 from trl_components.tensordicts import Leaves, moved, nested, path_of
 
 _MAX_UNREAD_STEPS = 2**24
@@ -48,13 +49,14 @@ class TensorPlayer:
             self._chance = ActionSource(None, env.action_space, explore=True)
             if acting.policy is None or acting.init_random_frames:
                 self._chance.check_random()
-        if acting.exploration_noise < 0:
-            raise InputError("exploration_noise cannot be negative.")
-        self._noise = None
-        if acting.exploration_noise:
-            low, high = action_bounds(env.action_space)
-            self._noise = acting.exploration_noise * (high - low).numpy() / 2
+        self._noise, self._held_noise = (
+            ActionNoise(acting.exploration_noise, env.action_space),
+            None,
+        )
+        if acting.hold_noise > 1:
+            self._held_noise = HeldNoise(acting.hold_noise, env.action_space, env.count)
         self._first_id = self._steps = 0
+        self._is_finite: dict[str, Tensor] = {}
         self._unread: list[Tensor] = []
         self._finished: list[Episode] = []
 
@@ -75,16 +77,23 @@ class TensorPlayer:
         self._first_id, self._steps = self._first_id + self._steps * self.count, 1
         self._ids = self._first_id + torch.arange(self.count, device=device)
         self._totals = torch.zeros(2, self.count, device=device)  # Returns and lengths.
-        self._is_finite: dict[str, Tensor] = {}
+        self._has_ended = torch.zeros(self.count, dtype=torch.bool, device=device)
         self._has_chosen_well = torch.ones((), dtype=torch.bool, device=device)
+        self._shares = torch.ones((), device=device)
         self._forget(torch.ones(self.count, dtype=torch.bool, device=device))
 
     def _forget(self, chosen: Tensor) -> None:
         if (memory := self.caller.memory) is not None:
             memory.initial |= self._env.initial_state
             memory.reset(chosen)
+        if self._noise.varies:
+            fresh = self._sent(self._noise.shares(self._generator, self.count))
+            self._shares = fresh.where(chosen.view_as(fresh), self._shares)
 
     def play(self, length: int, frames: int, warm_up: int) -> TensorDict:
+        if self._env.turns.is_lost(lambda: bool(self._has_ended.all())):
+            self._read()
+            self.start(derive_seed(self._seed, "turn"))
         with self.caller.acting():
             times = range(frames, frames + length * self.count, self.count)
             steps = [self.step(float(time < warm_up)) for time in times]
@@ -106,7 +115,7 @@ class TensorPlayer:
         self._env.normalizers.begin_step()
         step = self._env.step(action)
         unscaled = self._unscaled()
-        done, is_real = step.terminated | step.truncated, step.is_real
+        done, is_real = step.done, step.is_real
         row: Leaves = {path_of(key): x for key, x in {**shown, **outputs}.items()}
         row |= {("next", *path_of(key)): x for key, x in step.following.items()}
         row |= {("next", "info", *path_of(key)): x for key, x in (step.info | unscaled).items()}
@@ -118,7 +127,9 @@ class TensorPlayer:
             row[MASK], done, gained = is_real, done & is_real, gained.masked_fill(~is_real, 0)
         totals = self._totals + gained
         success = torch.full_like(step.reward, torch.nan) if step.success is None else step.success
-        self._unread.append(torch.cat([totals * done, success[None]]))
+        is_whole = done if step.is_cut is None else done & ~step.is_cut
+        self._unread.append(torch.cat([totals * is_whole, success[None]]))
+        self._has_ended |= done
         self._totals, self._ids = totals.masked_fill(done, 0), self._ids + done * self.count
         self._steps += 1
         self._forget(done if is_real is None else done | ~is_real)
@@ -137,7 +148,10 @@ class TensorPlayer:
         caller = self.caller
         if self._acting.policy is None or (at_random >= 1 and caller.memory is None):
             return (action := self._random(shown)), action, {}
-        given, outputs = caller.call({key: value.clone() for key, value in shown.items()})
+        inputs = {key: value.clone() for key, value in shown.items()}
+        if self._held_noise is not None:
+            inputs[NOISE] = moved(self._held_noise.next(self._generator), self._device)
+        given, outputs = caller.call(inputs)
         shape = (self.count, *(self.action_space.shape or ()))
         if given.numel() != np.prod(shape):
             raise InputError(f"The policy gave actions of shape {tuple(given.shape)}, not {shape}.")
@@ -146,8 +160,10 @@ class TensorPlayer:
             first, action = int(space.start), given.long()
             action = action.clamp(first, first + int(space.n) - 1)
             self._has_chosen_well, given = self._has_chosen_well & (action == given).all(), action
-        if self._noise is not None:
-            action = action + self._sent(self._noise * self._generator.standard_normal(shape))
+        if self._noise.is_on:
+            action = action + self._shares * self._sent(
+                self._noise.draw(self._generator, self.count)
+            )
         if self._bounds is not None:
             action = action.clamp(*self._bounds)
         if at_random:
@@ -177,6 +193,7 @@ class TensorPlayer:
         if not self._has_chosen_well:
             raise InputError(f"The policy chose an action that is not in {self.action_space}.")
         self._moves.check()
+        self._env.check()
         steps, self._unread = self._unread, []
         rows = torch.stack(steps).mT.cpu().numpy() if steps else np.zeros((0, 0, 3))
         return [
@@ -204,7 +221,7 @@ class TensorPlayer:
         return episodes
 
     def take_turns(self, between_episodes: Callable[[], None]) -> bool:
-        return False
+        return self._env.turns.offer_to(between_episodes)
 
     def state_dict(self) -> dict[str, Any]:
         self._read()

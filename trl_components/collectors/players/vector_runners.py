@@ -1,7 +1,7 @@
 """A runner over a Gymnasium vector environment, which does its own resetting."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -11,11 +11,20 @@ from gymnasium.vector.utils import iterate
 from torch import Tensor
 
 from trl_components.collectors.players.runners import Runner
+from trl_components.envs.actions import repeat_of, repeat_under_normalizer
+from trl_components.envs.batched.autoreset import (
+    Autoreset,
+    final_key,
+    unknown_mode,
+    warn_of_lost_observation,
+)
+from trl_components.envs.batched.lending import BATCHES, Turns
 from trl_components.envs.edge import Arrays, Edge, Wanted
 from trl_components.envs.make import own_copy
 from trl_components.envs.played import Advance, with_unscaled
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError, brief
+from trl_components.graphs.internals import tree_map_only
 from trl_components.process.seeding import derive_seed
 
 
@@ -31,8 +40,10 @@ class VectorRunner(Runner):
             env.single_action_space,
         )
         self._edge = Edge(self.observation_space, self.action_space, wanted)
-        self._env = env
-        self._mode = autoreset_mode(env)
+        self._env, self._autoreset, self.turns = env, Autoreset(env), Turns(env)
+        self._mode, self._repeat = self._autoreset.mode, repeat_of(env)
+        if self._repeat > 1 and self.normalizers.taps:
+            raise repeat_under_normalizer()
         # Resetting at once wastes no step. But wrappers and native vector environments may ignore
         # the mask, and without shared memory AsyncVectorEnv would reset a second time.
         takes_mask = type(env) is SyncVectorEnv or (
@@ -49,6 +60,7 @@ class VectorRunner(Runner):
             self._may_lose_last = False
 
     def _started(self, result: tuple, chosen: np.ndarray) -> dict[int, Arrays]:
+        result = _as_numpy(result)
         rows = self._rows(result[0])
         return {i: self._edge.start((rows[i], self._info(result[1], i))) for i in chosen.tolist()}
 
@@ -80,31 +92,50 @@ class VectorRunner(Runner):
             and (f"_{key}" not in infos or infos[f"_{key}"][index])
         }
 
-    def _last(self, infos: Mapping[str, Any], index: int) -> tuple[Any, dict[Any, Any]]:
-        """The observation and the info that SAME_STEP autoreset has put aside."""
-        if (final := infos.get("final_obs")) is None:
-            raise InputError(
-                "With SAME_STEP autoreset, info must hold an episode's last observation as "
-                f"'final_obs'. It has {list(infos)}."
-            )
+    def _last(self, infos: Mapping[str, Any], index: int) -> tuple[Any, dict[Any, Any]] | None:
+        """The observation and the info that SAME_STEP autoreset has put aside, if it has."""
+        if (key := final_key(infos)) is None:
+            return None
+        final = infos[key]
         is_batched = isinstance(final, Mapping | tuple)
         # Without a "final_info", the step's own info is all that tells of the episode's end.
         info = self._info(infos, index)
         return (self._rows(final) if is_batched else final)[index], info.get("final_info", info)
 
     def reset(self, seed: int) -> None:
-        result = self._env.reset(seed=derive_seed(seed))
+        self.turns.claim()
+        self._seed, result = seed, self._env.reset(seed=derive_seed(seed))
         self.observations = list(self._started(result, np.arange(self.count)).values())
         self.entries = self._edge.entries
-        self._resetting[:] = False
+        self._resetting, self._has_ended = np.zeros((2, self.count), bool)
+
+    def take_turns(self, between_episodes: Callable[[], None]) -> bool:
+        return self.turns.offer_to(between_episodes)
+
+    def recover(self) -> list[int]:
+        if not self.turns.is_lost(lambda: bool(self._has_ended.all())):
+            return []
+        self.reset(derive_seed(self._seed, "turn"))
+        return list(range(self.count))
 
     def step(self, actions: np.ndarray) -> list[Advance | None]:
+        """A copy whose episode ends before the last repeat spends the rest in its next episode."""
+        steps = self._step(actions)
+        for _ in range(self._repeat - 1):
+            if not any(map(_is_open, steps)):
+                break
+            steps = list(map(_joined, steps, self._step(actions), self.observations))
+        return steps
+
+    def _step(self, actions: np.ndarray) -> list[Advance | None]:
         self.normalizers.begin_step()
-        batched, rewards, terminated, truncated, infos = self._env.step(actions.copy())
+        batched, rewards, terminated, truncated, infos = _as_numpy(self._env.step(actions.copy()))
+        self._mode = self._autoreset.note(infos)
         for name, x in (("rewards", rewards), ("terminated", terminated), ("truncated", truncated)):
             if _length(x) != self.count:
                 raise InputError(f"{name} should have {self.count} values, and is {brief(x)}.")
         done = np.logical_or(np.ravel(terminated), np.ravel(truncated))
+        self._has_ended |= done
         unscaled = self.normalizers.unscaled(self.entries)
         outcomes, before, self.observations = [], self.observations, []
         for i, raw in enumerate(self._rows(batched)):
@@ -112,22 +143,20 @@ class VectorRunner(Runner):
             was_reset = done[i] and self._mode == AutoresetMode.SAME_STEP
             last = self._last(infos, i) if was_reset else (raw, info)
             if not self._resetting[i]:
-                outcome = self._edge.outcome(
-                    (last[0], rewards[i], terminated[i], truncated[i], last[1])
-                )
-            elif rewards[i] or done[i]:
-                warnings.warn(
-                    "The step after an episode's end paid a reward or ended another. It is left "
-                    "out, since NEXT_STEP autoreset spends it on the reset. If the environment "
-                    "resets sooner, set its metadata['autoreset_mode'] to SAME_STEP.",
-                    stacklevel=1,
-                )
+                seen, told = last or (raw, info)
+                outcome = self._edge.outcome((seen, rewards[i], terminated[i], truncated[i], told))
+            elif (rewards[i] or done[i]) and not self._autoreset.is_declared:
+                raise unknown_mode()
+            if outcome and last is None:  # No target may be taken from the next episode.
+                outcome = outcome._replace(following=before[i])
+                if not outcome.terminated:
+                    warn_of_lost_observation()
             goes_on = outcome is not None and not was_reset
             self.observations.append(
                 outcome.following if outcome and goes_on else self._edge.start((raw, info))
             )
             outcomes.append(outcome)
-            if self._may_lose_last and outcome and not goes_on:
+            if self._may_lose_last and outcome and last and not goes_on:
                 _check_last(before[i], outcome.following, self.observations[i])
         if self._resets_by_mask and done.any():
             result = self._env.reset(options={"reset_mask": done.copy()})
@@ -160,13 +189,31 @@ class VectorRunner(Runner):
         return list(range(self.count))
 
     def close(self) -> None:
-        self._env.close()
+        BATCHES.give_back(self._env)
 
 
-def autoreset_mode(env: VectorEnv) -> AutoresetMode:
-    # Vector environments of one class can share one metadata dict, so the attribute is first.
-    declared = env.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP)
-    return AutoresetMode(getattr(env.unwrapped, "autoreset_mode", declared))
+def _is_open(step: Advance | None) -> bool:
+    return step is not None and not (step[0].terminated or step[0].truncated)
+
+
+def _joined(first: Advance | None, later: Advance | None, shown: Arrays) -> Advance | None:
+    """Two steps as one. The later counts only if it is of the same episode."""
+    if first is None or later is None or not _is_open(first):
+        return first and (*first[:2], shown)
+    ends_trajectory = first[0].ends_trajectory or later[0].ends_trajectory
+    reward = first[0].reward + later[0].reward
+    return later[0]._replace(reward=reward, ends_trajectory=ends_trajectory), reward, shown
+
+
+def _as_numpy(result: Any) -> Any:
+    """Arrays of other libraries, such as JAX, are slow to read row by row."""
+
+    def is_foreign(value: object) -> bool:
+        return hasattr(value, "__array__") and not isinstance(
+            value, np.ndarray | np.generic | Tensor
+        )
+
+    return tree_map_only(is_foreign, np.asarray, result)
 
 
 class _CopyingLast(gym.Wrapper):

@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import torch
 from gymnasium import Space
 from torch import Tensor
+from torchrl.envs import EnvBase
 
+from trl_components.envs.actions import repeat_of, repeat_under_normalizer
+from trl_components.envs.batched.autoreset import warn_of_lost_observation
+from trl_components.envs.batched.interfaces import Batch, size_of
+from trl_components.envs.batched.lending import BATCHES, Turns
+from trl_components.envs.batched.masks import seeded
 from trl_components.envs.edge import OPTIONAL, REQUIRED, Wanted
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError, brief
@@ -25,11 +31,6 @@ from trl_components.tensordicts import moved
 
 Tensors = dict[Key, Tensor]
 
-_LOST_LAST = (
-    "The environment resets itself and gives no final_obs. The observation before stands in for a "
-    "truncated episode's last one, so that step's target is approximate."
-)
-
 
 class TensorStep(NamedTuple):
     """Each tensor's first axis counts environments. Rewards and flags have no other."""
@@ -42,6 +43,12 @@ class TensorStep(NamedTuple):
     success: Tensor | None
     is_real: Tensor | None
     """False for an environment that spent the step on a reset. None if none ever does."""
+    is_cut: Tensor | None = None
+    """True for one that is truncated only because another's reset restarts it too."""
+
+    @property
+    def done(self) -> Tensor:
+        return self.terminated | self.truncated
 
 
 class TensorEnv:
@@ -49,26 +56,62 @@ class TensorEnv:
 
     action_key: Key = "action"
     observations: Tensors
-    normalizers: Normalizers
 
-    def __init__(self, count: int, sides: tuple[Space, Space], wanted: Wanted) -> None:
-        self.count, (self.observation_space, self.action_space) = count, sides
+    def __init__(self, env: Batch, sides: tuple[Space, Space], wanted: Wanted) -> None:
+        self._batch = env.batch_size if isinstance(env, EnvBase) else torch.Size([env.num_envs])
+        self.count, (self.observation_space, self.action_space) = size_of(env), sides
         self.entries: list[Entry] = observation_entries(self.observation_space, wanted.text_key)
-        self._wanted, self._batch = wanted, torch.Size([count])
+        self._given, self._wanted, self.normalizers = env, wanted, Normalizers(env)
+        self._repeat, self.turns = repeat_of(env), Turns(env)
+        if self._repeat > 1 and self.normalizers.taps:
+            raise repeat_under_normalizer()
         self.initial_state: Tensors = {}
         """What a policy's state is to be in the environments that have just been reset."""
+        self.is_for_training = True
+        """If not, only each copy's first episode counts, so none is cut for another's reset."""
+        self._has_lost_last: Tensor | bool = False
+        self._has_warned = False
 
     def reset(self, seed: int) -> None:
-        raise NotImplementedError
+        self.turns.claim()
+        with seeded(seed):
+            self._reset(seed)
 
     def step(self, action: Tensor) -> TensorStep:
+        """A copy whose episode ends before the last repeat spends the rest in its next episode."""
+        step = self._step(action)
+        for _ in range(self._repeat - 1):
+            is_open = ~step.done if step.is_real is None else ~step.done & step.is_real
+            if is_open.is_cpu and not is_open.any():
+                break
+            step = _joined(step, self._step(action), is_open)
+        return step
+
+    def _reset(self, seed: int) -> None:
         raise NotImplementedError
+
+    def _step(self, action: Tensor) -> TensorStep:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        """Report what the steps so far have shown. It waits for the device."""
+        if self.is_for_training and not self._has_warned and self._has_lost_last:
+            self._has_warned = True
+            warn_of_lost_observation()
+
+    def _without_last(self, step: TensorStep, before: Tensors, is_lost: Tensor) -> TensorStep:
+        """The observation before stands in, so that no target is taken from the next episode."""
+        self._has_lost_last = self._has_lost_last | (is_lost & ~step.terminated).any()
+        return step._replace(following=where(is_lost, before, step.following))
+
+    def _with_others_cut(self, step: TensorStep) -> TensorStep:
+        return step._replace(truncated=step.truncated | ~step.done, is_cut=~step.done)
 
     def random_action(self, seed: int) -> Tensor:
         raise InputError(f"Actions must be a Box or Discrete space, not {self.action_space}.")
 
     def close(self) -> None:
-        raise NotImplementedError
+        BATCHES.give_back(self._given)
 
     def _copy(self, what: str, value: object, shape: tuple[int, ...] | None) -> Tensor:
         """With the shape [count, *shape]. A last axis of 1 may be added or left out."""
@@ -96,7 +139,7 @@ class TensorEnv:
                 raise InputError(f"{what} is {value.dtype}, and its space is {brief(entry.space)}.")
         return found
 
-    def _step(self, following: Tensors, outcome: list, info: Mapping[str, Any]) -> TensorStep:
+    def _outcome(self, following: Tensors, outcome: list, info: Mapping[str, Any]) -> TensorStep:
         names = ("The reward", "terminated", "truncated")
         reward, *flags = (self._copy(name, x, ()) for name, x in zip(names, outcome, strict=True))
         chosen = self._chosen(info, reward.device)
@@ -129,12 +172,36 @@ class TensorEnv:
             chosen[key] = usual.expand(self.count, *usual.shape)
             if key in info:
                 given = self._copy(f"info[{key!r}]", info[key], tuple(usual.shape))
-                chosen |= _where(has_given(key), {key: given}, chosen)
+                chosen |= where(has_given(key), {key: given}, chosen)
         return chosen
 
 
-def _where(chosen: Tensor, these: Tensors, others: Tensors) -> Tensors:
+def where(chosen: Tensor, these: Tensors, others: Tensors) -> Tensors:
     return {
         key: torch.where(chosen.view(-1, *[1] * (x.ndim - 1)), x, others[key])
         for key, x in these.items()
     }
+
+
+def as_rows(observations: Tensors) -> Tensor:
+    """All the numbers that each environment shows."""
+    return torch.cat([x.reshape(len(x), -1).float() for x in observations.values()], 1)
+
+
+def _joined(first: TensorStep, later: TensorStep, is_open: Tensor) -> TensorStep:
+    """Two steps as one. The later counts only where `is_open`."""
+
+    def picked(old: Tensor | None, new: Tensor | None) -> Tensor | None:
+        return old if new is None else new.where(is_open, 0 * new if old is None else old).to(new)
+
+    absent = {name: torch.zeros_like(x) for name, x in (first.info | later.info).items()}
+    return TensorStep(
+        where(is_open, later.following, first.following),
+        first.reward + later.reward.where(is_open, 0),
+        first.terminated | (later.terminated & is_open),
+        first.truncated | (later.truncated & is_open),
+        where(is_open, absent | later.info, absent | first.info),
+        picked(first.success, later.success),
+        first.is_real,
+        picked(first.is_cut, later.is_cut),
+    )

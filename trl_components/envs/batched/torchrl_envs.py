@@ -1,8 +1,8 @@
 """TorchRL's environments, which step in tensors."""
 
-import contextlib
-import warnings
-from collections.abc import Collection, Iterator
+import functools
+import operator
+from collections.abc import Collection
 
 import torch
 from gymnasium import Space
@@ -13,11 +13,10 @@ from torchrl.data import Composite, NonTensor
 from torchrl.envs import AutoResetTransform, EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from trl_components.envs.batched.tensors import _LOST_LAST, TensorEnv, TensorStep, _where
+from trl_components.envs.batched.masks import response_of, seeded
+from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep, as_rows
 from trl_components.envs.edge import Wanted
-from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError
-from trl_components.process.seeding import preserved_random_state
 from trl_components.spaces import (
     IS_INIT,
     Key,
@@ -43,38 +42,56 @@ class TorchRLEnv(TensorEnv):
         # A primer adds its keys to both specs. An observation that a policy predicts is in one.
         both = {*env.observation_spec.keys(True)} & {*env.state_spec.keys(True)}
         self._primed = [key for key in carried if key in both]
-        super().__init__(env.batch_size.numel(), torchrl_spaces(env, self._primed), wanted)
-        self._env, self._batch, self.action_key = env, env.batch_size, env.action_key
+        super().__init__(env, torchrl_spaces(env, self._primed), wanted)
+        self._env, self.action_key = env, env.action_key
         base, transforms = _unwrapped(env)
         if getattr(vars(base).get("_env"), "autoreset_mode", None) == AutoresetMode.NEXT_STEP:
             raise InputError(
                 "TorchRL takes this vector environment's resets for steps. In place of "
                 "GymEnv(num_envs=...), pass a SerialEnv, a ParallelEnv or Gymnasium's own."
             )
-        self.normalizers = Normalizers(env)
         # Isaac Lab's and mjlab's wrappers have this mode, in which `reset` must not be called.
         self._resets_natively = vars(env).get("_torchrl_native_autoreset", False)
+        takes_masks = self.count > 1 and not (
+            self._resets_natively
+            or isinstance(base, BatchedEnvBase | GymLikeEnv)
+            or any(isinstance(x, AutoResetTransform) for x in transforms)
+        )
+        with self.normalizers.held([]):
+            self._response = response_of(env, _Trial(self)) if takes_masks else "unknown"
+        self._resets_lightly = takes_masks and not self.normalizers.learns
         # Asking whether any episode has ended would wait, so a simulator on a device gets a reset
-        # mask at each step, unless a reset of nothing would have an effect.
+        # mask at each step, unless a reset of nothing could have an effect.
         self._always_resets = (
-            env.device is not None
+            self._resets_lightly
+            and self._response == "obeys"
+            and env.device is not None
             and env.device.type != "cpu"
-            and bool(env.batch_size)
-            and not (self._resets_natively or isinstance(base, BatchedEnvBase | GymLikeEnv))
-            and not any(isinstance(x, AutoResetTransform) for x in transforms)
-            and not self.normalizers.learns
+            and not self._counts_resets(base)
         )
 
-    def reset(self, seed: int) -> None:
-        with _seeded(seed):
-            self._env.set_seed(seed)
-            self._show(self._env.reset())
+    def _counts_resets(self, base: EnvBase) -> bool:
+        """Whether a reset of nothing changes one of its numbers, such as a step that all share."""
+
+        def numbers() -> dict[str, float]:
+            return {name: x for name, x in vars(base).items() if isinstance(x, int | float)}
+
+        with seeded(0):
+            (trial := _Trial(self)).start()
+            trial.step()
+            before = numbers()
+            self._masked_reset(self._now.set("done", torch.zeros_like(self._now["done"])))
+        return numbers() != before
+
+    def _reset(self, seed: int) -> None:
+        self._env.set_seed(seed)
+        self._show(self._env.reset())
 
     def _show(self, now: TensorDictBase) -> None:
         self._now, self.observations = now, self._read(now, {})
         self.initial_state = {key: self._copy(repr(key), now[key], None) for key in self._primed}
 
-    def step(self, action: Tensor) -> TensorStep:
+    def _step(self, action: Tensor) -> TensorStep:
         env, spec = self._env, self._env.full_action_spec[self.action_key]
         self._now.set(self.action_key, action.reshape(spec.shape).to(spec.dtype, copy=True))
         stepped, now = (
@@ -86,30 +103,30 @@ class TorchRLEnv(TensorEnv):
         done, terminated = after["done"], after.get("terminated", after["done"])
         # The three flags may disagree. Any of them ends the episode, here and in the environment.
         truncated = after.get("truncated", torch.zeros_like(done)) | (done & ~terminated)
-        step = self._step(
+        step = self._outcome(
             self._read(after, {}), [after[env.reward_key], terminated, truncated], after
         )
-        if not self._always_resets and (step.terminated | step.truncated).any():
-            step = self._with_last_observations(step)
+        if any_ended := self._always_resets or bool(step.done.any()):
+            step = self._without_last(step, self.observations, step.done & _has_nan(step.following))
         if now is None:  # Only now that the step is copied, since a reset may overwrite it.
             now = env.step_mdp(stepped).set("done", terminated | truncated)
-            now = self._masked_reset(now) if self._always_resets else env.maybe_reset(now)
+            restarts_all = self._response == "restarts all"
+            if any_ended and restarts_all and self.is_for_training:
+                now, step = now.set("done", torch.ones_like(done)), self._with_others_cut(step)
+            if any_ended and (self.is_for_training or not restarts_all):
+                is_light = self._resets_lightly and not step.reward.is_cpu
+                now = self._masked_reset(now)[0] if is_light else self._reset_as_usual(now)
         self._show(now)
         return step
 
-    def _with_last_observations(self, step: TensorStep) -> TensorStep:
-        """TorchRL gives NaN for the last observation of an environment that resets itself."""
-        following = {}
-        for key, value in step.following.items():
-            is_lost = value.isnan()
-            if is_lost[step.truncated & ~step.terminated].any():
-                warnings.warn(_LOST_LAST, stacklevel=1)
-            following[key] = torch.where(is_lost, self.observations[key], value)
-        ended = step.terminated | step.truncated
-        return step._replace(following=_where(ended, following, step.following))
+    def _reset_as_usual(self, now: TensorDictBase) -> TensorDictBase:
+        return self._env.reset() if self._response == "restarts all" else self._env.maybe_reset(now)
 
-    def _masked_reset(self, now: TensorDictBase) -> TensorDictBase:
-        """What `EnvBase.reset` does, without its checks, which read from the device five times."""
+    def _masked_reset(self, now: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
+        """What `EnvBase.reset` does, without its checks, which read from the device five times.
+
+        Also returns what the environment gave, before the other copies' rows were put back.
+        """
         now, done = now.clone(), now["done"].reshape(self._batch).clone()
         fresh = self._env._reset(now.empty().set("_reset", done[..., None].clone()))
         for path, value in leaves(fresh.exclude("_reset")).items():
@@ -117,23 +134,42 @@ class TorchRLEnv(TensorEnv):
             # Some transforms, such as `InitTracker`, may write on the host.
             sides = (moved(x, done.device) for x in (value, now.get(path, value)))
             now.set(path, torch.where(chosen, *sides))
-        return now.update({key: torch.zeros_like(now[key]) for key in self._env.done_keys})
+        return now.update({key: torch.zeros_like(now[key]) for key in self._env.done_keys}), fresh
 
     def random_action(self, seed: int) -> Tensor:
-        with _seeded(seed):
+        with seeded(seed):
             action = self._env.full_action_spec[self.action_key].rand()
         return action.reshape(self.count, *action.shape[len(self._batch) :])
 
-    def close(self) -> None:
-        self._env.close(raise_if_closed=False)
+
+class _Trial:
+    def __init__(self, env: TorchRLEnv) -> None:
+        self._env = env
+
+    def start(self) -> Tensor:
+        self._env._reset(0)
+        return as_rows(self._env.observations)
+
+    def step(self) -> Tensor:
+        env, spec = self._env, self._env._env.full_action_spec[self._env.action_key]
+        given = env._now.set(env.action_key, env.random_action(0).reshape(spec.shape))
+        stepped = env._env.step(given)
+        env._show(env._env.step_mdp(stepped).set("done", stepped["next", "done"].clone()))
+        return as_rows(env.observations)
+
+    def reset(self, only_first: bool) -> Tensor:
+        env, done = self._env, self._env._now["done"]
+        numbers = torch.arange(env.count, device=done.device).view_as(done)
+        now, fresh = env._masked_reset(env._now.set("done", (numbers == 0) | (not only_first)))
+        shown = as_rows(env._read(now.clone().update(fresh), {}))
+        env._show(now)
+        return shown
 
 
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    """Many environments draw from torch's global generator, or seed it, and it is not theirs."""
-    with preserved_random_state():
-        torch.manual_seed(seed)
-        yield
+def _has_nan(observations: Tensors) -> Tensor:
+    """TorchRL's mark for a last observation that an environment has not given."""
+    found = [x.isnan().reshape(len(x), -1).any(1) for x in observations.values()]
+    return functools.reduce(operator.or_, found)
 
 
 def _unwrapped(env: EnvBase) -> tuple[EnvBase, list[torch.nn.Module]]:

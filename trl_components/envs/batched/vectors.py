@@ -1,30 +1,33 @@
 """Gymnasium's vector environments that step in tensors, as GPU simulators do."""
 
-import warnings
+import copy
 
 import torch
 from gymnasium import spaces
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
-from trl_components.envs.batched.tensors import _LOST_LAST, TensorEnv, TensorStep, _where
+from trl_components.envs.batched.autoreset import Autoreset, final_key, unknown_mode
+from trl_components.envs.batched.masks import response_of
+from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep, as_rows, where
 from trl_components.envs.edge import Wanted
-from trl_components.envs.statistics.normalizers import Normalizers
-from trl_components.spaces import (
-    ACTION_MASK,
-    mask_entry,
-)
+from trl_components.spaces import ACTION_MASK, mask_entry
 
 
 class TensorVectorEnv(TensorEnv):
     """A Gymnasium vector environment that takes and gives tensors, in any autoreset mode."""
 
-    def __init__(self, env: VectorEnv, mode: AutoresetMode, wanted: Wanted) -> None:
-        sides = env.single_observation_space, env.single_action_space
-        super().__init__(env.num_envs, sides, wanted)
-        self._env, self._mode, self.normalizers = env, mode, Normalizers(env)
+    def __init__(self, env: VectorEnv, wanted: Wanted) -> None:
+        super().__init__(env, (env.single_observation_space, env.single_action_space), wanted)
+        self._env, self._autoreset = env, Autoreset(env)
+        self._may_idle = self._autoreset.mode == AutoresetMode.NEXT_STEP
+        self._is_of_copies = isinstance(env.unwrapped, SyncVectorEnv | AsyncVectorEnv)
+        self._response = "unknown"
+        if self._autoreset.mode == AutoresetMode.DISABLED and self.count > 1:
+            with self.normalizers.held([]):
+                self._response = "unknown" if self._is_of_copies else response_of(env, _Trial(self))
 
-    def reset(self, seed: int) -> None:
+    def _reset(self, seed: int) -> None:
         observation, info = self._env.reset(seed=seed)
         is_free = all(entry.key != ACTION_MASK for entry in self.entries)
         if ACTION_MASK in info and is_free and isinstance(self.action_space, spaces.Discrete):
@@ -32,29 +35,74 @@ class TensorVectorEnv(TensorEnv):
         self.observations = self._read(observation, info)
         device = next(iter(self.observations.values())).device
         self._ended = torch.zeros(self.count, dtype=torch.bool, device=device)
+        self._is_doubted: Tensor | bool = False
 
-    def step(self, action: Tensor) -> TensorStep:
+    def _step(self, action: Tensor) -> TensorStep:
         observation, *outcome, info = self._env.step(action.clone())
         before, self.observations = self.observations, self._read(observation, info)
-        step = self._step(self.observations, outcome, info)
-        done = step.terminated | step.truncated
-        if self._mode == AutoresetMode.NEXT_STEP:
-            is_real, self._ended = ~self._ended, done & ~self._ended
-            return step._replace(is_real=is_real)
-        if self._mode == AutoresetMode.DISABLED:
-            fresh = self._read(*self._env.reset(options={"reset_mask": done.clone()}))
-            self.observations = _where(done, fresh, step.following)
-            return step
-        key = next((key for key in ("final_obs", "final_observation") if key in info), None)
-        if key is None:
-            if step.truncated.any():  # Only such an environment makes us wait.
-                warnings.warn(_LOST_LAST, stacklevel=1)
-            return step._replace(following=_where(done, before, step.following))
-        final = {**info, **info.get("final_info", {})}
-        last = self._step(self._read(info[key], final), outcome, final)
-        absent = {name: torch.zeros_like(value) for name, value in last.info.items()}
-        following = _where(done, last.following, step.following)
-        return last._replace(following=following, info=_where(done, last.info, absent | step.info))
+        mode = self._autoreset.note(info)
+        if mode == AutoresetMode.SAME_STEP:
+            step = self._before_reset(before, outcome, info)
+            return step._replace(is_real=~self._ended) if self._may_idle else step
+        step = self._outcome(self.observations, outcome, info)
+        if mode == AutoresetMode.DISABLED:
+            return self._with_reset(step)
+        if not self._autoreset.is_declared:
+            is_odd = self._ended & (step.done | (step.reward != 0))
+            self._is_doubted = self._is_doubted | is_odd.any()
+        is_real, self._ended = ~self._ended, step.done & ~self._ended
+        return step._replace(is_real=is_real)
 
-    def close(self) -> None:
-        self._env.close()
+    def _before_reset(self, before: Tensors, outcome: list[object], info: dict) -> TensorStep:
+        """The step of an environment that has already reset the copies that ended."""
+        step = self._outcome(self.observations, outcome, info)
+        if (key := final_key(info)) is None:
+            return self._without_last(step, before, step.done)
+        final, done = {**info, **info.get("final_info", {})}, step.done
+        step = step._replace(following=where(done, self._read(info[key], final), step.following))
+        if "final_info" not in info:
+            return step
+        last = self._outcome(step.following, outcome, final)
+        absent = {name: torch.zeros_like(value) for name, value in last.info.items()}
+        return last._replace(info=where(done, last.info, absent | step.info))
+
+    def _with_reset(self, step: TensorStep) -> TensorStep:
+        done = step.done
+        # Asking whether any episode has ended would wait for a device.
+        if (done.is_cpu or self._response != "obeys") and not done.any():
+            return step
+        if self._response != "restarts all":
+            self.observations = where(done, self._reset_some(done), step.following)
+        elif self.is_for_training:
+            self.observations = self._read(*self._env.reset())
+            return self._with_others_cut(step)
+        return step
+
+    def _reset_some(self, chosen: Tensor) -> Tensors:
+        mask = chosen.cpu().numpy() if self._is_of_copies else chosen.clone()
+        return self._read(*self._env.reset(options={"reset_mask": mask}))
+
+    def check(self) -> None:
+        super().check()
+        if self._is_doubted:
+            raise unknown_mode()
+
+
+class _Trial:
+    def __init__(self, env: TensorVectorEnv) -> None:
+        self._env = env
+
+    def start(self) -> Tensor:
+        self._env._reset(0)
+        return as_rows(self._env.observations)
+
+    def step(self) -> Tensor:
+        env = self._env
+        (space := copy.deepcopy(env.action_space)).seed(0)
+        action = torch.as_tensor(space.sample()).to(env._ended.device)
+        observation, *_, info = env._env.step(action.expand(env.count, *action.shape).clone())
+        return as_rows(env._read(observation, info))
+
+    def reset(self, only_first: bool) -> Tensor:
+        numbers = torch.arange(self._env.count, device=self._env._ended.device)
+        return as_rows(self._env._reset_some((numbers == 0) | (not only_first)))
