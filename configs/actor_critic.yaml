@@ -9,9 +9,11 @@ reward_scale: 1.0       # multiplies rewards in the TD target
 bc_weight: 0.0          # the weight of imitating the actions of data.source
 unit_norm: false        # keep each unit's incoming weights at a norm of 1
 actor:
+  inputs: auto          # the observation's entries to read, or all; auto: all but the groups critic and privileged_state
   hidden: null          # null: hidden
   backbone: plain       # plain, batch_norm or residual
 critic:
+  inputs: auto          # auto: all
   hidden: null          # as for the actor
   backbone: plain
   members: 2            # the number of critics

@@ -22,7 +22,7 @@ def make_policy(
 
 def make_loss(cfg: ContinualSettings, actor: modules.Actor) -> objectives.BootstrapLoss:
     critics = modules.CriticEnsemble(
-        actor.encoder.sibling(),
+        assembly.build_critic_encoder(cfg, actor.encoder, assembly.env_spaces(cfg)[0]),
         actor.action_space,
         members=cfg.critic.members,
         backbone=assembly.build_backbone(cfg, "critic"),

@@ -21,10 +21,11 @@ def make_policy(
 @assembly.recipe(GoalSACSettings, policy=make_policy)
 def main(cfg: GoalSACSettings) -> None:
     """SAC with hindsight goals, for Gymnasium goal environments."""
-    actor = make_policy(cfg, *assembly.env_spaces(cfg))
+    observation_space, action_space = assembly.env_spaces(cfg)
+    actor = make_policy(cfg, observation_space, action_space)
     critics = modules.CriticEnsemble(
-        actor.encoder.sibling(),
-        actor.action_space,
+        assembly.build_critic_encoder(cfg, actor.encoder, observation_space),
+        action_space,
         members=cfg.critic.members,
         backbone=assembly.build_backbone(cfg, "critic"),
         head=assembly.build_head(cfg),
@@ -32,7 +33,7 @@ def main(cfg: GoalSACSettings) -> None:
     loss = objectives.SACLoss(actor, critics, **cfg.loss_options())
     learner = assembly.build_learner(cfg, loss)
     hindsight, info_keys = assembly.build_her(cfg)
-    collector = assembly.build_collector(cfg, actor, info_keys=info_keys)
+    collector = assembly.build_collector(cfg, actor, hold_noise=cfg.hold_noise, info_keys=info_keys)
     replay = assembly.build_replay(cfg, collector, hindsight)
     control = assembly.build_control(cfg, actor, learner)
 

@@ -19,17 +19,18 @@ def make_policy(cfg: SACSettings, observation_space: Space, action_space: Space)
 @assembly.recipe(SACSettings, policy=make_policy)
 def main(cfg: SACSettings) -> None:
     """Soft actor-critic, for continuous actions."""
-    actor = make_policy(cfg, *assembly.env_spaces(cfg))
+    observation_space, action_space = assembly.env_spaces(cfg)
+    actor = make_policy(cfg, observation_space, action_space)
     critics = modules.CriticEnsemble(
-        actor.encoder.sibling(),
-        actor.action_space,
+        assembly.build_critic_encoder(cfg, actor.encoder, observation_space),
+        action_space,
         members=cfg.critic.members,
         backbone=assembly.build_backbone(cfg, "critic"),
         head=assembly.build_head(cfg),
     )
     loss = objectives.SACLoss(actor, critics, **cfg.loss_options())
     learner = assembly.build_learner(cfg, loss)
-    collector = assembly.build_collector(cfg, actor)
+    collector = assembly.build_collector(cfg, actor, hold_noise=cfg.hold_noise)
     replay = assembly.build_replay(cfg, collector)
     control = assembly.build_control(cfg, actor, learner)
 

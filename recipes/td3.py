@@ -17,10 +17,11 @@ def make_policy(cfg: TD3Settings, observation_space: Space, action_space: Space)
 @assembly.recipe(TD3Settings, policy=make_policy)
 def main(cfg: TD3Settings) -> None:
     """Twin delayed DDPG, for continuous actions."""
-    actor = make_policy(cfg, *assembly.env_spaces(cfg))
+    observation_space, action_space = assembly.env_spaces(cfg)
+    actor = make_policy(cfg, observation_space, action_space)
     critics = modules.CriticEnsemble(
-        actor.encoder.sibling(),
-        actor.action_space,
+        assembly.build_critic_encoder(cfg, actor.encoder, observation_space),
+        action_space,
         members=cfg.critic.members,
         backbone=assembly.build_backbone(cfg, "critic"),
         head=assembly.build_head(cfg),

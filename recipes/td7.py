@@ -24,8 +24,9 @@ def main(cfg: TD7Settings) -> None:
     backbone = modules.EmbeddingBackbone(
         cfg.hidden, activation=cfg.critic_activation, actions=flatdim(action_space)
     )
+    encoder = assembly.build_critic_encoder(cfg, actor.encoder, observation_space)
     critics = modules.CriticEnsemble(
-        actor.encoder.sibling(), action_space, members=cfg.critic.members, backbone=backbone
+        encoder, action_space, members=cfg.critic.members, backbone=backbone
     )
     loss = objectives.TD7Loss(
         actor, critics, gamma=cfg.gamma, policy_noise=cfg.policy_noise, noise_clip=cfg.noise_clip

@@ -30,7 +30,7 @@ def main(cfg: VAMLSettings) -> None:
     )
     loss = objectives.SACLoss(actor, critics, **cfg.loss_options())
     learner = assembly.build_learner(cfg, loss)
-    collector = assembly.build_collector(cfg, actor)
+    collector = assembly.build_collector(cfg, actor, hold_noise=cfg.hold_noise)
     replay = assembly.build_replay(cfg, collector)
     dreamer, imagined = assembly.build_imagination(cfg, actor, *spaces)
     early_fitter, fitter = assembly.build_fitters(cfg, dreamer.model, loss)

@@ -8,6 +8,7 @@ from .hindsight import build_her
 from .learners import build_learner
 from .networks import (
     build_backbone,
+    build_critic_encoder,
     build_encoder,
     build_head,
     build_rainbow_network,
@@ -21,6 +22,7 @@ __all__ = [
     "build_backbone",
     "build_collector",
     "build_control",
+    "build_critic_encoder",
     "build_encoder",
     "build_fitters",
     "build_head",

@@ -19,7 +19,7 @@ from trl_components.runs.live.parts import Parts
 from trl_components.runs.policies.policy import fill, read_policy, stored_statistics
 from trl_components.runs.policies.saving import Tree, head_of, interface_of
 from trl_components.settings import Settings
-from trl_components.spaces import same_spaces, space_from_json
+from trl_components.spaces import part_of, same_spaces, space_from_json
 from trl_components.text import Vocabulary
 from trl_components.training import Roles, roles_of
 from trl_components.training.targets import copy_to, pairs_of
@@ -61,6 +61,8 @@ def _check_spaces(run_dir: str, interface: Tree | None) -> None:
         (space_from_json(each["observation_space"]), space_from_json(each["action_space"]))
         for each in (stored, interface)
     )
+    if "inputs" not in interface:  # It has only what the actor reads.
+        theirs = part_of(theirs[0], stored.get("inputs", ()), stored["text_key"]), theirs[1]
     if not same_spaces(theirs, ours):
         raise InputError(
             f"init_from={run_dir} was trained on other spaces. It observes {theirs[0]} and acts in "

@@ -1,6 +1,6 @@
 """The three slots of a network, from settings."""
 
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Space
 from trl_components import modules
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import env_spaces
+from trl_components.assembly.inputs import Network, inputs_of
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
 from trl_components.modules.encoders.images import Channels
@@ -15,7 +16,7 @@ from trl_components.process import distributed
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import read_policy
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
-from trl_components.spaces import INSTRUCTION, Entry, Key, observation_entries
+from trl_components.spaces import INSTRUCTION, Entry, Key, as_space, observation_entries, part_of
 from trl_components.text import Vocabulary
 
 RETURN_LIMIT = 5.0
@@ -23,17 +24,45 @@ RETURN_LIMIT = 5.0
 
 
 def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
-    """An `ObservationEncoder`, which with `memory.cell` is inside a `MemoryEncoder`."""
-    key, normalizer = text_key(cfg, observation_space), None
+    """An `ObservationEncoder`, which with `memory.cell` is inside a `MemoryEncoder`.
+
+    It is the actor's, and reads `actor.inputs`.
+    """
+    return _encoder_of(cfg, "actor", observation_space)
+
+
+def build_critic_encoder(
+    cfg: ActorCriticSettings, actor: modules.Encoder, observation_space: Space
+) -> modules.Encoder:
+    """One that reads `critic.inputs`. If `actor` reads the same, it is its `sibling()`.
+
+    Otherwise it has a normaliser of its own, and shares the trunks of the images that both read.
+    """
+    keys = inputs_of(cfg, "critic", observation_space, text_key(cfg, observation_space))
+    if keys == actor.in_keys:
+        return actor.sibling()
+    encoder = _encoder_of(cfg, "critic", observation_space)
+    trunks = {x.in_keys[0]: x for x in actor.modules() if isinstance(x, modules.ImageEncoder)}
+    for own in (x for x in encoder.modules() if isinstance(x, modules.ObservationEncoder)):
+        for place, entry in enumerate(own.entries):
+            own.parts[place] = trunks.get(entry.key, own.parts[place])
+    return encoder
+
+
+def _encoder_of(cfg: Settings, network: Network, whole: Space) -> modules.Encoder:
+    key, normalizer = text_key(cfg, whole), None
+    entries, inputs = observation_entries(whole, key), inputs_of(cfg, network, whole, key)
+    space, unread = part_of(as_space(whole), inputs, key), {x.key for x in entries} - {*inputs}
+    key = None if INSTRUCTION in unread else key
     if cfg.normalize:
-        normalizer = modules.ObservationNormalizer(observation_space, text_key=key)
+        normalizer = modules.ObservationNormalizer(space, text_key=key)
     encoder = modules.ObservationEncoder(
-        observation_space,
+        space,
         normalizer=normalizer,
         trunk=cfg.trunk,
         vocabulary=build_vocabulary(cfg),
         text_key=key,
-        images=_further_images(cfg, observation_entries(observation_space, key)),
+        images=[x for x in _further_images(cfg, entries) if x not in unread],
         channels=_channels(cfg),
     )
     if cfg.memory.cell is None:
@@ -99,9 +128,7 @@ def _holds_ids(entry: Entry, float_ids: bool) -> bool:
     )
 
 
-def build_backbone(
-    cfg: ActorCriticSettings, network: Literal["actor", "critic"]
-) -> LayeredBackbone:
+def build_backbone(cfg: ActorCriticSettings, network: Network) -> LayeredBackbone:
     """The backbone that the `actor` or the `critic` settings name.
 
     Its widths are that network's `hidden`, or else the common one. `activation` and `unit_norm`

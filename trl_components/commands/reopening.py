@@ -1,6 +1,7 @@
 """A stored run's settings and policy, for the commands that play it."""
 
 import argparse
+import copy
 import warnings
 
 from trl_components.assembly.envs import env_spaces
@@ -32,6 +33,8 @@ def stored_policy(
             )
         # As in training, for a network with random parts that its state does not hold.
         seed_process(stored_settings(type(cfg), RunFolder(options.run_dir).read_settings(), {}))
+        cfg = copy.copy(cfg)
+        cfg.run_dir, cfg.resume = str(options.run_dir), True  # Builders then go by what is stored.
         actor = recipe.make_policy(cfg, *env_spaces(cfg.for_evaluation()))
     return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 

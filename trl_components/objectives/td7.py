@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from trl_components import functional, modules
 from trl_components.errors import InputError
+from trl_components.modules.td7 import Embedding
 from trl_components.objectives import BootstrapLoss, frozen
 from trl_components.training import Roles
-
-if TYPE_CHECKING:
-    from trl_components.modules.td7 import Embedding
 
 
 class TD7Loss(BootstrapLoss):
@@ -32,6 +30,8 @@ class TD7Loss(BootstrapLoss):
     frozen one, and their targets an older one. `step()` moves each on by one, copies the networks
     to their targets, and widens the range of y to all that has been seen. So the loss is its own
     target updater. A `Learner` that you build yourself takes it as `[(loss, 250)]`.
+
+    An actor that reads other entries than the critics has an embedding of its own, trained alike.
 
     It reads the keys of `TD3Loss`. It writes `td_error` [...], the largest absolute error of a
     critic but at least 1, so that samples in the Huber loss's quadratic part are drawn evenly.
@@ -77,6 +77,11 @@ class TD7Loss(BootstrapLoss):
         self.actor_network, self.qvalue_network = actor_network, qvalue_network
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         self.embedding = copy.deepcopy(_embedding_of(qvalue_network)).requires_grad_(True)
+        encoders = actor_network.encoder, qvalue_network.encoder
+        self._has_one_view = encoders[0].in_keys == encoders[1].in_keys
+        if not self._has_one_view:
+            own = Embedding(encoders[0].out_features, actor_network.scale.size, widths[0])
+            self.embedding.add_module("of_actor", own)
         for name in ("low", "high"):
             bound = torch.tensor(getattr(actor_network.action_space, name), dtype=torch.float32)
             self.register_buffer(name, bound, persistent=False)
@@ -94,7 +99,9 @@ class TD7Loss(BootstrapLoss):
 
     @property
     def in_keys(self) -> list[str | tuple[str, ...]]:
-        return self.transition_keys(self.actor_network.in_keys)
+        return self.transition_keys(
+            [*self.actor_network.in_keys, *self.qvalue_network.encoder.in_keys]
+        )
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         critics, action = self.qvalue_network, tensordict[self.tensor_keys.action].float()
@@ -136,20 +143,28 @@ class TD7Loss(BootstrapLoss):
         return target
 
     def _embedding_error(self, batch: TensorDictBase, action: Tensor) -> Tensor:
-        encoder = self.qvalue_network.encoder
-        with torch.no_grad():  # The next state is one step on, also under n-step returns.
-            if "steps_to_next_obs" in batch and "one_step" not in batch:
-                raise InputError("TD7 needs one-step pairs. Give the storage one_step=True.")
-            following = batch["one_step" if "one_step" in batch else "next"]
-            state, goal = encoder.encode(batch), self.embedding.of_state(encoder.encode(following))
-        unit = (
-            (2 * action - self.high - self.low) / (self.high - self.low).clamp(min=1e-30)
-        ).reshape(*batch.shape, -1)
-        return (
-            (self.embedding.of_action(self.embedding.of_state(state), unit) - goal)
-            .square()
-            .mean(-1)
-        )
+        if "steps_to_next_obs" in batch and "one_step" not in batch:
+            raise InputError("TD7 needs one-step pairs. Give the storage one_step=True.")
+        # The next state is one step on, also under n-step returns.
+        following = batch["one_step" if "one_step" in batch else "next"]
+        unit = (2 * action - self.high - self.low) / (self.high - self.low).clamp(min=1e-30)
+
+        def error(embedding: Embedding, encoder: modules.Encoder) -> Tensor:
+            with torch.no_grad():
+                state, goal = encoder.encode(batch), embedding.of_state(encoder.encode(following))
+            predicted = embedding.of_action(
+                embedding.of_state(state), unit.reshape(*batch.shape, -1)
+            )
+            return (predicted - goal).square().mean(-1)
+
+        found = error(self.embedding, self.qvalue_network.encoder)
+        if self._has_one_view:
+            return found
+        return found + error(self._actors_embedding, self.actor_network.encoder)
+
+    @property
+    def _actors_embedding(self) -> Embedding:
+        return cast("Embedding", getattr(self.embedding, "of_actor", self.embedding))
 
     @torch.no_grad()
     def step(self) -> None:
@@ -170,9 +185,11 @@ class TD7Loss(BootstrapLoss):
         self.seen_range.copy_(torch.tensor([math.inf, -math.inf]))
 
     def _hand_on_embedding(self) -> None:
-        _embedding_of(self.qvalue_network).load_state_dict(self.embedding.state_dict())
-        _embedding_of(self.actor_network).f.load_state_dict(self.embedding.f.state_dict())
+        critics, actor = _embedding_of(self.qvalue_network), _embedding_of(self.actor_network)
+        critics.f.load_state_dict(self.embedding.f.state_dict())
+        critics.g.load_state_dict(self.embedding.g.state_dict())
+        actor.f.load_state_dict(self._actors_embedding.f.state_dict())
 
 
-def _embedding_of(network: nn.Module) -> "Embedding":
+def _embedding_of(network: nn.Module) -> Embedding:
     return cast("Embedding", network.get_submodule("net.embedding"))

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from trl_components.errors import InputError
 from trl_components.settings.base import (
@@ -26,8 +26,22 @@ from trl_components.settings.base import (
 )
 
 
+def _as_names(value: object) -> object:
+    """One name needs no brackets, and a tuple's entries are named by their numbers."""
+    if value in ("auto", "all") or not isinstance(value, str | int | list | tuple):
+        return value
+    names = value if isinstance(value, list | tuple) else [value]
+    return [str(name) if type(name) is int else name for name in names]
+
+
+Inputs = Annotated[
+    Annotated[list[str], Field(min_length=1)] | Literal["auto", "all"], BeforeValidator(_as_names)
+]
+
+
 @dataclass(kw_only=True)
 class NetworkSettings(Section):
+    inputs: Inputs
     hidden: Widths | None
     backbone: Literal["plain", "batch_norm", "residual"]
 
@@ -137,6 +151,10 @@ class SACSettings(ActorCriticSettings):
     alpha: AlphaSettings
     subset_size: Count | None
     min_log_std: Annotated[Number, Field(lt=2)]
+    hold_noise: Annotated[Count, Field(le=10_000)]
+
+    def collector_options(self) -> dict[str, Any]:
+        return {"hold_noise": self.hold_noise}
 
     def loss_options(self) -> dict[str, Any]:
         return {
@@ -154,7 +172,7 @@ class SACSettings(ActorCriticSettings):
 class NoisyActorSettings(ActorCriticSettings):
     """What TD3 adds, in its own recipe and in `continual`."""
 
-    exploration_noise: NonNegative
+    exploration_noise: NonNegative | Annotated[list[NonNegative], Field(min_length=2, max_length=2)]
     policy_noise: NonNegative
     noise_clip: NonNegative
     actor_value: Literal["first", "min", "mean"]

@@ -94,7 +94,7 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
                 "continual takes neither data.source, which is of one task, nor memory.cell, as "
                 "its methods anchor and prune networks of single states."
             )
-        if self.env.native_vector:
+        if self.env.is_batch:
             raise InputError("continual changes single environments, so it takes no native_vector.")
         if self.init_from is not None and self.method in ("packnet", "scratch"):
             raise InputError(f"init_from does not combine with method={self.method}.")
@@ -103,7 +103,8 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
         return (SACSettings if self.algorithm == "sac" else NoisyActorSettings).loss_options(self)
 
     def collector_options(self) -> dict[str, Any]:
-        return super().collector_options() if self.algorithm == "td3" else {}
+        method = SACSettings if self.algorithm == "sac" else NoisyActorSettings
+        return method.collector_options(self)
 
     def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment of `task`, by default the last."""

@@ -85,11 +85,15 @@ class Policy(TensorDictModuleBase):
 
     @functools.cached_property
     def _edge(self) -> Edge:
+        """It reads the actor's inputs alone."""
+        return self._edge_for([*self.in_keys, ACTION_MASK])
+
+    def _edge_for(self, keys: Sequence[Key] | None) -> Edge:
         if self.observation_space is None:
             raise InputError(
                 "This run did not store its spaces, so call the policy on a TensorDict."
             )
-        return Edge(self.observation_space, self.action_space, Wanted(self.text_key))
+        return Edge(self.observation_space, self.action_space, Wanted(self.text_key), keys)
 
     @property
     def entries(self) -> list[Entry]:
@@ -107,7 +111,7 @@ class Policy(TensorDictModuleBase):
 
     def raw_scalings(self) -> FixedScalings:
         """What takes observations from before the environment's normalisers to the actor's."""
-        return FixedScalings(scalings_of(self._statistics, self._edge.entries))
+        return FixedScalings(scalings_of(self._statistics, self._edge_for(None).entries))
 
     @functools.cached_property
     def _from_raw(self) -> Callable[[dict[Key, Tensor]], dict[Key, Tensor]]:
@@ -130,13 +134,14 @@ class Policy(TensorDictModuleBase):
     ) -> Any:
         """Take an observation as the run's outermost wrapper gave it, and return its action.
 
+        Only the entries that the actor reads are needed. If that is one, its array will do.
         With `raw`, take it as it was before the environment's normalisers, and apply those here.
         A batch, as a list of observations or as a vector environment gives it, gets an array of
         actions. With `deterministic=False` the actor samples, from torch's generator.
         `action_mask` is for an environment that gives its mask in info. A policy with memory keeps
         its state from call to call, until `reset()`.
         """
-        arrays, count = self._read(observation, raw)
+        arrays, count = self._read(self._edge, observation, raw)
         if action_mask is not None:
             if not isinstance(self.action_space, spaces.Discrete):
                 raise InputError("Only discrete actions have a mask.")
@@ -181,7 +186,12 @@ class Policy(TensorDictModuleBase):
             raise InputError(
                 "With memory, a value depends on a whole history, not one observation."
             )
-        (arrays, count), (critics, scale) = self._read(observation, raw), self._critics
+        critics, scale = self._critics
+        keys = [
+            *getattr(critics, "in_keys", ()),
+            *(() if critics is not None and action is not None else self.in_keys),
+        ]
+        arrays, count = self._read(self._edge_for([*keys, ACTION_MASK]), observation, raw)
         batch = TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, [count or 1])
         chosen = None if action is None else self._checked(action, count)
         if critics is not None:
@@ -203,18 +213,22 @@ class Policy(TensorDictModuleBase):
             raise InputError(f"Each observation needs one action of {space}, not {action!r}.")
         return torch.from_numpy(actions)
 
-    def _read(self, observation: Any, raw: bool) -> tuple[dict[Key, np.ndarray], int | None]:
+    def _read(
+        self, edge: Edge, observation: Any, raw: bool
+    ) -> tuple[dict[Key, np.ndarray], int | None]:
         """The entries with a batch axis, and its length, which is None for one observation."""
-        edge = self._edge
+        first, *others = edge.entries
+        if not others and isinstance(observation, np.ndarray | Tensor):  # That one entry alone.
+            observation = _placed([first], [observation])
         try:
-            singles = _unbatched(observation, self.observation_space, edge.entries)
+            singles = _unbatched(observation, edge.entries)
             rows = [edge.read(each) for each in ([observation] if singles is None else singles)]
             if not rows:
                 raise ValueError("The batch is empty.")
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise InputError(
                 f"The policy takes one observation of {self.observation_space}, or a batch of "
-                f"them. {error}"
+                f"them, and reads {[x.name for x in edge.entries]}. {error}"
             ) from error
         arrays = stack_observations(edge.entries, rows, self.vocabulary)
         if raw:
@@ -245,7 +259,16 @@ def _chosen_rows(rows: Sequence[int] | np.ndarray | Tensor, count: int) -> list[
     return [x % count for x in values]
 
 
-def _unbatched(observation: Any, space: spaces.Space, entries: list[Entry]) -> list[Any] | None:
+def _placed(entries: list[Entry], values: Sequence[object]) -> Any:
+    """An observation that has each value at its entry's path."""
+    root: dict = {}
+    for entry, value in zip(entries, values, strict=True):
+        *groups, name = (None, *entry.path)
+        functools.reduce(lambda x, group: x.setdefault(group, {}), groups, root)[name] = value
+    return root[None]
+
+
+def _unbatched(observation: Any, entries: list[Entry]) -> list[Any] | None:
     """The observations of a batch, or None if this is a single one."""
 
     def is_single(candidate: Any, axes: int = 0) -> bool:
@@ -258,23 +281,16 @@ def _unbatched(observation: Any, space: spaces.Space, entries: list[Entry]) -> l
         except (KeyError, IndexError, TypeError, ValueError):
             return False
 
-    def row(value: Any, inner: spaces.Space, index: int) -> Any:
-        if isinstance(inner, spaces.Dict):
-            return {name: row(value[name], each, index) for name, each in inner.items()}
-        if isinstance(inner, spaces.Tuple):
-            return tuple(row(value[i], each, index) for i, each in enumerate(inner))
-        return value[index]
-
     if is_single(observation):
         return None
     if isinstance(observation, list) and all(map(is_single, observation)):
         return observation
     if not is_single(observation, axes=1):
         return None  # Reading it will say what is wrong.
-    lengths = {len(functools.reduce(operator.getitem, x.path, observation)) for x in entries}
-    if len(lengths) > 1:
+    columns = [functools.reduce(operator.getitem, x.path, observation) for x in entries]
+    if len(lengths := set(map(len, columns))) > 1:
         raise ValueError(f"Its entries have the lengths {sorted(lengths)}.")
-    return [row(observation, space, index) for index in range(lengths.pop())]
+    return [_placed(entries, row) for row in zip(*columns, strict=True)]
 
 
 def load_policy(

@@ -56,6 +56,7 @@ def interface_of(actor: nn.Module, collector: protocols.Collector | None = None)
     if collector is not None:
         sides = collector.observation_space, collector.action_space
         return _interface(*sides, collector.text_key, collector.vocabulary) | {
+            "inputs": list(actor.in_keys),  # type: ignore[arg-type]
             "has_info_mask": any(x.kind == "info_mask" for x in getattr(collector, "entries", ())),
         }
     observation_space = getattr(getattr(actor, "encoder", None), "observation_space", None)
@@ -85,7 +86,8 @@ def stored_critics(loss: nn.Module, reward_factor: float) -> Tree:
     critics, scale = roles.critics, reward_factor * float(roles.reward_scale)  # type: ignore[arg-type]
     if not isinstance(critics, protocols.Critic):
         return {"weights": None, "scale": scale}
-    layout = {"network": describe_network(critics), "layers": stock_layers(critics)}
+    layout: Tree = {"network": describe_network(critics), "layers": stock_layers(critics)}
+    layout["inputs"] = list(critics.in_keys)
     return {**layout, "weights": critics.state_dict(), "scale": scale, "head": head_of(critics)}
 
 
