@@ -1,8 +1,9 @@
 """Everything that needs a GPU, in under nine minutes: `make gpu-check`.
 
-It runs the CUDA tests, then trains SAC on Pendulum eagerly, compiled and as CUDA graphs. It checks
-that each learns in its mode, and prints its rate. It needs the core dependencies, pytest and
-hypothesis, and no network. The checkout need not be installed.
+It runs the CUDA tests, then trains SAC on Pendulum eagerly, compiled and as CUDA graphs, and
+FlashSAC on pendulums that are simulated on the device. It checks that each learns in its mode, and
+prints its rate. It needs the core dependencies, pytest and hypothesis, and no network. The checkout
+need not be installed.
 """
 
 import argparse
@@ -19,9 +20,11 @@ import torch
 
 ROOT, SECONDS = Path(__file__).parents[1], 510
 MODES = {
-    "eager": "compile=false",
-    "compiled": "compile=true",
-    "graphed": "compile=true cuda_graphs=true",
+    "eager": "total_steps=6000 compile=false",
+    "compiled": "total_steps=6000 compile=true",
+    "graphed": "total_steps=6000 compile=true cuda_graphs=true",
+    "flashsac": "preset=flashsac env.id=trl/Pendulums-v0 env.native_vector=true "
+    "env.kwargs.device={device} total_steps=1200000 compile=false",
 }
 SOLVED = -400
 """Random play scores about -1,200, and the best policy about -150."""
@@ -69,7 +72,7 @@ def run_tests(jobs: Jobs) -> bool:
 
 
 def learns(jobs: Jobs, mode: str, device: str) -> bool:
-    settings = f"device={device} total_steps=6000 eval.every=0 run_dir={mode} {MODES[mode]}"
+    settings = f"device={device} eval.every=0 run_dir={mode} {MODES[mode].format(device=device)}"
     if not jobs.passes(mode, jobs.start(mode, "trl_components", "sac", *settings.split())):
         return False
     result = json.loads((jobs.folder / mode / "summary.json").read_text())
@@ -90,6 +93,6 @@ if __name__ == "__main__":
     name = torch.cuda.get_device_name(device) if device != "cpu" else f"{os.cpu_count()} CPUs"
     print(f"{name}, torch {torch.__version__}", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        jobs, modes = Jobs(Path(folder)), [x for x in MODES if device != "cpu" or x != "graphed"]
+        jobs, modes = Jobs(Path(folder)), ["eager", "compiled"] if device == "cpu" else MODES
         results = [run_tests(jobs), *(learns(jobs, mode, device) for mode in modes)]
     raise SystemExit(0 if all(results) else "The check failed.")

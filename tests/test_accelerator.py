@@ -4,18 +4,20 @@ import functools
 import importlib
 import itertools
 import shutil
+import tempfile
 import warnings
 
 import pytest
 import torch
 
-from tests import helpers, tensor_envs
+from tests import helpers, simulators, tensor_envs
 from tests.helpers import MODERN, arguments, assert_same, box, start_process, train
 from tests.training.test_distributed import RECIPES
 from trl_components import cli, modules
 from trl_components.collectors import GymCollector
 from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
 from trl_components.graphs.recording import Recorded
+from trl_components.runs import Run
 from trl_components.runs.files import trees as files
 from trl_components.training import Group, Learner, rate_schedule
 from trl_components.training.rounds import RecordedRound
@@ -280,6 +282,34 @@ def test_a_scheduled_rate_stays_of_the_kind_that_the_resumed_learner_has():
     last, optimizer = build("cpu", 1.0)
     last.load_state_dict(graphed.state_dict())
     assert type(optimizer.param_groups[0]["lr"]) is float and last.metrics()["lr_all"] == 0.5
+
+
+@pytest.mark.parametrize("kind", ["Vector", "IsaacLab", "Playground"])
+@on_pretend
+def test_a_round_of_flashsac_waits_at_most_once(kind):
+    env = {
+        "Vector": "tests.tensor_envs:Vector",
+        "IsaacLab": "tests.simulators:IsaacLab env.kwargs.compute_final_obs=false",
+        "Playground": "tests.test_accelerator:playground",
+    }[kind]
+    settings = f"preset=flashsac env.id={env} env.native_vector=true env.kwargs.device=pretend"
+    settings += f" env.action_bounds=1 device=pretend {helpers.SMALL} batch_size=16 warmup_steps=0"
+    settings += " total_steps=8192 replay.capacity=5000 compile=false eval.episodes=1"
+    counts = []
+
+    def counted(run):
+        counts.append(len(pretend.waits))
+        pretend.waits.clear()
+
+    with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as folder:
+        report = Run.report
+        patch.setattr(Run, "report", lambda run: (report(run), counted(run)))
+        cli.main(["sac", *settings.split(), f"run_dir={folder}"])
+    assert counts[2:] == [kind == "Playground"] * 6
+
+
+def playground(num_envs, device):
+    return simulators.Playground(num_envs, device)
 
 
 @pytest.mark.parametrize("kind", ["SAME_STEP", "DISABLED", "TorchRL"])
