@@ -42,6 +42,7 @@ nav:
       - gpu.md
   - Your own:
       - environments.md
+      - simulators.md
       - composing.md
       - collector.md
       - fine_tuning.md
