@@ -43,6 +43,8 @@ replay:
   device: null          # null: the learner's
   memmap: false         # keep it in memory-mapped files in the run folder
   n_step: 1             # rewards that are summed before bootstrapping
+  recent: 1.0           # only this share of the stored steps, the newest, get n-step returns
+  recent_draws: 0.0     # the share of each batch that is drawn among those alone
   prioritized: false    # draw rows by their TD error
   alpha: 0.5            # the exponent of priorities
   beta: 0.4             # the exponent of importance weights at the start

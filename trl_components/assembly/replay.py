@@ -103,6 +103,8 @@ def build_replay(
         hindsight=hindsight,
         frames=frames,
         padded=INSTRUCTION if trims else None,
+        recent=replay.recent,
+        recent_draws=replay.recent_draws,
         num_envs=collector.num_envs,
         **options,
     )

@@ -160,6 +160,8 @@ class ReplaySettings(Section):
     device: str | None
     memmap: bool
     n_step: Annotated[int, Field(ge=1, le=1000), _NUMBER]
+    recent: PositiveShare
+    recent_draws: Share
     prioritized: bool
     alpha: NonNegative
     beta: Share
@@ -401,6 +403,14 @@ class Settings(Section):
             ),
             **dict.fromkeys(("memory.size", "memory.window", "memory.burn_in"), remembered),
             **dict.fromkeys(("lr_schedule.updates", "lr_schedule.final"), falling),
+            "replay.recent": (
+                "replay.n_step above 1, or replay.recent_draws",
+                self.replay.n_step > 1 or self.replay.recent_draws > 0,
+            ),
+            "replay.recent_draws": (
+                "replay.recent below 1, and replay.prioritized=false",
+                self.replay.recent < 1 and not self.replay.prioritized,
+            ),
             **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
         }
 

@@ -1,5 +1,6 @@
 """A ring of transitions."""
 
+import math
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,9 @@ class ReplayStorage(TensorStorage):
             entries of info, which `discounted_info` sums.
         gamma: the discount of that sum. Samples also hold it and the steps' rewards, under
             `collector`, so our losses use their own gamma throughout if it differs.
+        recent: this share of the stored steps, the newest, count as recent. Samples of older ones
+            span one step, since the policy would no longer take the actions that follow them.
+        recent_draws: the share of uniform draws that are made among the recent steps alone.
         one_step: with n-step, also give the first step's `next` under `one_step`.
         hindsight: a `GoalHindsight` or an `InstructionHindsight`.
         frames: for each image entry whose frames are to be kept once, how many frames its first
@@ -62,6 +66,8 @@ class ReplayStorage(TensorStorage):
         *,
         n_step: int = 1,
         gamma: float | None = None,
+        recent: float = 1.0,
+        recent_draws: float = 0.0,
         one_step: bool = False,
         hindsight: Hindsight | None = None,
         frames: Mapping[str, int] | None = None,
@@ -78,6 +84,8 @@ class ReplayStorage(TensorStorage):
             )
         if n_step > 1 and gamma is None:
             raise InputError("n-step returns need gamma, the same as the loss's.")
+        if not (0 < recent <= 1 and 0 <= recent_draws <= 1):
+            raise InputError(f"recent and recent_draws are shares, not {recent} and {recent_draws}.")
         if burn_in < 0 or (burn_in > 0 if window is None else window < 1):
             raise InputError(f"Windows cannot have {window} steps and a burn-in of {burn_in}.")
         if window is not None and hindsight is not None:
@@ -95,7 +103,9 @@ class ReplayStorage(TensorStorage):
         self._by_episode = n_step > 1 or hindsight is not None or window is not None
         order: Any = ("index" if self.needs_host else "links") if self._by_episode else None
         self._columns = Columns(self.max_size, allocator, frames or {}, order, padded)
-        self._size = torch.zeros((), dtype=torch.long, device=self.device)
+        self._recent, self._recent_draws = recent, recent_draws
+        # On the device, so that a recorded graph sees them change.
+        self._size, self._head, self._recent_size = torch.zeros(3, dtype=torch.long, device=self.device)
 
     @property
     def nbytes(self) -> int:
@@ -152,6 +162,9 @@ class ReplayStorage(TensorStorage):
         """Show the columns to TorchRL's samplers."""
         self._len = self._columns.size
         self._size.fill_(self._columns.size)
+        if self._recent < 1:
+            self._head.fill_(self.head)
+            self._recent_size.fill_(math.ceil(self._recent * self._len))
         if not self.initialized and self._columns.tensors:
             self._storage, self.initialized = (
                 TensorDict(self._columns.tensors, [self.max_size]),
@@ -221,6 +234,8 @@ class ReplayStorage(TensorStorage):
             entries = self._read(slots, slots)
             _set_outcome(entries, "next", rewards, ended)
         else:
+            if self._recent < 1:
+                last = last | ((self._head - 1 - slots) % self._size >= self._recent_size)[:, None]
             returns, steps = functional.n_step_return(rewards, last, self._gamma)
             entries = self._read(slots, spans.gather(1, steps[:, None] - 1).view(-1))
             entries["steps_to_next_obs",] = steps
@@ -251,7 +266,15 @@ class ReplayStorage(TensorStorage):
 
     def random_slots(self, count: int) -> Tensor:
         """Filled ones, drawn without a number from the host."""
-        return torch.randint(2**62, (count,), device=self.device) % self._size
+        draws = torch.randint(2**62, (count,), device=self.device)
+        if not self._favours_recent:
+            return draws % self._size
+        is_recent = torch.rand(count, device=self.device) < self._recent_draws
+        return (self._head - 1 - draws % self._recent_size).where(is_recent, draws) % self._size
+
+    @property
+    def _favours_recent(self) -> bool:
+        return self._recent < 1 and self._recent_draws > 0
 
     def place(self) -> Hashable | None:
         """It changes if `gather` comes to read other tensors. None if that needs the host."""
@@ -260,6 +283,10 @@ class ReplayStorage(TensorStorage):
     def _rand_given_ndim(self, batch_size: int) -> Tensor:
         # On the host, where `get` needs them, so that sampling never waits for the device.
         slots = torch.randint(len(self), (batch_size,), generator=self._rng)
+        if self._favours_recent:
+            ages = torch.randint(math.ceil(self._recent * len(self)), slots.shape, generator=self._rng)
+            is_recent = torch.rand(batch_size, generator=self._rng) < self._recent_draws
+            slots = ((self.head - 1 - ages) % len(self)).where(is_recent, slots)
         if self.hindsight is None:
             return slots
         return torch.from_numpy(self.hindsight.redraw(self._columns, slots.numpy(), self._uniform))
