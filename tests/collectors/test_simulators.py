@@ -5,6 +5,7 @@ import importlib
 import gymnasium as gym
 import pytest
 import torch
+from torchrl.envs import StepCounter, TransformedEnv
 
 from tests import simulators, tensor_envs
 from tests.helpers import start_process
@@ -73,7 +74,13 @@ def test_an_undeclared_mode_that_pays_on_the_step_after_an_end_is_refused():
         played(env)
 
 
-@pytest.mark.parametrize("kind", [simulators.Playground, simulators.IgnoresResetMask])
+def counted_playground(count):
+    return TransformedEnv(simulators.Playground(count), StepCounter(9))
+
+
+@pytest.mark.parametrize(
+    "kind", [simulators.Playground, counted_playground, simulators.IgnoresResetMask]
+)
 def test_copies_that_restart_with_another_are_cut_and_evaluation_lets_them_finish(kind):
     now, following, rows, collector = played(kind(3))
     assert now == [[0, 1, 2] * 2] * 3 and following == [[1, 2, 3] * 2] * 3

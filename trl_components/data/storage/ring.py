@@ -85,7 +85,9 @@ class ReplayStorage(TensorStorage):
         if n_step > 1 and gamma is None:
             raise InputError("n-step returns need gamma, the same as the loss's.")
         if not (0 < recent <= 1 and 0 <= recent_draws <= 1):
-            raise InputError(f"recent and recent_draws are shares, not {recent} and {recent_draws}.")
+            raise InputError(
+                f"recent and recent_draws are shares, not {recent} and {recent_draws}."
+            )
         if burn_in < 0 or (burn_in > 0 if window is None else window < 1):
             raise InputError(f"Windows cannot have {window} steps and a burn-in of {burn_in}.")
         if window is not None and hindsight is not None:
@@ -105,7 +107,9 @@ class ReplayStorage(TensorStorage):
         self._columns = Columns(self.max_size, allocator, frames or {}, order, padded)
         self._recent, self._recent_draws = recent, recent_draws
         # On the device, so that a recorded graph sees them change.
-        self._size, self._head, self._recent_size = torch.zeros(3, dtype=torch.long, device=self.device)
+        self._size, self._head, self._recent_size = torch.zeros(
+            3, dtype=torch.long, device=self.device
+        )
 
     @property
     def nbytes(self) -> int:
@@ -284,7 +288,9 @@ class ReplayStorage(TensorStorage):
         # On the host, where `get` needs them, so that sampling never waits for the device.
         slots = torch.randint(len(self), (batch_size,), generator=self._rng)
         if self._favours_recent:
-            ages = torch.randint(math.ceil(self._recent * len(self)), slots.shape, generator=self._rng)
+            ages = torch.randint(
+                math.ceil(self._recent * len(self)), slots.shape, generator=self._rng
+            )
             is_recent = torch.rand(batch_size, generator=self._rng) < self._recent_draws
             slots = ((self.head - 1 - ages) % len(self)).where(is_recent, slots)
         if self.hindsight is None:

@@ -36,7 +36,10 @@ def response_of(env: object, trial: Trial) -> Response:
     returns for them does not tell which, since it may be anything.
     """
     if env not in _KNOWN:
-        _KNOWN[env] = _response(trial)
+        try:
+            _KNOWN[env] = _response(trial)
+        except RuntimeError:  # mjlab's, for one, refuses to step a copy that has ended.
+            _KNOWN[env] = "unknown"
     return _KNOWN[env]
 
 

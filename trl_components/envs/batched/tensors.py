@@ -183,11 +183,6 @@ def where(chosen: Tensor, these: Tensors, others: Tensors) -> Tensors:
     }
 
 
-def as_rows(observations: Tensors) -> Tensor:
-    """All the numbers that each environment shows."""
-    return torch.cat([x.reshape(len(x), -1).float() for x in observations.values()], 1)
-
-
 def _joined(first: TensorStep, later: TensorStep, is_open: Tensor) -> TensorStep:
     """Two steps as one. The later counts only where `is_open`."""
 

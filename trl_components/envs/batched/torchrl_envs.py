@@ -14,7 +14,8 @@ from torchrl.envs import AutoResetTransform, EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
 from trl_components.envs.batched.masks import response_of, seeded
-from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep, as_rows
+from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep
+from trl_components.envs.batched.torchrl_resets import TorchRLTrial, masked_reset
 from trl_components.envs.edge import Wanted
 from trl_components.errors import InputError
 from trl_components.spaces import (
@@ -23,7 +24,6 @@ from trl_components.spaces import (
     as_action_space,
     as_space,
 )
-from trl_components.tensordicts import leaves, moved
 
 
 def torchrl_spaces(env: EnvBase, primed: Collection[Key] = ()) -> tuple[Space, Space]:
@@ -57,8 +57,8 @@ class TorchRLEnv(TensorEnv):
             or isinstance(base, BatchedEnvBase | GymLikeEnv)
             or any(isinstance(x, AutoResetTransform) for x in transforms)
         )
-        with self.normalizers.held([]):
-            self._response = response_of(env, _Trial(self)) if takes_masks else "unknown"
+        # Of the innermost, since transforms obey the mask even where it does not.
+        self._response = response_of(base, TorchRLTrial(base)) if takes_masks else "unknown"
         self._resets_lightly = takes_masks and not self.normalizers.learns
         # Asking whether any episode has ended would wait, so a simulator on a device gets a reset
         # mask at each step, unless a reset of nothing could have an effect.
@@ -67,21 +67,8 @@ class TorchRLEnv(TensorEnv):
             and self._response == "obeys"
             and env.device is not None
             and env.device.type != "cpu"
-            and not self._counts_resets(base)
+            and not TorchRLTrial(base).counts_resets()
         )
-
-    def _counts_resets(self, base: EnvBase) -> bool:
-        """Whether a reset of nothing changes one of its numbers, such as a step that all share."""
-
-        def numbers() -> dict[str, float]:
-            return {name: x for name, x in vars(base).items() if isinstance(x, int | float)}
-
-        with seeded(0):
-            (trial := _Trial(self)).start()
-            trial.step()
-            before = numbers()
-            self._masked_reset(self._now.set("done", torch.zeros_like(self._now["done"])))
-        return numbers() != before
 
     def _reset(self, seed: int) -> None:
         self._env.set_seed(seed)
@@ -115,55 +102,17 @@ class TorchRLEnv(TensorEnv):
                 now, step = now.set("done", torch.ones_like(done)), self._with_others_cut(step)
             if any_ended and (self.is_for_training or not restarts_all):
                 is_light = self._resets_lightly and not step.reward.is_cpu
-                now = self._masked_reset(now)[0] if is_light else self._reset_as_usual(now)
+                now = masked_reset(env, now)[0] if is_light else self._reset_as_usual(now)
         self._show(now)
         return step
 
     def _reset_as_usual(self, now: TensorDictBase) -> TensorDictBase:
         return self._env.reset() if self._response == "restarts all" else self._env.maybe_reset(now)
 
-    def _masked_reset(self, now: TensorDictBase) -> tuple[TensorDictBase, TensorDictBase]:
-        """What `EnvBase.reset` does, without its checks, which read from the device five times.
-
-        Also returns what the environment gave, before the other copies' rows were put back.
-        """
-        now, done = now.clone(), now["done"].reshape(self._batch).clone()
-        fresh = self._env._reset(now.empty().set("_reset", done[..., None].clone()))
-        for path, value in leaves(fresh.exclude("_reset")).items():
-            chosen = done.view(*self._batch, *[1] * (value.ndim - done.ndim))
-            # Some transforms, such as `InitTracker`, may write on the host.
-            sides = (moved(x, done.device) for x in (value, now.get(path, value)))
-            now.set(path, torch.where(chosen, *sides))
-        return now.update({key: torch.zeros_like(now[key]) for key in self._env.done_keys}), fresh
-
     def random_action(self, seed: int) -> Tensor:
         with seeded(seed):
             action = self._env.full_action_spec[self.action_key].rand()
         return action.reshape(self.count, *action.shape[len(self._batch) :])
-
-
-class _Trial:
-    def __init__(self, env: TorchRLEnv) -> None:
-        self._env = env
-
-    def start(self) -> Tensor:
-        self._env._reset(0)
-        return as_rows(self._env.observations)
-
-    def step(self) -> Tensor:
-        env, spec = self._env, self._env._env.full_action_spec[self._env.action_key]
-        given = env._now.set(env.action_key, env.random_action(0).reshape(spec.shape))
-        stepped = env._env.step(given)
-        env._show(env._env.step_mdp(stepped).set("done", stepped["next", "done"].clone()))
-        return as_rows(env.observations)
-
-    def reset(self, only_first: bool) -> Tensor:
-        env, done = self._env, self._env._now["done"]
-        numbers = torch.arange(env.count, device=done.device).view_as(done)
-        now, fresh = env._masked_reset(env._now.set("done", (numbers == 0) | (not only_first)))
-        shown = as_rows(env._read(now.clone().update(fresh), {}))
-        env._show(now)
-        return shown
 
 
 def _has_nan(observations: Tensors) -> Tensor:

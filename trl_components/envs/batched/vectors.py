@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trl_components.envs.batched.autoreset import Autoreset, final_key, unknown_mode
 from trl_components.envs.batched.masks import response_of
-from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep, as_rows, where
+from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep, where
 from trl_components.envs.edge import Wanted
 from trl_components.spaces import ACTION_MASK, mask_entry
 
@@ -94,15 +94,19 @@ class _Trial:
 
     def start(self) -> Tensor:
         self._env._reset(0)
-        return as_rows(self._env.observations)
+        return _as_rows(self._env.observations)
 
     def step(self) -> Tensor:
         env = self._env
         (space := copy.deepcopy(env.action_space)).seed(0)
         action = torch.as_tensor(space.sample()).to(env._ended.device)
         observation, *_, info = env._env.step(action.expand(env.count, *action.shape).clone())
-        return as_rows(env._read(observation, info))
+        return _as_rows(env._read(observation, info))
 
     def reset(self, only_first: bool) -> Tensor:
         numbers = torch.arange(self._env.count, device=self._env._ended.device)
-        return as_rows(self._env._reset_some((numbers == 0) | (not only_first)))
+        return _as_rows(self._env._reset_some((numbers == 0) | (not only_first)))
+
+
+def _as_rows(observations: Tensors) -> Tensor:
+    return torch.cat([x.reshape(len(x), -1).float() for x in observations.values()], 1)
