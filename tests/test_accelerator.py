@@ -148,10 +148,11 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
     [
         ("td3", "normalize=true normalize_rewards=std lr_schedule.kind=cosine policy_delay=3"),
         ("sac", f"{RANKED} {MODERN} {STEADY} policy_delay=2 total_steps=150"),
+        ("sac", "replay.n_step=3 replay.recent=0.3 replay.recent_draws=0.5 hold_noise=4"),
         ("rainbow", "target_period=12 atoms=11"),
         ("goal_sac", "env.id=tests.odd_envs:Walk"),
     ],
-    ids=["uniform", "prioritised", "hard targets", "hindsight"],
+    ids=["uniform", "prioritised", "recent", "hard targets", "hindsight"],
 )
 @on_pretend
 def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):

@@ -182,3 +182,16 @@ def test_real_mjlab_gives_its_groups_and_bounds(tmp_path):
         assert 0 < train("sac", tmp_path, settings)["eval_return"] <= 1
     policy = load_policy(tmp_path)
     assert policy.in_keys == ["actor"] and policy.action_space == gym.spaces.Box(-1, 1, (1,))
+
+
+def test_td7_trains_an_embedding_of_the_actor_s_own_inputs(tmp_path):
+    def first_layers(steps):
+        train("td7", tmp_path / str(steps), f"{ISAAC} target_delay=5 total_steps={steps}")
+        weights = newest_checkpoint(tmp_path / str(steps))["parts"]["learner"]["loss"]
+        return [
+            weights[f"{x}.f.0.weight"]
+            for x in ("embedding.of_actor", "actor_network.net.embedding")
+        ]
+
+    (early, _), (late, handed_on) = first_layers(60), first_layers(75)
+    assert late.shape == (16, 2) and not torch.equal(early, late) and torch.equal(late, handed_on)

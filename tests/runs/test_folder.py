@@ -45,6 +45,7 @@ def test_what_a_run_folder_holds(run):
         "config.yaml",
         "curve.png",
         "metrics.csv",
+        "origins.json",
         "policy.safetensors",
         "step-0000000080-update-0000000030.safetensors",
         "step-0000000100-update-0000000050.safetensors",

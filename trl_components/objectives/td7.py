@@ -2,7 +2,7 @@
 
 import copy
 import math
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
@@ -11,9 +11,11 @@ from torch import Tensor, nn
 
 from trl_components import functional, modules
 from trl_components.errors import InputError
-from trl_components.modules.td7 import Embedding
 from trl_components.objectives import BootstrapLoss, frozen
 from trl_components.training import Roles
+
+if TYPE_CHECKING:
+    from trl_components.modules.td7 import Embedding
 
 
 class TD7Loss(BootstrapLoss):
@@ -78,10 +80,11 @@ class TD7Loss(BootstrapLoss):
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         self.embedding = copy.deepcopy(_embedding_of(qvalue_network)).requires_grad_(True)
         encoders = actor_network.encoder, qvalue_network.encoder
-        self._has_one_view = encoders[0].in_keys == encoders[1].in_keys
-        if not self._has_one_view:
-            own = Embedding(encoders[0].out_features, actor_network.scale.size, widths[0])
-            self.embedding.add_module("of_actor", own)
+        if encoders[0].in_keys != encoders[1].in_keys:
+            size = actor_network.scale.size
+            layers = modules.EmbeddingBackbone(widths[0], actions=size)
+            own = layers(encoders[0].out_features + size, 1).get_submodule("embedding")
+            self.embedding.add_module("of_actor", own.requires_grad_(True))
         for name in ("low", "high"):
             bound = torch.tensor(getattr(actor_network.action_space, name), dtype=torch.float32)
             self.register_buffer(name, bound, persistent=False)
@@ -149,7 +152,7 @@ class TD7Loss(BootstrapLoss):
         following = batch["one_step" if "one_step" in batch else "next"]
         unit = (2 * action - self.high - self.low) / (self.high - self.low).clamp(min=1e-30)
 
-        def error(embedding: Embedding, encoder: modules.Encoder) -> Tensor:
+        def error(embedding: "Embedding", encoder: modules.Encoder) -> Tensor:
             with torch.no_grad():
                 state, goal = encoder.encode(batch), embedding.of_state(encoder.encode(following))
             predicted = embedding.of_action(
@@ -158,12 +161,12 @@ class TD7Loss(BootstrapLoss):
             return (predicted - goal).square().mean(-1)
 
         found = error(self.embedding, self.qvalue_network.encoder)
-        if self._has_one_view:
+        if self._actors_embedding is self.embedding:
             return found
         return found + error(self._actors_embedding, self.actor_network.encoder)
 
     @property
-    def _actors_embedding(self) -> Embedding:
+    def _actors_embedding(self) -> "Embedding":
         return cast("Embedding", getattr(self.embedding, "of_actor", self.embedding))
 
     @torch.no_grad()
@@ -191,5 +194,5 @@ class TD7Loss(BootstrapLoss):
         actor.f.load_state_dict(self._actors_embedding.f.state_dict())
 
 
-def _embedding_of(network: nn.Module) -> Embedding:
+def _embedding_of(network: nn.Module) -> "Embedding":
     return cast("Embedding", network.get_submodule("net.embedding"))
