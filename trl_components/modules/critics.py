@@ -8,6 +8,7 @@ import torch
 from tensordict import TensorDictBase
 from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from trl_components.errors import InputError
 from trl_components.graphs.internals import on_copied_buffers, replaced_parameters
@@ -21,6 +22,7 @@ from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.observation import as_encoder
 from trl_components.modules.heads import ValueHead
 from trl_components.modules.layers import ActionScale
+from trl_components.modules.redrawing import redraw_layer
 from trl_components.spaces import Key, Observation, Space, as_action_space
 
 
@@ -105,9 +107,9 @@ class CriticList(nn.Module):
         copies = [copy.deepcopy(critic, dict(kept)) for _ in range(members - 1)]
         for replica in copies:
             for layer in replica.modules():
-                own = [p for p in layer.parameters(recurse=False) if id(p) not in kept]
-                if any(p.requires_grad for p in own) and hasattr(layer, "reset_parameters"):
-                    layer.reset_parameters()  # type: ignore[operator]
+                own = layer.parameters(recurse=parametrize.is_parametrized(layer))
+                if any(p.requires_grad and id(p) not in kept for p in own):
+                    redraw_layer(layer)
             pairs = zip(critic.parameters(), replica.parameters(), strict=True)
             if all(not old.is_meta and torch.equal(old, new) for old, new in pairs):
                 raise InputError(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trl_components.errors import InputError
 from trl_components.graphs.internals import has_buffers, on_copied_buffers, replaced_parameters
 from trl_components.modules import norms
+from trl_components.modules.redrawing import redraw_layer
 
 
 def parameters_of(network: nn.Module) -> TensorDictParams:
@@ -38,8 +39,8 @@ def check_initialized(*networks: nn.Module) -> None:
 def redraw(network: nn.Module) -> None:
     """Call `reset_parameters` on each layer that has it, and has weights that are not frozen."""
     for layer in reversed(list(network.modules())):  # A layer has the last word on those inside it.
-        if hasattr(layer, "reset_parameters") and any(p.requires_grad for p in layer.parameters()):
-            layer.reset_parameters()  # type: ignore[operator]
+        if any(p.requires_grad for p in layer.parameters()):
+            redraw_layer(layer)
 
 
 def with_target(

@@ -28,6 +28,7 @@ from trl_components.methods.continual.settings import ContinualSettings
 from trl_components.modules import PackNet
 from trl_components.modules.encoders.base import share_text, text_use
 from trl_components.modules.packnet import TaskWeights, weights_of
+from trl_components.modules.redrawing import redraw_layer
 from trl_components.objectives import FinetuneLoss
 from trl_components.process import distributed
 from trl_components.process.seeding import derive_seed
@@ -134,7 +135,7 @@ class TaskSequence:
         from_scratch = self._cfg.method == "scratch"
         layers = _unfrozen_layers(self.actor) if from_scratch else []
         for layer in layers + ([] if self._keeps_critics else self._critic_layers()):
-            getattr(layer, "reset_parameters", lambda: None)()
+            redraw_layer(layer)
         for parameter, initial in self._initial.items():
             if not self._keeps_critics or parameter is roles_of(self.loss).temperature:
                 parameter.detach().copy_(initial)
