@@ -330,3 +330,9 @@ def test_unpaid_rows_after_the_ends_are_refused_where_nothing_else_tells_what_th
     arrays |= {"rewards": 1.0 * ~np.append(False, last[:-1]), "timeouts": last}
     with pytest.raises(InputError, match="may be first steps, or steps that a vector"):
         load(arrays | {"terminals": np.zeros(41)})
+
+
+def test_episodes_of_one_length_below_the_environment_s_limit_are_doubted_too(load):
+    arrays, last = counted(19, 19, 19)
+    with pytest.raises(InputError, match="reaches 19 steps, which looks like a time limit"):
+        load(arrays | {"terminals": last}, time_limit=20)

@@ -117,8 +117,8 @@ def settle_time_limits(
         most = counts[-1] if counts[-1] == counts.max() else 0
         at_limit = ends & (steps == longest) & (longest == limit or most > 1)
         where = f"wherever an episode reaches {longest:,} steps, which "
-        if limit is not None and longest <= limit:
-            is_evident = longest == limit and (is_heap or timeouts is None)
+        if longest == limit:
+            is_evident = is_heap or timeouts is None
             where += "is the environment's time limit"
         else:
             is_large = longest >= _SHORTEST_LIMIT and most >= _FEWEST_AT_A_LIMIT
