@@ -5,6 +5,7 @@ import copy
 import functools
 import itertools
 import operator
+import types
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeGuard
@@ -80,7 +81,7 @@ class Learner:
     ) -> None:
         if not any(group.period == 1 for group in groups.values()):
             raise InputError("A Learner needs at least one group whose period is 1.")
-        self.loss, self.groups = loss, dict(groups)
+        self.loss, self._groups = loss, dict(groups)
         given = [item if isinstance(item, tuple) else (item, 1) for item in target_updaters]
         self._updaters = [updater for updater, _ in given]
         self._targets = [(completed(updater), period) for updater, period in given]
@@ -182,7 +183,7 @@ class Learner:
         if (key := (*steps, place and place.key)) not in self._rounds:
             drawing = () if place is None else (replay, place.written)
             self._rounds[key] = RecordedRound(steps, *drawing)
-        self._latest.update(self._rounds[key](self.groups, given))
+        self._latest.update(self._rounds[key](self._groups, given))
         moving = self._plan(self.updates + count)[2]
         self._steps.updates += count
         self._steps.doubt()
@@ -308,6 +309,11 @@ class Learner:
                 head.advise()
         metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
         return metrics | self._checked_rates()
+
+    @property
+    def groups(self) -> Mapping[str, Group]:
+        """They cannot be replaced. For a fresh optimiser, clear its `state`."""
+        return types.MappingProxyType(self._groups)
 
     def _checked_rates(self) -> dict[str, float]:
         """The scheduled learning rates, with a warning for each that has run out."""
