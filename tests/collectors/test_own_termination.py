@@ -88,3 +88,11 @@ def test_any_other_rule_is_refused_before_the_run_starts(name, cause, tmp_path, 
     rule = f"model.termination=tests.collectors.test_own_termination:{name}"
     assert f"{rule} {cause}" in refusal(capsys, arguments("vaml", tmp_path, f"{SMALL} {rule}"))
     assert not (tmp_path / "config.yaml").exists()
+
+
+def test_a_rule_is_refused_where_it_would_get_normalised_observations(tmp_path, capsys):
+    settings = "model.termination=trl_components.methods.model_based.termination:never"
+    settings += " env.wrappers=[gymnasium.wrappers:NormalizeObservation]"
+    assert "as NormalizeObservation scales" in refusal(
+        capsys, arguments("vaml", tmp_path, settings)
+    )

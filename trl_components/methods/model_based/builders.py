@@ -9,10 +9,13 @@ from gymnasium import spaces
 from torch import nn
 
 from trl_components.assembly.devices import learner_device
+from trl_components.assembly.envs import glimpse
 from trl_components.assembly.learners import build_group
 from trl_components.assembly.replay import replay_place
 from trl_components.data import ReplayBuffer, ReplayStorage
 from trl_components.data.storage.sizing import check_replay_fits
+from trl_components.envs.statistics.normalizers import Normalizers
+from trl_components.envs.statistics.records import in_words, names_of
 from trl_components.errors import InputError
 from trl_components.methods.model_based.fitting import ModelFitter
 from trl_components.methods.model_based.imagination import ModelCollector
@@ -71,6 +74,13 @@ def _termination(cfg: VAMLSettings) -> OwnRule | None:
         return termination_rule(cfg.env.id) if is_standard else None
     if choice in ("never", "learned"):
         return never if choice == "never" else None
+    with glimpse(cfg) as env:
+        scaling = names_of(Normalizers(env).statistics(), "observations")
+    if scaling and not cfg.has_checkpoint:
+        raise InputError(
+            f"model.termination={choice} would be given observations as {in_words(scaling)} scales "
+            "them. Use normalize=true in its place, or model.termination=learned."
+        )
     try:
         return importing.resolve(choice)  # type: ignore[return-value]
     except importing.NotFoundError as error:
