@@ -105,3 +105,12 @@ def test_an_extension_past_the_given_end_of_the_rate_warns_even_if_it_logs_no_ro
     train("sac", tmp_path, f"{rates} log.every=1000 eval.every=1000")
     with pytest.warns(match="learning rate of .* to 0 early"):
         cli.main(["resume", str(tmp_path), "total_steps=150"])
+
+
+def test_a_run_whose_evaluation_changed_on_the_way_is_kept_apart(tmp_path):
+    short = "eval.env.kwargs.max_episode_steps=5"
+    for seed in (0, 1):
+        train("sac", tmp_path / str(seed), f"{short} seed={seed} total_steps=120")
+    train("sac", tmp_path / "changed", "seed=2")
+    cli.main(["resume", str(tmp_path / "changed"), "total_steps=120", short])
+    assert seeds_per_group(tmp_path) == [1, 2]

@@ -138,7 +138,8 @@ def test_any_column_can_be_the_metric_and_groups_take_labels(tmp_path, capsys):
 def test_runs_of_the_first_release_pool_with_new_ones(tmp_path):
     old = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1/sac", tmp_path / "old")
     cli.main(["sac", "--config", str(old / "config.yaml"), "seed=9", f"run_dir={tmp_path / 'new'}"])
-    assert [row["seeds"] for row in report(tmp_path)] == ["2"]
+    with pytest.warns(match="old is pooled with runs of a later release"):
+        assert [row["seeds"] for row in report(tmp_path)] == ["2"]
 
 
 def test_linked_runs_and_runs_without_metrics_are_used(tmp_path):

@@ -17,6 +17,7 @@ from trl_components.settings import Settings
 from trl_components.settings.usage import values_of
 
 _CODE, _THEN = "code.", " then "
+_SCORING = ("eval.env.id", "eval.env.kwargs", "eval.env.wrappers", "eval.max_steps")
 _SEEN: dict[Path, tuple[ModuleSpec, str]] = {}
 
 
@@ -58,10 +59,12 @@ def warn_of_edited_code(folder: RunFolder) -> None:
 
 
 def _plan(values: Mapping[str, object]) -> dict[str, str]:
-    """The length of the run, if a learning rate falls over it."""
+    """Settings that may change on resuming, though the earlier rows of metrics depend on them."""
+    played = [(k, x) for k, x in values.items() if k.startswith(_SCORING) and x is not None]
+    found = {"eval.env.played": _digest(repr(sorted(played)).encode())}
     if values.get("lr_schedule.kind", "constant") == "constant" or values["lr_schedule.updates"]:
-        return {}
-    return {f"{name}.planned": str(values[name]) for name in ("total_steps", "data.updates")}
+        return found
+    return found | {f"{x}.planned": str(values[x]) for x in ("total_steps", "data.updates")}
 
 
 def _inputs(cfg: Settings) -> Iterator[tuple[str, str]]:

@@ -40,6 +40,13 @@ def group_runs(runs: list[StoredRun]) -> list[Group]:
                 stacklevel=2,
             )
     members = [sorted(by_seed.values(), key=_by_seed) for by_seed in groups.values()]
+    for group in (group for group in members if len({run.version for run in group}) > 1):
+        oldest = min(group, key=lambda run: run.version)
+        warnings.warn(
+            f"{oldest.path} is pooled with runs of a later release. The changelog lists the "
+            "results that change from one to the next.",
+            stacklevel=2,
+        )
     firsts = [group[0] for group in members]
 
     @functools.cache

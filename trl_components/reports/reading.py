@@ -65,6 +65,8 @@ class StoredRun:
     """The settings of its recipe and its preset."""
     origins: dict[str, str]
     """What its settings stood for, each under a setting's name and one more word, and its code."""
+    version: int
+    """That of the folder's format."""
 
     @property
     def seed(self) -> int | str:
@@ -134,12 +136,21 @@ def read_runs(
 
 def _tell_origins_apart(runs: list[StoredRun]) -> None:
     """One setting may have named other data, weights or code at another time."""
+    found: dict[str, set[str]] = {}
+    for name, origin in (item for run in runs for item in run.origins.items()):
+        found.setdefault(name, set()).add(origin)
     for run in runs:
-        for name, origin in run.origins.items():
+        for name, origin in (x for x in run.origins.items() if len(found[x[0]]) > 1):
             setting = name.rpartition(".")[0]
-            alike = (x for x in runs if x.config.get(setting) == run.config.get(setting))
+            alike = (x for x in runs if _under(x, setting) == _under(run, setting))
             if any(x.origins.get(name, origin) != origin for x in alike):
                 run.config[name] = origin
+
+
+def _under(run: StoredRun, setting: str) -> dict[str, Any]:
+    """That setting, or those of that group."""
+    names = (x for x in run.config if f"{x}.".startswith(f"{setting}.") and x not in run.origins)
+    return {name: run.config[name] for name in names if name not in _INCIDENTAL}
 
 
 def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:
@@ -199,4 +210,4 @@ def _read(
     series = {name: Series.of(rows, name) for name in {*_USUAL_COLUMNS, metric or "eval_return"}}
     if digest := (summary or {}).get("data_digest"):
         origins["data.source.digest"] = digest[:8]
-    return StoredRun(folder.path, label, config, summary, series, usual, origins)
+    return StoredRun(folder.path, label, config, summary, series, usual, origins, folder.version())
