@@ -78,17 +78,37 @@ def counted_playground(count):
     return TransformedEnv(simulators.Playground(count), StepCounter(9))
 
 
+class Declared(simulators.Playground):
+    resets_by_mask = False
+
+
 @pytest.mark.parametrize(
-    "kind", [simulators.Playground, counted_playground, simulators.IgnoresResetMask]
+    "kind", [simulators.Playground, counted_playground, Declared, simulators.IgnoresResetMask]
 )
 def test_copies_that_restart_with_another_are_cut_and_evaluation_lets_them_finish(kind):
-    now, following, rows, collector = played(kind(3))
+    with pytest.warns(match="restarts every copy when one ends"):
+        now, following, rows, collector = played(kind(3))
     assert now == [[0, 1, 2] * 2] * 3 and following == [[1, 2, 3] * 2] * 3
     assert rows["next", "terminated"][:, 2, 0].tolist() == [True, False, False]
     assert rows["next", "truncated"][:, 2, 0].tolist() == [False, True, True]
     assert len(rows["collector", "traj_ids"].unique()) == 6
     assert [episode.length for episode in collector.pop_episodes()] == [3, 3]
     assert [x.length for x in evaluate(kind(3), None, episodes=3).episodes] == [3, 4, 5]
+
+
+@pytest.mark.parametrize("noise", [0.03, 0.3])
+@pytest.mark.parametrize(("kind", "cuts"), [(simulators.Playground, 2), (tensor_envs.Native, 0)])
+def test_sensor_noise_that_no_seed_repeats_does_not_mislead_the_trial(kind, cuts, noise):
+    random = torch.Generator().manual_seed(0)
+
+    class Noisy(kind):
+        def _step(self, tensordict):
+            step = super()._step(tensordict)
+            return step.set(
+                "observation", step["observation"] + noise * torch.randn(3, 2, generator=random)
+            )
+
+    assert played(Noisy(3), steps=3)[2]["next", "truncated"].sum() == cuts
 
 
 def compare_host_and_device():
@@ -159,3 +179,13 @@ def test_a_repeated_action_never_counts_a_step_that_was_spent_on_a_reset(make):
     rows = rows[1][rows.get(("collector", "mask"), torch.ones(3, 6, dtype=torch.bool))[1]][:4]
     assert rows["observation"][:, 0].tolist() == [0, 2, 1, 3]
     assert rows["next", "observation"][:, 0].tolist() == [2, 4, 3, 4]
+
+
+@pytest.mark.parametrize("mode", ["SAME_STEP", "NEXT_STEP"])
+@pytest.mark.parametrize("kind", [tensor_envs.Vector, simulators.InForeignArrays])
+def test_a_return_counts_the_repeats_that_were_left_over_from_the_episode_before(kind, mode):
+    env = kind(3, mode=mode)
+    step = env.simulator.step
+    env.simulator.step = lambda action: (lambda x: (x[0], torch.ones(3), *x[2:]))(step(action))
+    returns = [x.total_reward for x in played(env, steps=12, repeat=2)[3].pop_episodes()]
+    assert set(returns) == {3, 4, 5} and returns.count(3) > returns.count(5) > 2

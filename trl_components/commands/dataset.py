@@ -17,6 +17,7 @@ from trl_components.datasets.arrays import from_transitions
 from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
 from trl_components.datasets.runs import Replay, in_whole_episodes, read_replay, unscaled
 from trl_components.envs.batched.interfaces import size_of
+from trl_components.envs.batched.tensors import CUT
 from trl_components.errors import InputError
 from trl_components.process.seeding import derive_seed
 from trl_components.runs import Policy
@@ -37,7 +38,9 @@ def run(options: argparse.Namespace) -> None:
     rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
     print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")
     whole = in_whole_episodes(options.run_dir) if options.episodes is None else slice(None)
-    if count := ends[whole].sum():
+    if cut := arrays.get(f"infos/{CUT}", ends[:0]).sum():
+        print(f"{cut:,} of them were cut when another copy was reset.")
+    elif count := ends[whole].sum():
         mean = rewards[whole].sum(dtype=float) / count
         print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
 

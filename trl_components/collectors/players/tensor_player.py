@@ -16,7 +16,7 @@ from trl_components.collectors.acting.moves import MoveWatch
 from trl_components.collectors.acting.noise import ActionNoise, HeldNoise
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.base import Acting
-from trl_components.envs.batched.tensors import TensorEnv, Tensors
+from trl_components.envs.batched.tensors import CUT, TensorEnv, Tensors
 from trl_components.envs.edge import success_in
 from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizing, flag_of
 from trl_components.envs.statistics.records import as_arrays, as_tensors
@@ -126,8 +126,10 @@ class TensorPlayer:
         if is_real is not None:
             row[MASK], done, gained = is_real, done & is_real, gained.masked_fill(~is_real, 0)
         totals = self._totals + gained
+        if step.earlier is not None:
+            totals[0] += step.earlier
         success = torch.full_like(step.reward, torch.nan) if step.success is None else step.success
-        is_whole = done if step.is_cut is None else done & ~step.is_cut
+        is_whole = done & ~step.info[CUT] if CUT in step.info else done
         self._unread.append(torch.cat([totals * is_whole, success[None]]))
         self._has_ended |= done
         self._totals, self._ids = totals.masked_fill(done, 0), self._ids + done * self.count

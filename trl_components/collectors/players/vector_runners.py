@@ -106,7 +106,7 @@ class VectorRunner(Runner):
         self.turns.claim()
         self._seed, result = seed, self._env.reset(seed=derive_seed(seed))
         self.observations = list(self._started(result, np.arange(self.count)).values())
-        self.entries = self._edge.entries
+        self.entries, self._earned = self._edge.entries, [0.0] * self.count
         self._resetting, self._has_ended = np.zeros((2, self.count), bool)
 
     def take_turns(self, between_episodes: Callable[[], None]) -> bool:
@@ -121,11 +121,17 @@ class VectorRunner(Runner):
     def step(self, actions: np.ndarray) -> list[Advance | None]:
         """A copy whose episode ends before the last repeat spends the rest in its next episode."""
         steps = self._step(actions)
+        if self._repeat == 1:
+            return steps
+        earlier, self._earned = self._earned, [0.0] * self.count
         for _ in range(self._repeat - 1):
             if not any(map(_is_open, steps)):
                 break
-            steps = list(map(_joined, steps, self._step(actions), self.observations))
-        return steps
+            for i, later in enumerate(self._step(actions)):
+                if not _is_open(steps[i]):  # It counts in the return of the next episode.
+                    self._earned[i] = self._earned[i] + later[1] if later and _is_open(later) else 0
+                steps[i] = _joined(steps[i], later, self.observations[i])
+        return [x and (x[0], x[1] + more, x[2]) for x, more in zip(steps, earlier, strict=True)]
 
     def _step(self, actions: np.ndarray) -> list[Advance | None]:
         self.normalizers.begin_step()

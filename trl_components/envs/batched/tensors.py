@@ -5,7 +5,8 @@ Their edge copies what they give and checks its shapes. It reads no value, so no
 
 import functools
 import operator
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,9 @@ from trl_components.tensordicts import moved
 
 Tensors = dict[Key, Tensor]
 
+CUT = "cut_by_reset"
+"""In info: the copy is truncated only because another's reset restarts it too."""
+
 
 class TensorStep(NamedTuple):
     """Each tensor's first axis counts environments. Rewards and flags have no other."""
@@ -43,8 +47,8 @@ class TensorStep(NamedTuple):
     success: Tensor | None
     is_real: Tensor | None
     """False for an environment that spent the step on a reset. None if none ever does."""
-    is_cut: Tensor | None = None
-    """True for one that is truncated only because another's reset restarts it too."""
+    earlier: Tensor | None = None
+    """What its episode earned before this first step, from the last episode's repeated action."""
 
     @property
     def done(self) -> Tensor:
@@ -70,22 +74,30 @@ class TensorEnv:
         self.is_for_training = True
         """If not, only each copy's first episode counts, so none is cut for another's reset."""
         self._has_lost_last: Tensor | bool = False
-        self._has_warned = False
+        self._has_cut: Tensor | bool = False
+        self._warned: set[Callable[[], None]] = set()
 
     def reset(self, seed: int) -> None:
         self.turns.claim()
+        self._earned: Tensor | None = None
         with seeded(seed):
             self._reset(seed)
 
     def step(self, action: Tensor) -> TensorStep:
         """A copy whose episode ends before the last repeat spends the rest in its next episode."""
         step = self._step(action)
+        if self._repeat == 1:
+            return step
+        earlier, self._earned = self._earned, torch.zeros_like(step.reward)
         for _ in range(self._repeat - 1):
             is_open = ~step.done if step.is_real is None else ~step.done & step.is_real
             if is_open.is_cpu and not is_open.any():
                 break
-            step = _joined(step, self._step(action), is_open)
-        return step
+            later = self._step(action)
+            is_over = later.done if later.is_real is None else later.done | ~later.is_real
+            self._earned = (self._earned + later.reward).masked_fill(is_open | is_over, 0)
+            step = _joined(step, later, is_open)
+        return step._replace(earlier=earlier)
 
     def _reset(self, seed: int) -> None:
         raise NotImplementedError
@@ -95,9 +107,11 @@ class TensorEnv:
 
     def check(self) -> None:
         """Report what the steps so far have shown. It waits for the device."""
-        if self.is_for_training and not self._has_warned and self._has_lost_last:
-            self._has_warned = True
-            warn_of_lost_observation()
+        found = {warn_of_lost_observation: self._has_lost_last, _warn_of_cuts: self._has_cut}
+        for warn, has_happened in found.items():
+            if self.is_for_training and warn not in self._warned and has_happened:
+                self._warned.add(warn)
+                warn()
 
     def _without_last(self, step: TensorStep, before: Tensors, is_lost: Tensor) -> TensorStep:
         """The observation before stands in, so that no target is taken from the next episode."""
@@ -105,7 +119,10 @@ class TensorEnv:
         return step._replace(following=where(is_lost, before, step.following))
 
     def _with_others_cut(self, step: TensorStep) -> TensorStep:
-        return step._replace(truncated=step.truncated | ~step.done, is_cut=~step.done)
+        is_cut = ~step.done
+        self._has_cut = self._has_cut | is_cut.any()
+        info = {**step.info, CUT: is_cut, f"_{CUT}": torch.ones_like(is_cut)}
+        return step._replace(truncated=step.truncated | is_cut, info=info)
 
     def random_action(self, seed: int) -> Tensor:
         raise InputError(f"Actions must be a Box or Discrete space, not {self.action_space}.")
@@ -183,12 +200,19 @@ def where(chosen: Tensor, these: Tensors, others: Tensors) -> Tensors:
     }
 
 
+def _warn_of_cuts() -> None:
+    warnings.warn(
+        "The simulator restarts every copy when one ends, so the others' episodes are cut. Training "
+        "does not see their later steps, and train_return counts only those that ended first.",
+        stacklevel=1,
+    )
+
+
 def _joined(first: TensorStep, later: TensorStep, is_open: Tensor) -> TensorStep:
     """Two steps as one. The later counts only where `is_open`."""
-
-    def picked(old: Tensor | None, new: Tensor | None) -> Tensor | None:
-        return old if new is None else new.where(is_open, 0 * new if old is None else old).to(new)
-
+    success = first.success
+    if later.success is not None:
+        success = later.success.where(is_open, 0 * later.success if success is None else success)
     absent = {name: torch.zeros_like(x) for name, x in (first.info | later.info).items()}
     return TensorStep(
         where(is_open, later.following, first.following),
@@ -196,7 +220,6 @@ def _joined(first: TensorStep, later: TensorStep, is_open: Tensor) -> TensorStep
         first.terminated | (later.terminated & is_open),
         first.truncated | (later.truncated & is_open),
         where(is_open, absent | later.info, absent | first.info),
-        picked(first.success, later.success),
+        success,
         first.is_real,
-        picked(first.is_cut, later.is_cut),
     )
