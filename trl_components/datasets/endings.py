@@ -14,6 +14,8 @@ Answer = bool | Literal["auto"]
 
 _FEWEST_AT_A_LIMIT, _SHORTEST_LIMIT = 3, 10
 """With less than this, episodes of one length are no sign of a time limit that is not known."""
+_ROUND = 50
+"""People cut episodes at its multiples. Pairing each row with the next leaves one step fewer."""
 
 
 @dataclass
@@ -122,6 +124,8 @@ def settle_time_limits(
             where += "is the environment's time limit"
         else:
             is_large = longest >= _SHORTEST_LIMIT and most >= _FEWEST_AT_A_LIMIT
+            if limit is not None and longest < limit:  # Then the task may just take that long.
+                is_large &= longest == limit - 1 or longest % _ROUND in (0, _ROUND - 1)
             is_evident, where = is_large and timeouts is None, where + "looks like a time limit"
     if is_terminal is False:
         endings.terminated = terminated & ~at_limit
