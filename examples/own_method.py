@@ -37,9 +37,11 @@ def make_policy(cfg: MySettings, observations: Space, actions: Space) -> modules
 
 @assembly.recipe(MySettings, policy=make_policy)
 def main(cfg: MySettings) -> None:
-    actor = make_policy(cfg, *assembly.env_spaces(cfg))
+    observations, actions = assembly.env_spaces(cfg)
+    actor = make_policy(cfg, observations, actions)
+    encoder = assembly.build_critic_encoder(cfg, actor.encoder, observations)
     slots = {"backbone": gated(cfg.hidden), "head": Pinball(cfg.quantiles)}
-    critics = modules.CriticEnsemble(actor.encoder.sibling(), actor.action_space, **slots)
+    critics = modules.CriticEnsemble(encoder, actions, **slots)
     learner = assembly.build_learner(cfg, objectives.SACLoss(actor, critics, **cfg.loss_options()))
     collector = assembly.build_collector(cfg, actor)
     replay = assembly.build_replay(cfg, collector)

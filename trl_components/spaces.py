@@ -209,7 +209,8 @@ def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
     if not torch.isfinite(high - low).all():
         raise InputError(
             f"Action bounds must be finite, but they are {low.tolist()} to {high.tolist()}. "
-            "Give them with env.action_bounds, as in env.action_bounds=1 for -1 to 1."
+            "Give them with env.action_bounds, as in env.action_bounds=1 for -1 to 1, and leave "
+            "out any wrapper that removes them, such as ClipAction."
         )
     if not (high > low).any():
         raise InputError(f"The action bounds leave nothing to choose: {box}.")

@@ -195,3 +195,31 @@ def test_td7_trains_an_embedding_of_the_actor_s_own_inputs(tmp_path):
 
     (early, _), (late, handed_on) = first_layers(60), first_layers(75)
     assert late.shape == (16, 2) and not torch.equal(early, late) and torch.equal(late, handed_on)
+
+
+def test_a_start_or_data_from_a_run_with_other_inputs_or_repeats_is_refused(tmp_path, capsys):
+    train("sac", base := tmp_path / "base", f"{ISAAC} critic.inputs=critic")
+    assert "Only the critics read critic." in capsys.readouterr().out
+    for settings, message in {
+        f"init_from={base} critic.inputs=policy": "the critic reads ['critic']",
+        f"init_from={base} actor.inputs=critic": "the actor reads ['policy']",
+        f"data.source={base} env.action_repeat=2": "has env.action_repeat=1",
+    }.items():
+        assert message in refusal(capsys, arguments("sac", tmp_path / "a", f"{ISAAC} {settings}"))
+
+
+def playground(num_envs):
+    return simulators.Playground(num_envs)
+
+
+def test_a_torchrl_batch_gets_a_time_limit_and_its_cut_episodes_no_mean(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path / "datasets"))
+    settings = f"env.id={__name__}:playground {BATCH} env.kwargs.max_episode_steps=4"
+    with pytest.warns(match="restarts every copy"):
+        train("sac", tmp_path / "run", f"{settings} actor.inputs=all")
+    inputs = export_policy(load_policy(tmp_path / "run"), tmp_path / "policy.pt2")
+    assert [line.split(":")[0] for line in inputs] == ["observation", "step_count"]
+    cli.main(["dataset", str(tmp_path / "run"), "played-v0"])
+    assert "22 of them were cut when another copy was reset." in capsys.readouterr().out

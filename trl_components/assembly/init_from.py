@@ -19,7 +19,7 @@ from trl_components.runs.live.parts import Parts
 from trl_components.runs.policies.policy import fill, read_policy, stored_statistics
 from trl_components.runs.policies.saving import Tree, head_of, interface_of
 from trl_components.settings import Settings
-from trl_components.spaces import part_of, same_spaces, space_from_json
+from trl_components.spaces import observation_entries, part_of, same_spaces, space_from_json
 from trl_components.text import Vocabulary
 from trl_components.training import Roles, roles_of
 from trl_components.training.targets import copy_to, pairs_of
@@ -37,6 +37,7 @@ def take_networks(cfg: Settings, loss: nn.Module) -> None:
     """Only once for a loss, so that new optimisers do not undo its training."""
     roles = roles_of(loss)
     if (folder := init_from(cfg)) is not None and roles.loss not in _started:
+        _check_inputs(folder, roles)
         _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
         _load(folder, loss, roles)
     _started.add(roles.loss)
@@ -54,6 +55,23 @@ def take_rest(cfg: Settings, parts: Parts) -> None:
         )
 
 
+def _check_inputs(run_dir: str, roles: Roles) -> None:
+    policy = read_policy(run_dir)
+    if not (interface := policy["interface"]):
+        return
+    space = space_from_json(interface["observation_space"])
+    every = [entry.key for entry in observation_entries(space, interface["text_key"])]
+    sides = {"actor": (interface, roles.actor), "critic": (policy["critics"] or {}, roles.critics)}
+    for name, (stored, network) in sides.items():
+        both = stored.get("inputs"), getattr(network, "in_keys", None)
+        theirs, ours = ([x for x in keys or () if x in every] for keys in both)
+        if theirs and ours and theirs != ours:
+            raise InputError(
+                f"In init_from={run_dir} the {name} reads {theirs}, and here it reads {ours}. "
+                f"Leave out {name}.inputs."
+            )
+
+
 def _check_spaces(run_dir: str, interface: Tree | None) -> None:
     if interface is None or (stored := read_policy(run_dir)["interface"]) is None:
         return
@@ -66,7 +84,7 @@ def _check_spaces(run_dir: str, interface: Tree | None) -> None:
     if not same_spaces(theirs, ours):
         raise InputError(
             f"init_from={run_dir} was trained on other spaces. It observes {theirs[0]} and acts in "
-            f"{theirs[1]}, and this environment has {ours[0]} and {ours[1]}."
+            f"{theirs[1]}, and this run has {ours[0]} and {ours[1]}."
         )
 
 

@@ -65,7 +65,10 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         usual["wrap_call"] = CompiledActing(policy, compile=compiles, cuda_graphs=cfg.cuda_graphs)
     collector = GymCollector(policy=policy, **{**usual, **options})
     if collector.num_envs != cfg.env.num_envs and not options.keys() & {"env", "num_envs"}:
-        raise InputError(f"The environment is a batch: set env.num_envs={collector.num_envs}.")
+        hint = "" if cfg.env.is_batch else ", or env.native_vector=true if it takes num_envs"
+        raise InputError(
+            f"The environment is a batch: set env.num_envs={collector.num_envs}{hint}."
+        )
     share_text(policy, collector.text_key, collector.vocabulary)
     fit_normalizers(collector, policy)
     return collector

@@ -138,6 +138,13 @@ def build_replay(
 
 def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: bool) -> TensorDict:
     """The data, treated as the collector's own steps are."""
+    if (folder := RunFolder(source)).config.is_file():
+        repeat = folder.read_config().get("env", {}).get("action_repeat", 1)
+        if repeat != cfg.env.action_repeat:
+            raise InputError(
+                f"data.source={source} has env.action_repeat={repeat}, and this run has "
+                f"{cfg.env.action_repeat}, so their steps are of different lengths."
+            )
     has_mask = any(entry.kind == "info_mask" for entry in collector.entries)
     if any(entry.kind == "text" for entry in collector.entries):
         _restore_words(cfg, collector)

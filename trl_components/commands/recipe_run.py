@@ -33,6 +33,7 @@ from trl_components.settings import Settings
 from trl_components.settings.loading import default_values
 from trl_components.settings.usage import values_of
 from trl_components.spaces import ACTION_MASK, same_spaces
+from trl_components.training import roles_of
 
 
 def open_run(cfg: Settings, *, stages: int = 1) -> Run:
@@ -151,15 +152,23 @@ class _RecipeRun(Run):
         self._folder.write_config(self._unapplied.recorded(self._config))
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
-        entries = getattr(self._parts.collector, "entries", ())
-        read = [*self._parts.policy.in_keys, ACTION_MASK]  # type: ignore[misc]
-        if unread := [entry.name for entry in entries if entry.key not in read]:
-            print(f"The policy does not read {', '.join(unread)}.")
+        self._name_unread_entries()
         for encoder in self._parts.policy.modules():
             if isinstance(encoder, ObservationEncoder):
                 first, *others = encoder.entries
                 if others or first.kind != "vector" or len(first.space.shape) > 1:
                     print(*encoder.explain(), sep="\n")
+
+    def _name_unread_entries(self) -> None:
+        parts = self._parts
+        entries = [x for x in getattr(parts.collector, "entries", ()) if x.key != ACTION_MASK]
+        unread = [x for x in entries if x.key not in parts.policy.in_keys]  # type: ignore[operator]
+        critics = getattr(roles_of(parts.learner.loss).critics, "in_keys", ())
+        for_critics = [x for x in unread if x.key in critics]
+        if for_critics:
+            print(f"Only the critics read {', '.join(x.name for x in for_critics)}.")
+        if idle := [x.name for x in unread if x not in for_critics]:
+            print(f"Neither the policy nor the critics read {', '.join(idle)}.")
 
     def finish(self, **results: Any) -> dict[str, Any]:
         if distributed.rank() == 0:

@@ -69,14 +69,10 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
 
 def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kwargs: Any) -> Any:
     env = make(**kwargs)
-    if isinstance(env, EnvBase):
-        return env.append_transform(StepCounter(max_episode_steps)) if max_episode_steps else env
     if isinstance(env, gym.vector.VectorEnv):
         raise TypeError("it gives a VectorEnv, so set env.native_vector=true.")
     if (batch := as_batch(env)) is not None:
-        if max_episode_steps:
-            raise TypeError("it gives a batch, which needs a time limit of its own.")
-        return batch
+        return _limited(batch, max_episode_steps)
     if not isinstance(env, gym.Env):
         raise TypeError(f"it gives a {type(env).__name__}, which is no environment.")
     return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
@@ -89,10 +85,24 @@ def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> Batch:
         make, usual = _vector_entry(env_id, made)
         usual |= games.ATARI_VECTOR_DEFAULTS if atari else {}
         # Not through gym.make_vec, which refuses some ids and overwrites what is called `spec`.
-        env = make(**{**usual, "num_envs": num_envs, **own_copy(kwargs)})
+        given = {**usual, "num_envs": num_envs, **own_copy(kwargs)}
+        is_ours = "max_episode_steps" in kwargs and not _takes(make, "max_episode_steps")
+        limit = given.pop("max_episode_steps") if is_ours else None
+        env = make(**given)
         if (batch := as_batch(env)) is None:
             raise TypeError(f"it gives a {type(env).__name__}, so set env.native_vector=false.")
-        return games.AtariVector(batch) if atari else batch
+        return games.AtariVector(batch) if atari else _limited(batch, limit)
+
+
+def _takes(make: Callable[..., object], name: str) -> bool:
+    parameters = inspect.signature(make).parameters.values()
+    return any(x.name == name or x.kind is x.VAR_KEYWORD for x in parameters)
+
+
+def _limited(batch: Batch, steps: int | None) -> Batch:
+    if steps and not isinstance(batch, EnvBase):
+        raise TypeError("it gives a batch that is not TorchRL's, which needs its own time limit.")
+    return batch.append_transform(StepCounter(steps)) if steps else batch  # type: ignore[union-attr]
 
 
 def make_mjlab(

@@ -31,7 +31,7 @@ class Trial(Protocol):
 
 
 def response_of(env: object, trial: Trial) -> Response:
-    """What `env` declares as `resets_by_mask`, or else what a few steps show. Those are made once."""
+    """What `env` declares as `resets_by_mask`, or else what a few steps show, once."""
     if (
         declared := getattr(type(env), "resets_by_mask", vars(env).get("resets_by_mask"))
     ) is not None:

@@ -202,8 +202,8 @@ def where(chosen: Tensor, these: Tensors, others: Tensors) -> Tensors:
 
 def _warn_of_cuts() -> None:
     warnings.warn(
-        "The simulator restarts every copy when one ends, so the others' episodes are cut. Training "
-        "does not see their later steps, and train_return counts only those that ended first.",
+        "The simulator restarts every copy when one ends, so the others' episodes are cut. "
+        "Training misses their later steps, and train_return counts only those that ended first.",
         stacklevel=1,
     )
 

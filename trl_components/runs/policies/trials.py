@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
+from gymnasium.spaces import Box
 from torch import nn
 
 from trl_components.collectors.acting.actions import ActionSource
@@ -23,7 +24,11 @@ def trial_rows(entries: Sequence[Entry], count: int, text_length: int) -> dict[K
         if entry.kind == "text":
             rows[entry.key] = np.random.default_rng(0).integers(3, size=(count, text_length))
         else:
-            (space := deepcopy(entry.space)).seed(0)
+            if isinstance(space := deepcopy(entry.space), Box) and space.dtype == np.int64:
+                # Gymnasium cannot draw up to the largest integer, which bounds a count of steps.
+                space.high = space.high.clip(max=space.low.clip(min=0) + 1_000_000)
+                space.low = space.low.clip(min=space.high.clip(max=0) - 1_000_000)
+            space.seed(0)
             rows[entry.key] = np.array([space.sample() for _ in range(count)], entry.dtype)
     return rows
 
