@@ -47,8 +47,8 @@ replay:
   recent_draws: 0.0     # the share of each batch that is drawn among those alone
   prioritized: false    # draw rows by their TD error
   alpha: 0.5            # the exponent of priorities
-  beta: 0.4             # the exponent of importance weights at the start
-  beta_updates: 100000  # it rises to 1 over this many updates; null: it stays
+  beta: 1.0             # the exponent of importance weights; below 1, rare outcomes count for too much
+  beta_updates: 100000  # a lower beta rises to 1 over this many updates; null: it stays
 memory:
   cell: null            # gru: the networks remember their episode
   size: 128             # the width of the cell's state

@@ -25,6 +25,8 @@ class PrioritySampler(Sampler):
 
     Args:
         capacity: that of the storage.
+        beta: below 1, outcomes with a large error count for more than their chance, so the values
+            of a task with random rewards come out wrong.
         beta_batches: beta rises to 1 over this many batches. None keeps it fixed.
     """
 
@@ -37,7 +39,7 @@ class PrioritySampler(Sampler):
         capacity: int,
         *,
         alpha: float = 0.5,
-        beta: float = 0.4,
+        beta: float = 1.0,
         beta_batches: int | None = None,
     ) -> None:
         if alpha < 0 or not 0 <= beta <= 1:
