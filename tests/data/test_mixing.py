@@ -45,11 +45,13 @@ def test_each_row_keeps_its_sampler_and_priorities_go_to_the_right_buffer():
         next(mixed_batches(real, other, 1, real_share=0.5, newest=2))
 
 
-def test_uniform_rows_beside_prioritised_ones_have_weight_one():
+def test_prioritised_rows_weigh_as_much_as_the_uniform_ones_beside_them():
     real = buffer([0.0] * 3, sampler=PrioritySampler(9, alpha=1, beta=1))
     real.update_priority(torch.arange(3), torch.tensor([1, 1, 2.0]))
     batch = next(mixed_batches(real, buffer([0.0]), 1, real_share=0.5))
-    assert batch["priority_weight"].tolist() == [1, 1, 0.5, 0.5, 1, 1, 1, 1]
+    assert batch["priority_weight"].tolist() == pytest.approx(
+        [4 / 3, 4 / 3, 2 / 3, 2 / 3, 1, 1, 1, 1]
+    )
 
 
 def test_a_loss_uses_its_own_gamma_inside_n_step_returns():

@@ -184,8 +184,9 @@ def mixed_batches(
     """`count` batches of `real`'s batch size, all real while `imagined` is empty.
 
     Each row comes from its own buffer's sampler, with its own n-step span and importance weight.
-    Of the other entries, a batch has those that both buffers have. `index` is for
-    `real.update_priority` and `imagined_index` for `imagined`'s: each is -1 in the other's rows.
+    The weights of each buffer's rows have a mean of 1. Of the other entries, a batch has those that
+    both buffers have. `index` is for `real.update_priority` and `imagined_index` for `imagined`'s:
+    each is -1 in the other's rows.
 
     Args:
         newest: draw imagined rows, uniformly, from this many of the latest.
@@ -244,10 +245,18 @@ def _indexed(rows: TensorDictBase, name: str) -> TensorDictBase:
     return rows.update({"index": none, "imagined_index": none, name: slots})
 
 
+def _even_out_weights(parts: list[TensorDictBase]) -> None:
+    """A sampler scales its weights by their largest, which would shrink that buffer's share."""
+    for part in parts if len(parts) > 1 else ():
+        if (weights := part.get("priority_weight", None)) is not None:
+            part.set("priority_weight", weights / weights.mean())
+
+
 def _alike(parts: list[TensorDictBase]) -> list[TensorDictBase]:
     """The parts with one layout. What a plain one-step sample leaves unsaid is filled in."""
     present = {key for part in parts for key in part.keys(True)}
     span = max((p[STEP_REWARDS].shape[-1] for p in parts if STEP_REWARDS in p), default=0)
+    _even_out_weights(parts)
     for part in parts:
         reward = part["next", "reward"].reshape(*part.shape, -1).float()
         usual = {
