@@ -1,12 +1,13 @@
 """Runs whose settings are equal, and stood for different things."""
 
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import train
+from tests.helpers import arguments, train
 from trl_components import cli, reports
 
 
@@ -114,3 +115,16 @@ def test_a_run_whose_evaluation_changed_on_the_way_is_kept_apart(tmp_path):
     train("sac", tmp_path / "changed", "seed=2")
     cli.main(["resume", str(tmp_path / "changed"), "total_steps=120", short])
     assert seeds_per_group(tmp_path) == [1, 2]
+
+
+@pytest.mark.slow
+def test_an_edit_to_a_checkout_of_the_library_splits_a_report(tmp_path):
+    root, package = Path(__file__).parents[2], tmp_path / "trl_components"
+    for source, place in (("trl_components", ""), ("recipes", "recipes"), ("configs", "configs")):
+        shutil.copytree(root / source, package / place, dirs_exist_ok=True)
+    for seed in (0, 1):
+        argv = arguments("sac", tmp_path / f"runs/{seed}", f"seed={seed} total_steps=50")
+        subprocess.run([sys.executable, "-m", "trl_components", *argv], cwd=tmp_path, check=True)
+        with (package / "objectives/base.py").open("a") as file:
+            file.write("EDITED = True\n")
+    assert seeds_per_group(tmp_path / "runs") == [1, 1]

@@ -1,11 +1,13 @@
 """What a run was made from that its settings only name, or no longer show after an extension."""
 
+import functools
 import hashlib
 import site
 import sys
 import sysconfig
 import warnings
 from collections.abc import Iterator, Mapping
+from importlib import resources
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -16,7 +18,7 @@ from trl_components.runs.files.folder import RunFolder, flatten
 from trl_components.settings import Settings
 from trl_components.settings.usage import values_of
 
-_CODE, _THEN = "code.", " then "
+_CODE, _THEN, _LIBRARY = "code.", " then ", "trl_components"
 _SCORING = ("eval.env.id", "eval.env.kwargs", "eval.env.wrappers", "eval.max_steps")
 _SEEN: dict[Path, tuple[ModuleSpec, str]] = {}
 
@@ -48,11 +50,11 @@ def record_late_imports(folder: RunFolder) -> None:
 def warn_of_edited_code(folder: RunFolder) -> None:
     """Nothing is imported."""
     edited = [
-        str(file)
+        str(file.parent if name == _CODE + _LIBRARY else file)
         for name, origin in folder.read_origins().items()
         if name.startswith(_CODE)
         and (file := importing.file_of(f"{name.removeprefix(_CODE)}:")) is not None
-        and _digest(file.read_bytes()) != origin.split(_THEN)[-1]
+        and _digest_of_code(name.removeprefix(_CODE), file) != origin.split(_THEN)[-1]
     ]
     if edited:
         warnings.warn(f"Changed since {folder.path} trained: {', '.join(edited)}.", stacklevel=1)
@@ -87,12 +89,27 @@ def _own_modules() -> Iterator[tuple[str, str]]:
         if isinstance(module, ModuleType) and (file := vars(module).get("__file__"))
     }
     outside = {name for name, x in files.items() if "." not in name and _is_in(x, installed)}
-    outside |= {"__main__", "__mp_main__", "trl_components", SCRIPT_MODULE}
+    outside |= {"__main__", "__mp_main__", _LIBRARY, SCRIPT_MODULE}
+    if not _is_in(files[_LIBRARY], installed):
+        yield _LIBRARY, _library_digest()
     for name, file in sorted(files.items()):
         if name.partition(".")[0] not in outside and not _is_in(file, installed):
             spec = vars(sys.modules[name]).get("__spec__")
             if spec is not None and spec.loader is not None and file.is_file():
                 yield name, _digest_as_imported(file, spec)
+
+
+@functools.cache
+def _library_digest() -> str:
+    """Of all in a checkout that can bear on training."""
+    root, recipes = (Path(str(resources.files(x))) for x in (_LIBRARY, f"{_LIBRARY}.recipes"))
+    idle = [root / name for name in ("cli.py", "commands", "reports", "recipes")]
+    files = [x for x in sorted(root.rglob("*.py")) if not any(map(x.is_relative_to, idle))]
+    return _digest(b"".join(x.read_bytes() for x in (*files, *sorted(recipes.glob("*.py")))))
+
+
+def _digest_of_code(module: str, file: Path) -> str:
+    return _library_digest() if module == _LIBRARY else _digest(file.read_bytes())
 
 
 def _digest_as_imported(file: Path, spec: ModuleSpec) -> str:
