@@ -24,13 +24,14 @@ class DamagedFileError(InputError):
     """A stored file is cut short, or its contents have changed."""
 
 
-def save_tree(path: Path, tree: Any) -> None:
+def save_tree(path: Path, tree: Any, main: str = "") -> None:
     """Store nested dicts, lists and tuples of tensors and plain values as one safetensors file.
 
-    The nesting is JSON in the file's metadata. Contiguous CPU tensors are not copied.
+    The nesting is JSON in the file's metadata. Contiguous CPU tensors are not copied. A tensor is
+    named by its place, with dots, and those inside the place `main` by their place in there.
     """
     tensors: dict[str, Tensor] = {}
-    layout = json.dumps(_encode(_on_host(tree, path.parent), tensors, set()))
+    layout = json.dumps(_Encoder(tensors, main).encode(_on_host(tree, path.parent), ""))
     metadata = {
         "format_version": FORMAT_VERSION,
         "tree": layout,
@@ -46,7 +47,7 @@ def save_tree(path: Path, tree: Any) -> None:
 
 def check_storable(name: str, tree: Any) -> None:
     try:
-        _encode(tree, {}, set())
+        _Encoder({}).encode(tree, "")
     except InputError as error:
         raise InputError(f"A checkpoint could not hold {name}. {error}") from None
 
@@ -99,29 +100,47 @@ def _checksum(layout: str, tensors: Mapping[str, Tensor]) -> int:
     return value
 
 
-def _encode(value: Any, tensors: dict[str, Tensor], storages: set[int]) -> Any:
-    if isinstance(value, Tensor):
+class _Encoder:
+    """It gives JSON, and puts the tensors into `tensors`."""
+
+    def __init__(self, tensors: dict[str, Tensor], main: str = "") -> None:
+        self._tensors, self._main = tensors, main
+        self._storages: set[int] = set()
+
+    def encode(self, value: Any, place: str) -> Any:
+        if isinstance(value, Tensor):
+            return {"tensor": self._add(value, place)}
+        if isinstance(value, Mapping):
+            return {
+                "dict": [
+                    [self.encode(key, place), self.encode(x, f"{place}.{key}")]
+                    for key, x in value.items()
+                ]
+            }
+        if isinstance(value, list | tuple):
+            items = [self.encode(x, f"{place}.{number}") for number, x in enumerate(value)]
+            return items if isinstance(value, list) else {"tuple": items}
+        if isinstance(value, np.generic):
+            return value.item()
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        raise InputError(
+            f"A state holds a {type(value).__name__}, which cannot be stored. Use tensors, "
+            "numbers, strings, lists, tuples and dicts."
+        )
+
+    def _add(self, value: Tensor, place: str) -> str:
         tensor = value.detach().cpu().contiguous()
         is_view = tensor.storage_offset() or 0 in tensor.stride()
-        if tensor.untyped_storage().data_ptr() in storages or is_view:
+        if tensor.untyped_storage().data_ptr() in self._storages or is_view:
             tensor = tensor.clone(memory_format=torch.contiguous_format)  # For safetensors.
-        storages.add(tensor.untyped_storage().data_ptr())
-        name = str(len(tensors))
-        tensors[name] = tensor
-        return {"tensor": name}
-    if isinstance(value, Mapping):
-        return {"dict": [[_encode(x, tensors, storages) for x in item] for item in value.items()]}
-    if isinstance(value, list | tuple):
-        items = [_encode(item, tensors, storages) for item in value]
-        return items if isinstance(value, list) else {"tuple": items}
-    if isinstance(value, np.generic):
-        return value.item()
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    raise InputError(
-        f"A state holds a {type(value).__name__}, which cannot be stored. Use tensors, numbers, "
-        "strings, lists, tuples and dicts."
-    )
+        self._storages.add(tensor.untyped_storage().data_ptr())
+        name = place.removeprefix(f".{self._main}.").removeprefix(".")
+        name = name.encode(errors="backslashreplace").decode()
+        while name in self._tensors or name == "__metadata__":
+            name += "_"
+        self._tensors[name] = tensor
+        return name
 
 
 def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:

@@ -48,7 +48,7 @@ def save_policy(
         entries = observation_entries(collector.observation_space, collector.text_key)
         length = collector.vocabulary.max_length
         stored["trial"] = record_trial(actor, entries, collector.action_space, length)
-    save_tree(path, stored)
+    save_tree(path, stored, main="weights.own.0" if len(packed["own"]) == 1 else "")
 
 
 def interface_of(actor: nn.Module, collector: protocols.Collector | None = None) -> Tree | None:
