@@ -64,9 +64,15 @@ def group_runs(runs: list[StoredRun]) -> list[Group]:
         if label is not None:
             settings = {"label": label, "env.id": first.config["env.id"], **settings}
             parts.insert(0, label)
-        return Group(runs, settings, ", ".join(parts) or first.config["recipe"])
+        return Group(runs, settings, ", ".join(parts) or _method_of(first))
 
     return [named(group) for group in members]
+
+
+def _method_of(run: StoredRun) -> str:
+    """A script's `recipe` says only whose settings it has."""
+    script = run.config.get("script")
+    return script.removesuffix(".py") if isinstance(script, str) else run.config["recipe"]
 
 
 def _by_seed(run: StoredRun) -> tuple[bool, int | str]:
