@@ -7,8 +7,9 @@ hold_noise: 1           # while collecting, keep the Gaussian's noise for up to 
 alpha:
   init: 1.0             # the temperature at the start
   fixed: false          # keep it there
-  target_entropy: auto  # auto: -entropy_multiplier x the action's size
-  entropy_multiplier: 1.0
+  target_entropy: auto  # auto: the sum of the next two
+  entropy_multiplier: 1.0   # minus this, for each continuous number of an action
+  choice_entropy: 0.2   # this share of the largest entropy that its discrete choices allow
   loss: log             # log or linear: the factor in the temperature's loss
 optim:
   alpha: {name: Adam, lr: null, clip: null, kwargs: {}}

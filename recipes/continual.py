@@ -15,7 +15,7 @@ def make_policy(
     backbone = assembly.build_backbone(cfg, "actor")
     if cfg.algorithm == "td3":
         return modules.DeterministicActor(encoder, action_space, backbone=backbone)
-    return modules.SquashedGaussianActor(
+    return modules.stochastic_actor(
         encoder, action_space, backbone=backbone, min_log_std=cfg.min_log_std
     )
 

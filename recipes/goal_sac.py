@@ -13,7 +13,7 @@ def make_policy(
 ) -> modules.Actor:
     encoder = assembly.build_encoder(cfg, observation_space)
     backbone = assembly.build_backbone(cfg, "actor")
-    return modules.SquashedGaussianActor(
+    return modules.stochastic_actor(
         encoder, action_space, backbone=backbone, min_log_std=cfg.min_log_std
     )
 

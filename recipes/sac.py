@@ -11,14 +11,14 @@ from trl_components.settings import SACSettings
 def make_policy(cfg: SACSettings, observation_space: Space, action_space: Space) -> modules.Actor:
     encoder = assembly.build_encoder(cfg, observation_space)
     backbone = assembly.build_backbone(cfg, "actor")
-    return modules.SquashedGaussianActor(
+    return modules.stochastic_actor(
         encoder, action_space, backbone=backbone, min_log_std=cfg.min_log_std
     )
 
 
 @assembly.recipe(SACSettings, policy=make_policy)
 def main(cfg: SACSettings) -> None:
-    """Soft actor-critic, for continuous actions."""
+    """Soft actor-critic, for any action space."""
     observation_space, action_space = assembly.env_spaces(cfg)
     actor = make_policy(cfg, observation_space, action_space)
     critics = modules.CriticEnsemble(

@@ -83,6 +83,7 @@ SHORT = "total_steps=80 warmup_steps=70 eval.max_steps=5 batch_size=8"
 RUNS = [
     *((name, RECIPES[name]) for name in cli.RECIPES),
     ("sac", f"{MODERN} normalize=true replay.n_step=3 lr_schedule.kind=cosine"),
+    ("sac", "env.id=tests.chooser:Chooser env.kwargs.masked=true"),
     ("rainbow", "env.id=trl/Catch-v0 auxiliary.future=1 auxiliary.byol=1 replay.device=cpu"),
     ("td3", "memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=2 act_device=cpu"),
 ]
@@ -150,9 +151,10 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
         ("sac", f"{RANKED} {MODERN} {STEADY} policy_delay=2 total_steps=150"),
         ("sac", "replay.n_step=3 replay.recent=0.3 replay.recent_draws=0.5 hold_noise=4"),
         ("rainbow", "target_period=12 atoms=11"),
+        ("sac", "env.id=tests.chooser:Chooser env.kwargs.masked=true"),
         ("goal_sac", "env.id=tests.odd_envs:Walk"),
     ],
-    ids=["uniform", "prioritised", "recent", "hard targets", "hindsight"],
+    ids=["uniform", "prioritised", "recent", "hard targets", "choices", "hindsight"],
 )
 @on_pretend
 def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):
@@ -381,3 +383,10 @@ def test_memory_that_torch_has_cached_counts_as_free(monkeypatch):
     check_replay_fits(5, torch.device("cuda", 0), None)
     with pytest.raises(InputError, match="replay.device=cpu"):
         check_replay_fits(6, torch.device("cuda", 0), None)
+
+
+@on_pretend
+def test_a_collector_moves_its_workspaces_to_the_given_device():
+    actor = modules.SquashedGaussianActor(box(3), box(1, 2.0), hidden=[4])
+    steps = GymCollector("Pendulum-v1", actor, frames_per_batch=4, device="pretend").collect()
+    assert {x.device.type for x in steps.values(True, True)} == {"pretend"}

@@ -13,7 +13,10 @@ from trl_components.spaces import Key, Observation
 from trl_components.text import Vocabulary
 
 __all__ = [
+    "ActionValues",
     "Actor",
+    "ChoiceSample",
+    "ChoosingActor",
     "Collector",
     "Constrained",
     "Critic",
@@ -47,6 +50,30 @@ class StochasticActor(Actor, Protocol):
 
     def sample(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """A reparameterised action, and the log-density of that action scaled to [-1, 1]."""
+
+
+class ChoiceSample(NamedTuple):
+    action: Tensor
+    """In its stored form. Its continuous numbers are reparameterised."""
+    log_chances: Tensor
+    """[..., options], over all choices in a row. An illegal option has -inf."""
+    log_density: Tensor
+    """[...], of the continuous numbers scaled to [-1, 1]. Without any, it is 0."""
+
+
+@runtime_checkable
+class ChoosingActor(Actor, Protocol):
+    """An actor that SAC can train on actions that make choices. It draws each independently."""
+
+    def sample_choices(self, observation: Observation) -> ChoiceSample: ...
+
+
+@runtime_checkable
+class ActionValues(Protocol):
+    """An actor that values each of its actions. A saved policy's `q_values` asks it."""
+
+    def q_values(self, observation: Observation) -> Tensor:
+        """[..., actions]"""
 
 
 @runtime_checkable

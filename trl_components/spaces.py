@@ -1,7 +1,7 @@
 """How Gymnasium spaces map to TensorDict entries, for collectors and networks alike."""
 
 import functools
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -25,9 +25,16 @@ STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
 INFO, STEP_INFO = ("next", "info"), ("collector", "step_info")
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
 _RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error", IS_INIT}
-OTHER_ACTIONS = " A wrapper in env.wrappers can turn them into one Box or one Discrete space."
 
 Path = tuple[Hashable, ...]
+
+
+class OneHotSpace(spaces.MultiBinary):
+    """TorchRL's one-hot specs. Of each run of `sizes` flags, exactly one is set."""
+
+    def __init__(self, shape: Sequence[int], sizes: Sequence[int]) -> None:
+        super().__init__(list(shape))
+        self.sizes = tuple(sizes)
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,7 @@ def observation_entries(space: Space, text_key: str | None = None) -> list[Entry
     else gets `observed_` before it. The entry `text_key`, which may hold token ids, goes under
     `instruction`, and so by default does the first text.
     """
-    leaves = list(_leaves(as_space(space), ()))
+    leaves = list(leaf_spaces(as_space(space)))
     if not leaves:
         raise InputError(f"The observation space {space} holds nothing.")
     texts = [path for path, leaf in leaves if _is_text(leaf)]
@@ -103,10 +110,11 @@ def part_of(space: spaces.Space, keys: Collection[Key], text_key: str | None = N
     return part
 
 
-def _leaves(space: spaces.Space, path: Path) -> Iterator[tuple[Path, spaces.Space]]:
+def leaf_spaces(space: spaces.Space, path: Path = ()) -> Iterator[tuple[Path, spaces.Space]]:
+    """The arrays inside `Dict` and `Tuple`, but for those of size 0."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         for name, inner in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
-            yield from _leaves(inner, (*path, name))
+            yield from leaf_spaces(inner, (*path, name))
     elif space.shape is None or 0 not in space.shape:
         yield path, space
 
@@ -153,11 +161,6 @@ def _keys(paths: list[Path], taken: set[str]) -> dict[Path, Key]:
     return keys
 
 
-def mask_entry(action_space: spaces.Discrete) -> Entry:
-    """The entry for an action mask that comes in info."""
-    return Entry(ACTION_MASK, (), "info_mask", spaces.MultiBinary(int(action_space.n)))
-
-
 def as_space(space: Space) -> spaces.Space:
     """A Gymnasium space as it is, or the one that says what a TorchRL spec says."""
     if isinstance(space, spaces.Space):
@@ -169,7 +172,10 @@ def as_space(space: Space) -> spaces.Space:
         # A collector provides `is_init` itself.
         shown = [(key, x) for key, x in spec.items() if x is not None and key != IS_INIT]
         return spaces.Dict([(key, as_space(x)) for key, x in shown])
-    if isinstance(spec, specs.OneHot | specs.Binary):
+    if isinstance(spec, specs.OneHot):
+        sizes = spec.nvec if isinstance(spec, specs.MultiOneHot) else [spec.shape[-1]]
+        return OneHotSpace(spec.shape, [*map(int, sizes)] * spec.shape[:-1].numel())
+    if isinstance(spec, specs.Binary):
         return spaces.MultiBinary(list(spec.shape))
     if isinstance(spec, specs.MultiCategorical):
         return spaces.MultiDiscrete(spec.nvec.cpu().numpy())
@@ -188,33 +194,13 @@ def as_space(space: Space) -> spaces.Space:
 
 
 def as_action_space(space: Space) -> spaces.Space:
-    """Like `as_space`, and of a composite spec it takes the one entry, or the one named action."""
+    """Like `as_space`, but a composite spec stands for its one entry, or the one named action."""
     if not isinstance(space, specs.Composite):
         return as_space(space)
     while space.ndim:
         space = space[0]
     leaves = [spec for spec in space.values(True, True) if spec is not None]
-    return as_space(leaves[0] if len(leaves) == 1 else space.get("action", None))
-
-
-def action_bounds(space: Space) -> tuple[torch.Tensor, torch.Tensor]:
-    """The finite float32 bounds of continuous actions."""
-    box = as_action_space(space)
-    if not isinstance(box, spaces.Box) or box.dtype.kind != "f":
-        fits = " Use the rainbow recipe." if isinstance(box, spaces.Discrete) else OTHER_ACTIONS
-        raise InputError(f"This method needs continuous actions, and they are {box}.{fits}")
-    low, high = (
-        torch.as_tensor(x).to("cpu", torch.float32, copy=True) for x in (box.low, box.high)
-    )
-    if not torch.isfinite(high - low).all():
-        raise InputError(
-            f"Action bounds must be finite, but they are {low.tolist()} to {high.tolist()}. "
-            "Give them with env.action_bounds, as in env.action_bounds=1 for -1 to 1, and leave "
-            "out any wrapper that removes them, such as ClipAction."
-        )
-    if not (high > low).any():
-        raise InputError(f"The action bounds leave nothing to choose: {box}.")
-    return low, high
+    return as_space(leaves[0] if len(leaves) == 1 else space.get("action", space))
 
 
 def space_to_json(space: Any) -> dict[str, Any]:
@@ -229,9 +215,12 @@ def space_to_json(space: Any) -> dict[str, Any]:
     if _is_text(space):
         return {"type": "text"}
     if isinstance(space, spaces.MultiDiscrete):
-        space = spaces.Box(space.start, space.start + space.nvec - 1, dtype=np.int64)
-    elif isinstance(space, spaces.MultiBinary):
-        space = spaces.Box(0, 1, space.shape, np.int8)
+        ranges = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}
+        return {"type": "multi_discrete", "dtype": space.dtype.name, **ranges}
+    if isinstance(space, OneHotSpace):
+        return {"type": "one_hot", "shape": list(space.shape), "sizes": list(space.sizes)}
+    if isinstance(space, spaces.MultiBinary):
+        return {"type": "multi_binary", "n": np.asarray(space.n).tolist()}
     return {
         "type": "box",
         "shape": list(space.shape),
@@ -261,6 +250,12 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
         return spaces.Tuple([space_from_json(inner) for inner in data["items"]])
     if data["type"] == "discrete":
         return spaces.Discrete(data["n"], start=data["start"])
+    if data["type"] == "multi_discrete":
+        return spaces.MultiDiscrete(data["nvec"], data["dtype"], start=data["start"])
+    if data["type"] == "one_hot":
+        return OneHotSpace(data["shape"], data["sizes"])
+    if data["type"] == "multi_binary":
+        return spaces.MultiBinary(data["n"])
     if data["type"] == "text":
         return spaces.Text(max_length=10_000)
     low, high = (np.full(data["shape"], data[side], data["dtype"]) for side in ("low", "high"))

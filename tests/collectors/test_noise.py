@@ -55,3 +55,8 @@ def test_a_run_resumes_exactly_in_the_middle_of_its_noise(settings, tmp_path):
 def test_noise_that_cannot_be_applied_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         GymCollector(tensor_envs.Vector(2), STILL, frames_per_batch=2, **options)
+
+
+def test_exploration_cannot_be_assigned_without_effect():
+    with pytest.raises(InputError, match="fixed when it is built"):
+        GymCollector("Pendulum-v1", frames_per_batch=1).exploration_noise = 0.0

@@ -29,6 +29,7 @@ RUNS = {
     "td7": "target_delay=30 control.every=100 control.episodes=1 replay.n_step=2",
     "goal_sac": "env.kwargs.max_episode_steps=30",
     "language_sac": "hindsight.success_reward=1",
+    "dqn": "epsilon.steps=300 target_period=30 dueling=true replay.n_step=2",
     "rainbow": "env.id=trl/Catch-v0 env.kwargs.size=36 auxiliary.byol=1 auxiliary.reward=1 "
     "target_period=30 batch_size=4 updates_per_step=0.2",
     "vaml": "updates_per_step=0.5 model.fit_every=70 model.likelihood_steps=150 model.max_epochs=2 "
@@ -41,6 +42,7 @@ MORE = [
     ("goal_sac", f"{MODERN} env.id=tests.toys:PointGoal-v0 her.moving_share=0.5"),
     pytest.param("sac", f"preset=xqc {SMALL} compile=true", marks=pytest.mark.slow),
     ("sac", "env.id=HalfCheetah-v5"),
+    ("sac", "env.id=tests.chooser:Chooser env.kwargs={masked:true,length:7}"),
     ("sac", "compile=true"),
     pytest.param("sac", "env.id=HalfCheetah-v5 compile=true", marks=pytest.mark.slow),
     ("td3", "env.id=tests.toys:PointGoal-v0 her.strategy=future replay.n_step=2 env.num_envs=3"),

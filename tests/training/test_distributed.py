@@ -90,6 +90,7 @@ RECIPES = {
     "td7": "target_delay=25",
     "goal_sac": "env.id=tests.toys:PointGoal-v0",
     "language_sac": "env.num_envs=1 round_steps=2 hindsight.method=hipss",
+    "dqn": "",
     "rainbow": "",
     "vaml": "updates_per_step=1 model.fit_every=60 model.likelihood_steps=90 model.max_epochs=3 "
     "model.hidden=[8] rollout.per_step=3",
@@ -98,7 +99,12 @@ RECIPES = {
 
 
 @pytest.mark.parametrize(
-    ("recipe", "settings"), [*((name, RECIPES[name]) for name in cli.RECIPES), ("sac", MODERN)]
+    ("recipe", "settings"),
+    [
+        *((name, RECIPES[name]) for name in cli.RECIPES),
+        ("sac", MODERN),
+        ("sac", "env.id=tests.chooser:Chooser"),
+    ],
 )
 def test_ranks_agree_on_everything_but_their_data(recipe, settings, tmp_path):
     run_ranks(cli.main, arguments(recipe, tmp_path, f"{settings} total_steps=200"))

@@ -8,7 +8,13 @@ from torch.testing import assert_close
 
 from tests.helpers import MODERN, assert_same
 from trl_components import assembly, modules, objectives
-from trl_components.settings import LanguageSACSettings, RainbowSettings, SACSettings, TD3Settings
+from trl_components.settings import (
+    DQNSettings,
+    LanguageSACSettings,
+    RainbowSettings,
+    SACSettings,
+    TD3Settings,
+)
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 
@@ -24,6 +30,8 @@ UPDATES = {
     ),
     "modern": (SACSettings, f"{MODERN} actor.backbone=residual"),
     "memory": (TD3Settings, "memory={cell:gru,size:8,window:4,burn_in:2} replay.n_step=2"),
+    "choices": (SACSettings, "env.id=tests.chooser:Chooser env.kwargs.masked=true"),
+    "dqn": (DQNSettings, "dueling=true replay.n_step=2"),
     "language": (LanguageSACSettings, "env.num_envs=1"),
     "rainbow": (
         RainbowSettings,
@@ -42,6 +50,8 @@ def build(name, extra=""):
     actor = recipe.make_policy(cfg, *spaces)
     if name == "rainbow":
         loss = objectives.RainbowLoss(actor)
+    elif name == "dqn":
+        loss = objectives.DQNLoss(actor)
     else:
         slots = {
             "backbone": assembly.build_backbone(cfg, "critic"),
@@ -79,7 +89,7 @@ def trained(name, extra):
         "sac",
         *(
             pytest.param(x, marks=pytest.mark.slow)
-            for x in ("memory", "modern", "language", "rainbow")
+            for x in ("memory", "modern", "choices", "dqn", "language", "rainbow")
         ),
     ],
 )

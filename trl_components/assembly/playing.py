@@ -1,9 +1,10 @@
 """The collector and the evaluations, from settings."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from trl_components.assembly.devices import resolve_device
@@ -17,12 +18,12 @@ from trl_components.envs.statistics.normalizers import Normalizers, holding
 from trl_components.envs.statistics.records import carried_by, layers_of
 from trl_components.errors import InputError
 from trl_components.graphs.cache import BREAK_EVEN_UPDATES
-from trl_components.modules import RainbowNetwork
+from trl_components.modules import QActor
 from trl_components.modules.encoders.base import share_text, text_use
 from trl_components.process import distributed
 from trl_components.process.seeding import derive_seed, preserved_random_state
 from trl_components.runs.live.control import ControlRollouts
-from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
+from trl_components.settings import ActorCriticSettings, Settings
 from trl_components.spaces import INSTRUCTION
 from trl_components.training import Learner, Schedule
 
@@ -45,8 +46,12 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
     """`options` go to `GymCollector`, and take the place of what the settings would give.
 
     The collector shows every workspace to the policy's normalisers, and to those of the loss once a
-    run tracks both.
+    run tracks both. A function for `epsilon` is given the steps of all processes together.
     """
+    if callable(epsilon := options.get("epsilon")):
+        options["epsilon"] = lambda frames: epsilon(frames * distributed.world_size())
+    if "env" not in options:
+        _check_info_is_not_lost(cfg, options.get("info_keys", ()))
     schedule, declared = schedule_of(cfg), text_use(policy)
     usual = {
         "env": env_maker(cfg),
@@ -72,6 +77,19 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
     share_text(policy, collector.text_key, collector.vocabulary)
     fit_normalizers(collector, policy)
     return collector
+
+
+def _check_info_is_not_lost(cfg: Settings, keys: Sequence[str] | Mapping[str, object]) -> None:
+    if isinstance(keys, Mapping):
+        amounts = [key for key, usual in keys.items() if np.asarray(usual).dtype.kind == "f"]
+    else:
+        amounts = [key for key in ([keys] if isinstance(keys, str) else keys) if key[-1:] != "?"]
+    if amounts and cfg.env.action_repeat > 1:
+        raise InputError(
+            "env.action_repeat adds up rewards, and keeps only the last step's "
+            f"info[{amounts[0]!r}]. If that is what you need, ask for '{amounts[0]}?'. For a cost, "
+            "repeat actions in a wrapper that adds it up."
+        )
 
 
 def scorer(
@@ -112,7 +130,7 @@ def build_control(
     )
 
 
-def build_q_probe(cfg: RainbowSettings, network: RainbowNetwork) -> Callable[[], dict[str, float]]:
+def build_q_probe(cfg: Settings, network: QActor) -> Callable[[], dict[str, float]]:
     """Measures the mean greedy Q on states from random play that training never sees."""
     make = env_maker(cfg.for_evaluation(as_in_training=True))
     seed = derive_seed(cfg.seed, "held out")

@@ -10,6 +10,7 @@ import gymnasium as gym
 import torch
 from tensordict import TensorDict
 
+from trl_components.actions.space import ActionSpace
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import briefly, env_maker
 from trl_components.assembly.init_from import init_from, take_words
@@ -76,7 +77,7 @@ def build_replay(
         frames = sizing.frame_stacks(collector.entries, stack=stack, images=images)
     step_bytes = sizing.step_bytes(
         collector.entries,
-        action_size=math.prod(collector.action_space.shape or ()),
+        action_size=math.prod(ActionSpace(collector.action_space).shape),
         text_length=collector.vocabulary.max_length,
         frames=frames,
     )
@@ -173,7 +174,9 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
             raise InputError(
                 f"The environment masks actions, and {source} has no infos/action_mask."
             )
-        logged[ACTION_MASK] = torch.ones_like(logged["next", ACTION_MASK])  # No loss reads it.
+        # Logs hold the mask after each step, so that of a first step is not known.
+        earlier = logged["next"].select(ACTION_MASK, "done").apply(lambda x: x.roll(1, 0))
+        logged[ACTION_MASK] = earlier[ACTION_MASK].masked_fill(earlier["done"], 1)
     return logged
 
 

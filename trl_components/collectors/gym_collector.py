@@ -11,7 +11,7 @@ from torchrl.collectors import BaseCollector
 from trl_components.collectors.acting.calling import Call, check_policy
 from trl_components.collectors.episodes import Episode
 from trl_components.collectors.players.array_player import ArrayPlayer
-from trl_components.collectors.players.base import Acting, Player
+from trl_components.collectors.players.base import Acting, Epsilon, Player
 from trl_components.collectors.players.opening import EnvSource, open_envs
 from trl_components.collectors.players.runners import Runner
 from trl_components.collectors.players.tensor_player import TensorPlayer
@@ -30,7 +30,7 @@ from trl_components.errors import InputError
 from trl_components.modules.encoders.base import text_use
 from trl_components.modules.encoders.normalizer import ObservationNormalizer
 from trl_components.spaces import Key
-from trl_components.tensordicts import nested
+from trl_components.tensordicts import moved, nested
 from trl_components.text import Vocabulary
 
 
@@ -54,8 +54,10 @@ class GymCollector(BaseCollector):
             share of half the action range. With a pair, each episode draws its own between them.
         hold_noise: a stochastic policy samples with the same noise for up to this many steps. It
             must have `takes_noise`, as `SquashedGaussianActor` does.
+        epsilon: the chance of a random action, or a function that gives it from the steps so far.
         subprocesses: give each environment a process.
         policy_device: act there, with a copy that is refreshed before each workspace.
+        device: move each workspace there. As in TorchRL, it is also the default `policy_device`.
         info_keys: entries of info to store under ("next", "info"). A mapping gives each a value
             for the steps that lack it. "name?" is stored if a step has it, beside a flag "_name".
         terminal_info_key: a step whose info has this key set, such as Atari's "lost_life", is
@@ -79,8 +81,10 @@ class GymCollector(BaseCollector):
         init_random_frames: int = 0,
         exploration_noise: float | Sequence[float] = 0.0,
         hold_noise: int = 1,
+        epsilon: Epsilon = 0.0,
         subprocesses: bool = False,
         policy_device: torch.device | str | None = None,
+        device: torch.device | str | None = None,
         info_keys: Sequence[str] | Mapping[str, Any] = (),
         terminal_info_key: str | None = None,
         text_key: str | None = None,
@@ -110,11 +114,14 @@ class GymCollector(BaseCollector):
             policy,
             init_random_frames,
             exploration_noise,
-            policy_device,
+            device if policy_device is None else policy_device,
             keys,
             wrap_call,
             hold_noise,
+            epsilon,
         )
+        acting.chance_at(0, 0)
+        self._storing_device = None if device is None else torch.device(device)
         self.plays_tensors = not isinstance(envs, Runner)
         self._player: Player = (
             ArrayPlayer(envs, acting, self.vocabulary)
@@ -126,10 +133,10 @@ class GymCollector(BaseCollector):
         self.frames_per_batch = self.requested_frames_per_batch = frames_per_batch
         self.total_frames, self.init_random_frames = total_frames, init_random_frames
         self._steps_in(frames_per_batch)
-        if self._player.caller.own_outputs and (init_random_frames or exploration_noise):
+        if self._player.caller.own_outputs and (init_random_frames or exploration_noise or epsilon):
             raise InputError(
                 "policy_keys would describe the policy's action, and with warm-up or noise another "
-                "is taken. Leave out init_random_frames and exploration_noise."
+                "is taken. Leave out init_random_frames, exploration_noise and epsilon."
             )
         goes_on = self._take_statistics(carried_by(policy))
         self.set_seed(int(np.random.default_rng().integers(2**31)) if seed is None else seed)
@@ -138,6 +145,11 @@ class GymCollector(BaseCollector):
         self.entries = self._player.entries
         self.normalizers: list[ObservationNormalizer] = []
         """Normalisers inside networks. Each is shown every workspace."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in ("exploration_noise", "hold_noise", "epsilon"):
+            raise InputError(f"A collector's {name} is fixed when it is built.")
+        super().__setattr__(name, value)
 
     def _take_statistics(self, known: Carried | None) -> bool:
         """From here the policy carries the environments' statistics.
@@ -207,6 +219,8 @@ class GymCollector(BaseCollector):
         if self.pre_collect_hook is not None:
             self.pre_collect_hook()
         workspace = self._player.play(length, self.frames, self.init_random_frames)
+        if (device := self._storing_device) is not None:
+            workspace = workspace.apply(lambda x: moved(x, device), device=device)
         self.frames += length * self.num_envs
         self._share_statistics()
         for normalizer in self.normalizers:

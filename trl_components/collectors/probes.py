@@ -6,7 +6,7 @@ import torch
 from trl_components.collectors import GymCollector
 from trl_components.collectors.players.opening import EnvSource, is_open
 from trl_components.envs.batched.interfaces import size_of
-from trl_components.modules import RainbowNetwork
+from trl_components.modules import QActor
 from trl_components.modules.actors import act
 from trl_components.modules.encoders.base import text_use
 from trl_components.modules.norms import in_eval_mode
@@ -18,9 +18,7 @@ from trl_components.text import Vocabulary
 class HeldOutValues:
     """Gives `eval_q`, the mean greedy value on `states` steps of random play."""
 
-    def __init__(
-        self, env: EnvSource, network: RainbowNetwork, *, seed: int, states: int = 500
-    ) -> None:
+    def __init__(self, env: EnvSource, network: QActor, *, seed: int, states: int = 500) -> None:
         self._network, text = network, text_use(network)
         # Words of its own, so that the run's vocabulary does not depend on these states.
         self._words = Vocabulary(max_length=1_000, max_words=1_000_000)
@@ -50,7 +48,7 @@ class HeldOutValues:
         vocabulary = text_use(network).vocabulary
         for key, texts in self._texts.items() if vocabulary is not None else ():
             batch[key] = np.array([vocabulary.encode(text) for text in texts])  # type: ignore[union-attr]
-        batch = batch.to(network.support.device)
+        batch = batch.to(network.choices.owner.device)
         with in_eval_mode(network.modules()):
             values, best = network.q_values(batch), act(network, batch, explore=False)
-        return {"eval_q": values.gather(-1, (best - network.first_action)[:, None]).mean().item()}
+        return {"eval_q": values.gather(-1, network.choices.chosen_in(best)).mean().item()}

@@ -13,11 +13,12 @@ from trl_components.runs.files.folder import RunFolder
 
 ENTRY_POINTS = "trl_components.recipes"
 RECIPES = {
-    "sac": "soft actor-critic, for continuous actions",
+    "sac": "soft actor-critic, for any action space",
     "td3": "TD3, for continuous actions",
     "td7": "TD7, which is TD3 with learned embeddings and priorities",
     "goal_sac": "SAC with hindsight goals, for goal environments",
     "language_sac": "SAC with hindsight instructions, for tasks given in words",
+    "dqn": "double DQN, for discrete actions",
     "rainbow": "Rainbow with auxiliary losses, for discrete actions",
     "vaml": "model-based SAC with a value-aware dynamics model",
     "continual": "SAC or TD3 over a sequence of tasks",

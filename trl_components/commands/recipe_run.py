@@ -10,6 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trl_components.actions.masks import is_mask
 from trl_components.assembly.envs import briefly, env_maker, spaces_of
 from trl_components.assembly.init_from import take_rest
 from trl_components.assembly.playing import schedule_of, scorer
@@ -32,7 +33,7 @@ from trl_components.runs.files.folder import flatten
 from trl_components.settings import Settings
 from trl_components.settings.loading import default_values
 from trl_components.settings.usage import values_of
-from trl_components.spaces import ACTION_MASK, same_spaces
+from trl_components.spaces import same_spaces
 from trl_components.training import roles_of
 
 
@@ -161,7 +162,7 @@ class _RecipeRun(Run):
 
     def _name_unread_entries(self) -> None:
         parts = self._parts
-        entries = [x for x in getattr(parts.collector, "entries", ()) if x.key != ACTION_MASK]
+        entries = [x for x in getattr(parts.collector, "entries", ()) if not is_mask(x.key)]
         unread = [x for x in entries if x.key not in parts.policy.in_keys]  # type: ignore[operator]
         critics = getattr(roles_of(parts.learner.loss).critics, "in_keys", ())
         for_critics = [x for x in unread if x.key in critics]

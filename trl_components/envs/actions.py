@@ -1,5 +1,6 @@
 """Giving an environment's actions bounds, and repeating them."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from torchrl.envs import EnvBase, Transform
 from trl_components.envs.statistics.layers import chains
 from trl_components.errors import InputError, brief
 from trl_components.protocols import Scaling
-from trl_components.spaces import Key, as_action_space
+from trl_components.spaces import Key, as_action_space, leaf_spaces
 
 Bounds = float | Sequence[float | Sequence[float]]
 """b for -b to b, or the low and the high end. An end is one number, or one for each action."""
@@ -23,6 +24,8 @@ Bounds = float | Sequence[float | Sequence[float]]
 def with_actions(env: Any, bounds: Bounds | None, repeat: int) -> Any:
     """A single environment repeats actions itself. For a batch, whoever plays it does."""
     if isinstance(env, EnvBase):
+        if bounds is not None and len(env.action_keys) > 1:
+            raise InputError("env.action_bounds needs a TorchRL environment with one action.")
         space = _bounded(as_action_space(env.full_action_spec), bounds)
         return env.append_transform(_OfTorchRL(None if bounds is None else space, repeat))
     if isinstance(env, VectorEnv):
@@ -46,6 +49,10 @@ def repeat_under_normalizer() -> InputError:
 def _bounded(space: Any, bounds: Bounds | None) -> Any:
     if bounds is None:
         return space
+    if isinstance(space, spaces.Dict | spaces.Tuple) and _has_unbounded(space):
+        parts = dict(space.items() if isinstance(space, spaces.Dict) else enumerate(space))
+        parts = {k: _bounded(x, bounds) if _has_unbounded(x) else x for k, x in parts.items()}
+        return type(space)([*(parts.items() if isinstance(space, spaces.Dict) else parts.values())])
     if not isinstance(space, spaces.Box) or space.dtype.kind != "f":
         raise InputError(f"env.action_bounds is for continuous actions, not {brief(space)}.")
     ends = bounds if isinstance(bounds, Sequence) else (-bounds, bounds)
@@ -63,6 +70,10 @@ def _bounded(space: Any, bounds: Bounds | None) -> Any:
     return spaces.Box(low, high, dtype=space.dtype.type)
 
 
+def _has_unbounded(space: spaces.Space) -> bool:
+    return any(isinstance(x, spaces.Box) and not x.is_bounded() for _, x in leaf_spaces(space))
+
+
 class _ShowsAll:
     def observation_scaling(self) -> dict[Key, Scaling]:
         return {}
@@ -77,7 +88,7 @@ class _OfSingle(_ShowsAll, gym.Wrapper):
         total = 0.0
         for _ in range(self._repeat):
             # A copy, since some environments clip or scale their argument in place.
-            observation, reward, *ends, info = self.env.step(np.copy(action)[()])
+            observation, reward, *ends, info = self.env.step(copy.deepcopy(action))
             total = total + reward  # type: ignore[operator]
             if any(ends):
                 break

@@ -15,12 +15,13 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from trl_components.actions import masks
+from trl_components.actions.space import ActionSpace
 from trl_components.errors import InputError, brief
 from trl_components.spaces import (
     ACTION_MASK,
     Entry,
     Key,
-    mask_entry,
     observation_entries,
     plain_key,
 )
@@ -59,7 +60,7 @@ class Outcome(NamedTuple):
 
 
 class Edge:
-    """With `keys`, the observation's other entries may be absent."""
+    """With `keys`, the observation's other entries may be absent, but for an action mask."""
 
     def __init__(
         self,
@@ -68,9 +69,12 @@ class Edge:
         wanted: Wanted,
         keys: Collection[Key] | None = None,
     ) -> None:
-        self._action_space, self._wanted = action_space, wanted
+        actions = None if action_space is None else ActionSpace(action_space)
+        self._choices = actions if actions and actions.sizes else None
+        self._wanted = wanted
         every = observation_entries(observation_space, wanted.text_key)
-        self._own = [x for x in every if keys is None or x.key in keys] or every
+        self._own = [x for x in every if keys is None or x.key in keys or masks.is_mask(x.key)]
+        self._own = self._own or every
         self._readers = [_reader(entry) for entry in self._own]
         self._containers = [
             (path, names)
@@ -79,7 +83,8 @@ class Edge:
         ]
         self._mask: Entry | None = None
         self._has_started = False
-        self._mask_place = _mask_place(self._own, action_space)
+        self._mask_places = _mask_places(self._own, self._choices)
+        self._shows_mask = any(masks.is_mask(entry.key) for entry in self._own)
         self._finer = [entry for entry in self._own if _is_finer_than_float32(entry)]
 
     @property
@@ -92,12 +97,14 @@ class Edge:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise InputError(f"reset must return (observation, info), and it gave {brief(result)}.")
         observation, info = result
-        if not self._has_started:
-            self._has_started = True
-            is_free = all(entry.key != ACTION_MASK for entry in self._own)
-            if ACTION_MASK in info and is_free and isinstance(self._action_space, spaces.Discrete):
-                self._mask, self._mask_place = mask_entry(self._action_space), len(self._own)
+        is_first, self._has_started = not self._has_started, True
+        if is_first and self._choices and ACTION_MASK in info and not self._shows_mask:
+            masks.read_mask(self._choices, info[ACTION_MASK], is_first=True)
+            self._mask = masks.mask_entry(self._choices)
+            self._mask_places = {ACTION_MASK: len(self._own)}
         arrays = self._observed(observation, info, False)
+        if is_first and self._choices:
+            masks.check_first(self._choices, self._masks_among(arrays), 0)
         self._check_rounding(observation)
         return arrays
 
@@ -143,20 +150,24 @@ class Edge:
 
     def _observed(self, observation: object, info: Mapping[str, Any], is_over: bool) -> Arrays:
         arrays = self.read(observation)
+        if (choices := self._choices) is None:
+            return arrays
         if self._mask is not None:
             if ACTION_MASK not in info and not is_over:
                 raise InputError("info had an action_mask at the first reset, and now has none.")
-            arrays.append(read_mask(self._mask, info.get(ACTION_MASK)))
-        elif ACTION_MASK in info and isinstance(self._action_space, spaces.Discrete):
-            is_observed = any(entry.key == ACTION_MASK for entry in self._own)
-            if not is_observed:
-                raise InputError(
-                    "step's info has an action_mask, and reset's has none, so illegal moves would "
-                    "be played. Give the mask in both, or give it another name."
-                )
-        if self._mask_place is not None and not is_over and not arrays[self._mask_place].any():
+            arrays.append(masks.read_mask(choices, info.get(ACTION_MASK)))
+        elif ACTION_MASK in info and not self._shows_mask:
+            raise InputError(
+                "step's info has an action_mask, and reset's has none, so illegal moves would "
+                "be played. Give the mask in both, or give it another name."
+            )
+        is_masked = self._mask_places and not is_over
+        if is_masked and not masks.allows_an_action(choices, self._masks_among(arrays), 0):
             raise InputError("action_mask allows no action, and the episode has not ended.")
         return arrays
+
+    def _masks_among(self, arrays: Arrays) -> dict[Key, torch.Tensor]:
+        return {key: torch.from_numpy(arrays[place]) for key, place in self._mask_places.items()}
 
     def _check_rounding(self, observation: object) -> None:
         """Only at an episode's ends, since it costs more than all the rest of a step's checks."""
@@ -196,22 +207,22 @@ class Edge:
         return chosen
 
 
-def _mask_place(entries: list[Entry], actions: spaces.Space | None) -> int | None:
-    """Which of an observation's entries is the mask of its actions, if any."""
-    if not isinstance(actions, spaces.Discrete):
-        return None
-    named = {i: entry for i, entry in enumerate(entries) if ACTION_MASK in entry.path}
-    for place, entry in named.items():
-        if entry.key == ACTION_MASK and entry.space.shape == (actions.n,):
-            return place
-    for entry in named.values():
+def _mask_places(entries: list[Entry], actions: ActionSpace | None) -> dict[Key, int]:
+    """Which of an observation's entries make up the mask of its actions, if any."""
+    if actions is None:
+        return {}
+    places = {entry.key: i for i, entry in enumerate(entries) if masks.is_mask(entry.key)}
+    examples = {key: torch.ones(entries[i].space.shape or ()) for key, i in places.items()}
+    if masks.legal_in(actions, examples, 0) is not None:
+        return places
+    for entry in (entry for entry in entries if ACTION_MASK in entry.path):
         warnings.warn(
             f"The observation entry {entry.name!r}, of shape {entry.space.shape}, does not mask "
-            f"actions. A mask is at the top of the observation or of info, with shape "
-            f"({actions.n},).",
+            "actions. A mask is at the top of the observation or of info, and holds "
+            f"{masks.form_of(actions)}.",
             stacklevel=1,
         )
-    return None
+    return {}
 
 
 def _at(observation: Any, path: tuple) -> Any:
@@ -313,17 +324,6 @@ def _is_inside(ids: np.ndarray, space: Any) -> bool:
         else np.max(getattr(space, "high", 1))
     )
     return bool(ids.min() >= 0 and ids.max() <= largest)
-
-
-def read_mask(entry: Entry, value: object) -> np.ndarray:
-    """1 for each legal action. None, as on a last step, allows all."""
-    array = np.ones(entry.space.shape) if value is None else _numbers(value)
-    if array is None or array.shape != entry.space.shape or not np.isin(array, (0, 1)).all():
-        raise InputError(
-            f"action_mask must be 0 or 1 for each of the {entry.space.n} actions, and it is "
-            f"{brief(value)}."
-        )
-    return array.astype(np.float32)
 
 
 def _numbers(value: object) -> np.ndarray | None:

@@ -7,6 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from trl_components.actions.space import ActionSpace
 from trl_components.envs.edge import Arrays, Edge, Outcome, Wanted, check_interface
 from trl_components.envs.single import Turn
 from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizers, flag_of
@@ -32,6 +33,7 @@ class PlayedEnv:
     def __init__(self, env: gym.Env, index: int, count: int, wanted: Wanted) -> None:
         self.env, self._index, self._count = env, index, count
         self.edge = Edge(*checked_spaces(env), wanted)
+        self._to_env = ActionSpace(env.action_space).to_env
         self.normalizers = Normalizers(env)
         self.between_episodes: Callable[[], None] | None = None
         self._seed = 0
@@ -84,7 +86,7 @@ class PlayedEnv:
                 record["actions"] = None
         try:
             # A copy, since some environments clip or scale their argument in place.
-            result = self.env.step(action.copy())
+            result = self.env.step(self._to_env(action.copy()))
         except Exception as error:
             check_interface(error, "step")
             raise

@@ -1,5 +1,6 @@
 from .actors import Actor, DeterministicActor, SquashedGaussianActor
 from .backbones import Backbone, BatchNormBackbone, PlainBackbone, ResidualBackbone
+from .choice_actor import ChoiceActor, stochastic_actor
 from .critics import CriticEnsemble
 from .dynamics import DynamicsModel
 from .encoders.base import Encoder
@@ -10,6 +11,7 @@ from .encoders.observation import ObservationEncoder
 from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
 from .kaixhin import import_kaixhin
 from .packnet import PackNet
+from .q_network import QActor, QNetwork
 from .rainbow import RainbowNetwork
 from .td7 import EmbeddingBackbone
 
@@ -18,6 +20,7 @@ __all__ = [
     "Backbone",
     "BatchNormBackbone",
     "CategoricalHead",
+    "ChoiceActor",
     "CriticEnsemble",
     "DeterministicActor",
     "DynamicsModel",
@@ -29,6 +32,8 @@ __all__ = [
     "ObservationNormalizer",
     "PackNet",
     "PlainBackbone",
+    "QActor",
+    "QNetwork",
     "QuantileHead",
     "RainbowNetwork",
     "ResidualBackbone",
@@ -36,4 +41,5 @@ __all__ = [
     "SquashedGaussianActor",
     "ValueHead",
     "import_kaixhin",
+    "stochastic_actor",
 ]

@@ -15,6 +15,7 @@ from tensordict.nn.probabilistic import interaction_type
 from torch import Tensor, nn
 
 from trl_components import protocols
+from trl_components.actions.scale import ActionScale
 from trl_components.errors import InputError
 from trl_components.functional import squashed_gaussian
 from trl_components.graphs.internals import has_hooks
@@ -27,7 +28,6 @@ from trl_components.modules.backbones import (
 )
 from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.observation import as_encoder
-from trl_components.modules.layers import ActionScale
 from trl_components.spaces import NOISE, PREVIOUS_ACTION, Key, Observation, Space, as_action_space
 
 _LOG_PROB = "action_log_prob"

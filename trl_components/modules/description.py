@@ -10,11 +10,13 @@ from trl_components.errors import InputError
 from trl_components.graphs.internals import has_hooks
 from trl_components.modules.actors import DeterministicActor, SquashedGaussianActor, only_chooses
 from trl_components.modules.backbones import BatchNormBackbone, PlainBackbone, ResidualBackbone
+from trl_components.modules.choice_actor import ChoiceActor
 from trl_components.modules.critics import CriticEnsemble
 from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.memory import MemoryEncoder
 from trl_components.modules.encoders.observation import ObservationEncoder
 from trl_components.modules.heads import CategoricalHead, QuantileHead, ScalarHead
+from trl_components.modules.q_network import QNetwork
 from trl_components.modules.rainbow import RainbowNetwork
 from trl_components.modules.td7 import EmbeddingBackbone
 from trl_components.spaces import space_from_json, space_to_json
@@ -28,6 +30,8 @@ _KINDS: dict[str, tuple[type, Any]] = {
         SquashedGaussianActor,
         lambda x: {"backbone": x.backbone, "min_log_std": x.min_log_std},
     ),
+    "choices": (ChoiceActor, lambda x: {"backbone": x.backbone, "min_log_std": x.min_log_std}),
+    "q_network": (QNetwork, lambda x: {"backbone": x.backbone, "dueling": x.dueling}),
     "deterministic": (DeterministicActor, lambda x: {"backbone": x.backbone}),
     "rainbow": (
         RainbowNetwork,

@@ -10,10 +10,10 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from trl_components.actions.scale import ActionScale
 from trl_components.errors import InputError, check_choice
 from trl_components.functional import mixture_nll
 from trl_components.modules.backbones import PlainBackbone
-from trl_components.modules.layers import ActionScale
 from trl_components.process import distributed
 from trl_components.spaces import Space, as_space
 from trl_components.tensordicts import has_float64, moved

@@ -10,6 +10,7 @@ from torchrl.objectives.utils import distance_loss
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
+from trl_components.functional.gumbel import with_gumbel_noise
 
 Backup = Callable[[Tensor], Tensor]
 """Maps returns [..., M] from the next state to returns from this one: r + d z."""
@@ -50,6 +51,14 @@ class ValueHead(nn.Module):
         lowest = self.value(outputs).argmin(0, keepdim=True).unsqueeze(-1)
         return outputs.gather(0, lowest.expand(*lowest.shape[:-1], self.size)).squeeze(0)
 
+    def mix(self, outputs: Tensor, chances: Tensor) -> Tensor:
+        """The outputs [..., M] for a random option, from each option's [..., options, M].
+
+        They are those of one option that is drawn by `chances`, unless a head can be exact.
+        """
+        drawn = with_gumbel_noise(chances.log()).argmax(-1)[..., None, None]
+        return outputs.gather(-2, drawn.expand(*drawn.shape[:-1], outputs.shape[-1])).squeeze(-2)
+
     def target(self, following: Tensor, backup: Backup) -> Tensor:
         """What `loss` compares with, from the combined outputs at the next state."""
         return backup(following)
@@ -82,6 +91,9 @@ class ScalarHead(ValueHead):
 
     def combine(self, outputs: Tensor) -> Tensor:
         return outputs.amin(0)
+
+    def mix(self, outputs: Tensor, chances: Tensor) -> Tensor:
+        return (outputs * chances.unsqueeze(-1)).sum(-2)
 
     def loss(self, outputs: Tensor, target: Tensor) -> Tensor:
         return distance_loss(outputs, target.expand_as(outputs), self.loss_function).squeeze(-1)
@@ -155,6 +167,9 @@ class CategoricalHead(ValueHead):
 
     def value(self, outputs: Tensor) -> Tensor:
         return (outputs.softmax(-1) * self.support).sum(-1)
+
+    def mix(self, outputs: Tensor, chances: Tensor) -> Tensor:
+        return (outputs.log_softmax(-1) + chances.log().unsqueeze(-1)).logsumexp(-2)
 
     def target(self, following: Tensor, backup: Backup) -> Tensor:
         atoms, masses = backup(self.support.expand_as(following)), following.softmax(-1)

@@ -5,7 +5,6 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from trl_components.errors import InputError
-from trl_components.spaces import Space, action_bounds
 
 _MOMENTUM, _EPSILON = 0.01, 1e-3
 
@@ -145,38 +144,3 @@ class BatchNorm(Norm):
 def _leading(tensor: Tensor, x: Tensor) -> Tensor:
     """Of a stacked tensor, the members that `x` has."""
     return tensor if tensor.ndim == 1 or len(x) == len(tensor) else tensor[: len(x)]
-
-
-class ActionScale(nn.Module):
-    """The map between flat actions in [-1, 1] and actions in the environment's units."""
-
-    low: Tensor
-    high: Tensor
-    center: Tensor
-    half_range: Tensor
-    divisor: Tensor
-
-    def __init__(self, space: Space) -> None:
-        super().__init__()
-        low, high = action_bounds(space)
-        self.shape, self.size = low.shape, low.numel()
-        self.is_unit = bool((low == -1).all() and (high == 1).all())
-        # Not persistent: bounds belong to the environment, not to the weights.
-        self.register_buffer("low", low, persistent=False)
-        self.register_buffer("high", high, persistent=False)
-        self.register_buffer("center", (high + low) / 2, persistent=False)
-        self.register_buffer("half_range", (high - low) / 2, persistent=False)
-        # A dimension with one allowed value is 0 in [-1, 1].
-        divisor = torch.where(high > low, self.half_range, 1.0)
-        self.register_buffer("divisor", divisor, persistent=False)
-
-    def to_env(self, unit: Tensor) -> Tensor:
-        action = unit if len(self.shape) == 1 else unit.reshape(unit.shape[:-1] + self.shape)
-        if self.is_unit:
-            return action
-        # The clamp removes only rounding error.
-        return torch.addcmul(self.center, action, self.half_range).clamp(self.low, self.high)
-
-    def to_unit(self, action: Tensor) -> Tensor:
-        unit = action if self.is_unit else (action - self.center) / self.divisor
-        return unit.reshape(*unit.shape[: unit.ndim - len(self.shape)], self.size)

@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.actors import Actor
 from trl_components.modules.backbones import (
     ACTIVATIONS,
     Backbone,
@@ -18,7 +16,8 @@ from trl_components.modules.backbones import (
 )
 from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.heads import CategoricalHead, End
-from trl_components.spaces import ACTION_MASK, OTHER_ACTIONS, Observation, Space
+from trl_components.modules.q_network import QActor
+from trl_components.spaces import Observation, Space
 
 
 class NoisyLinear(nn.Module):
@@ -67,14 +66,14 @@ class _Stream(nn.Module):
         return self.output(self.activation(self.hidden(x, noisy)), noisy)
 
 
-class RainbowNetwork(Actor):
+class RainbowNetwork(QActor):
     """A distribution of returns for each action. It explores by its weight noise.
 
     It chooses among the actions that the input's `action_mask` [..., actions] allows, if any.
 
     Args:
         encoder: an `Encoder`, or an observation space or spec to build the default one from.
-        action_space: a Gymnasium `Discrete` or a TorchRL `Categorical`.
+        action_space: as for `QActor`.
         hidden: the last is the width of the two noisy streams. Any before it are plain layers.
         atoms, v_min, v_max: the support of the distributions. The default is the paper's, for
             Atari's clipped rewards. With "auto" at both ends it grows as the targets need, and a
@@ -98,18 +97,10 @@ class RainbowNetwork(Actor):
         backbone: Backbone | None = None,
     ) -> None:
         super().__init__(encoder, action_space)
-        space = self.action_space
-        if not isinstance(space, spaces.Discrete):
-            fits = {
-                spaces.Box: " Use the sac or td3 recipe.",
-                spaces.MultiBinary: " For a TorchRL environment, set categorical_action_encoding.",
-            }.get(type(space), OTHER_ACTIONS)
-            raise InputError(f"Rainbow needs discrete actions, and they are {space}.{fits}")
         check_choice("activation", activation, ACTIVATIONS)
         if not hidden or (backbone is not None and len(hidden) > 1):
             raise InputError("hidden must end in the streams' width, and with a backbone be that.")
         self.hidden, self.activation, self.backbone = list(hidden), activation, backbone
-        self.actions, self.first_action = int(space.n), int(space.start)
         self.head = CategoricalHead(atoms, v_min, v_max, fine=atoms // 10 * (v_min == v_max))
         inputs = self._width = self.encoder.out_features
         layers: list[nn.Module] = []
@@ -141,9 +132,4 @@ class RainbowNetwork(Actor):
         return self.head.value(self.logits(observation, noisy))
 
     def choose(self, observation: Observation, explore: bool = False) -> Tensor:
-        values, mask = self.q_values(observation, explore), observation.get(ACTION_MASK, None)
-        if mask is not None and mask.shape == values.shape:
-            # An episode that was cut may end on a mask of zeros, which says nothing of its future.
-            is_illegal = mask == 0
-            values = values.masked_fill(is_illegal & ~is_illegal.all(-1, keepdim=True), -math.inf)
-        return values.argmax(-1) + self.first_action
+        return self.best(self.q_values(observation, explore), observation)

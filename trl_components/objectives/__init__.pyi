@@ -1,5 +1,6 @@
 from .auxiliary import AuxiliaryLoss, CombinedLoss
 from .base import BootstrapLoss
+from .dqn import DQNLoss
 from .finetune import FinetuneLoss
 from .imitation import ImitationLoss
 from .model import LikelihoodLoss
@@ -18,6 +19,7 @@ __all__ = [
     "BootstrapLoss",
     "CombinedLoss",
     "CriticValues",
+    "DQNLoss",
     "FinetuneLoss",
     "FutureLoss",
     "ImitationLoss",

@@ -10,10 +10,11 @@ from tensordict import TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
 from trl_components import functional, protocols
+from trl_components.actions.choices import Choices
+from trl_components.actions.scale import ActionScale
 from trl_components.errors import InputError
 from trl_components.modules.critics import CriticEnsemble, CriticList
 from trl_components.modules.heads import LossFunction, ScalarHead, ValueHead
-from trl_components.modules.layers import ActionScale
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import Key, Space
@@ -60,9 +61,19 @@ class ActorCriticLoss(BootstrapLoss):
         self._has_head = _head_of(self.qvalue_network) is not None
         self.loss_function = loss_function
         self.add_target("qvalue_network")
-        self.scale = action_scale(action_spec, action_space_of(actor_network)).to(device)
+        self.scale = self._code(_known(action_spec, action_space_of(actor_network))).to(device)
+        if self.choices is not None and not hasattr(critics, "option_outputs"):
+            raise InputError("For actions that make choices, the critics must be a CriticEnsemble.")
         self._action_spec = action_spec
         self.add_coefficients(reward_scale=reward_scale)
+
+    @staticmethod
+    def _code(space: Space) -> ActionScale | Choices:
+        return ActionScale(space)
+
+    @property
+    def choices(self) -> Choices | None:
+        return self.scale if isinstance(self.scale, Choices) else None
 
     def roles(self) -> Roles:
         return Roles(
@@ -119,7 +130,9 @@ class ActorCriticLoss(BootstrapLoss):
             return self.qvalue_network.values(batch, action, members)
 
     def _critic_outputs(self, batch: TensorDictBase, action: Tensor) -> Tensor:
-        """[members, ..., head.size]"""
+        """[members, ..., head.size], or with choices [members, ..., options, head.size]."""
+        if self.choices is not None:
+            return self.qvalue_network.option_outputs(batch, action, self.num_qvalue_nets)
         if self._has_head:
             return self.qvalue_network.outputs(batch, action, self.num_qvalue_nets)
         return self.qvalue_network.values(batch, action, self.num_qvalue_nets).unsqueeze(-1)
@@ -132,10 +145,7 @@ class ActorCriticLoss(BootstrapLoss):
             return critics.drawn_outputs(batch, action, drawn)
         return self._critic_outputs(batch, action).index_select(0, drawn)
 
-    def _now_and_next(
-        self, batch: TensorDictBase, next_action: Tensor, drawn: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The online critics' outputs at (s, a), and the `drawn` target critics' at (s', a')."""
+    def _taken(self, batch: TensorDictBase) -> Tensor:
         action = batch[self.tensor_keys.action].float()
         if action.shape[batch.ndim :] != self.scale.shape:
             raise InputError(
@@ -143,6 +153,12 @@ class ActorCriticLoss(BootstrapLoss):
                 f"{tuple(self.scale.shape)}. For a batched environment, pass the spec of one "
                 "action: env.action_spec_unbatched."
             )
+        return action
+
+    def _now_and_next(
+        self, batch: TensorDictBase, action: Tensor, next_action: Tensor, drawn: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The online critics' outputs at (s, a), and the `drawn` target critics' at (s', a')."""
         now, following = (batch, action), (batch["next"], next_action)
         if self.joint_batch:
             keys = [key for key in self.qvalue_network.in_keys if key != "action"]
@@ -162,10 +178,12 @@ class ActorCriticLoss(BootstrapLoss):
         next_action: Tensor,
         penalty: Tensor | None = None,
         drawn: Tensor | None = None,
+        next_chances: Tensor | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """The TD loss summed over critics; per-sample `td_error` and diagnostics.
 
         `penalty` is taken off the next returns, and `drawn` numbers the target critics to use.
+        With choices, one is left open in each row, and its options count by `next_chances`.
         """
         head, (reward, discount) = self._head, self.reward_and_discount(batch)
         reward = self.reward_scale * reward
@@ -175,15 +193,24 @@ class ActorCriticLoss(BootstrapLoss):
             r, d = (x.unsqueeze(-1).expand_as(returns) for x in (reward, discount))
             return functional.td_target(r, d, returns)
 
-        outputs, targets = self._now_and_next(batch, next_action, drawn)
-        following = head.combine(targets)
+        action, choices = self._taken(batch), self.choices
+        if choices is None or next_chances is None:
+            outputs, targets = self._now_and_next(batch, action, next_action, drawn)
+            following, target_values = head.combine(targets), head.value(targets)
+        else:
+            is_open = choices.open_one(batch.shape)
+            rest, next_rest = (choices.rest(x, is_open) for x in (action, next_action))
+            outputs, targets = self._now_and_next(batch, rest, next_rest, drawn)
+            outputs = (outputs * (choices.one_hot(action) & is_open).unsqueeze(-1)).sum(-2)
+            following = head.mix(head.combine(targets), next_chances * is_open)
+            target_values = (head.value(targets) * next_chances * is_open).sum(-1)
         loss = head.loss(outputs, head.target(following, backup).detach())
         if loss.shape != outputs.shape[:-1]:
             raise InputError(
                 f"A head's loss must be one number for each critic and sample, of shape "
                 f"{tuple(outputs.shape[:-1])}. It has the shape {tuple(loss.shape)}."
             )
-        values, target_values = head.value(outputs.detach()), head.value(targets)
+        values = head.value(outputs.detach())
         expected = backup(head.value(following).unsqueeze(-1)).squeeze(-1)
         details = {"td_error": (values - expected).abs().amax(0)}
         for member in range(self.num_qvalue_nets):
@@ -227,8 +254,12 @@ def _as_ensemble(
     return ensemble
 
 
-def action_scale(*spaces: Space | None) -> ActionScale:
-    """Of the first that is known."""
+def _known(*spaces: Space | None) -> Space:
     if (space := next((x for x in spaces if x is not None), None)) is None:
         raise InputError("The actor does not state its action bounds. Pass action_spec.")
-    return ActionScale(space)
+    return space
+
+
+def action_scale(*spaces: Space | None) -> ActionScale:
+    """Of the first that is known."""
+    return ActionScale(_known(*spaces))

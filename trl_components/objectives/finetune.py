@@ -10,6 +10,7 @@ from torchrl.modules import Delta
 
 from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import act
+from trl_components.modules.choice_actor import ChoiceActor
 from trl_components.objectives import weights
 from trl_components.objectives.actor_critic import action_scale
 from trl_components.objectives.base import WrappingLoss
@@ -28,7 +29,8 @@ class FinetuneLoss(WrappingLoss):
     The sum is over the actor's parameters. F is zero until the first `consolidate`. For "l2" it
     is then 1. For "ewc" (Kirkpatrick et al. 2017, arXiv:1612.00796) it is the sum over tasks of a
     diagonal Fisher information: the mean over states of sum_a (dmu_a^2 + 2 dsigma_a^2) / sigma_a^2,
-    with sigma = 1 and actions in [-1, 1] for a deterministic actor.
+    with sigma = 1 and actions in [-1, 1] for a deterministic actor. Each option of a choice adds
+    dp^2 / p.
 
     It reads and writes the keys of `main`. In a `Learner` of your own, give `loss_anchor` to the
     actor's optimiser, and give target updaters `main`.
@@ -104,11 +106,17 @@ class FinetuneLoss(WrappingLoss):
         actor: Any = roles.actor
         has_dist = hasattr(actor, "get_dist")
         distribution: Any = actor.get_dist(state.select(*actor.in_keys)) if has_dist else None
-        if isinstance(actor, _Gaussian):
+        of_choices = []
+        if isinstance(actor, ChoiceActor):
+            logits, mean, log_std = actor.distribution(state)
+            log_chances = actor.choices.log_chances(logits, actor.choices.legal(state, 1))
+            of_choices.append(2 * (log_chances / 2).exp())
+        elif isinstance(actor, _Gaussian):
             mean, log_std = actor.gaussian(state)
         elif has_dist and not isinstance(distribution, Delta):
             mean, log_std = distribution.loc, distribution.scale.log()
         else:
             action = act(actor, state, explore=False, key=self._action_key)
             return action_scale(roles.action_space).to(action.device).to_unit(action)
-        return torch.cat([mean * torch.exp(-log_std.detach()), math.sqrt(2) * log_std], -1)
+        of_gaussian = mean * torch.exp(-log_std.detach()), math.sqrt(2) * log_std
+        return torch.cat([*of_choices, *of_gaussian], -1)

@@ -3,19 +3,20 @@
 import warnings
 
 import torch
-from tensordict import TensorDict, TensorDictBase, TensorDictParams
-from torch import Tensor
+from tensordict import TensorDict, TensorDictBase
+from torch import Tensor, nn
 
-from trl_components.graphs.tracing import is_tracing
-from trl_components.modules import RainbowNetwork
-from trl_components.modules.actors import Actor, act
+from trl_components.errors import InputError
+from trl_components.modules.actors import Actor
+from trl_components.modules.heads import CategoricalHead
+from trl_components.modules.q_network import ACTION_VALUE
 from trl_components.objectives import weights
-from trl_components.objectives.base import BootstrapLoss, Reduction
-from trl_components.spaces import ACTION_MASK, Key
-from trl_components.training.roles import Roles
+from trl_components.objectives.base import Reduction
+from trl_components.objectives.masks import with_legal_moves
+from trl_components.objectives.q_learning import QLearningLoss
 
 
-class RainbowLoss(BootstrapLoss):
+class RainbowLoss(QLearningLoss):
     """Categorical double Q-learning (Hessel et al. 2018, arXiv:1710.02298).
 
     With d = gamma^n (1 - terminated), support z, and p' from the target network:
@@ -31,9 +32,13 @@ class RainbowLoss(BootstrapLoss):
     `steps_to_next_obs` and `priority_weight` [...]. Writes the unweighted cross-entropy as
     `td_error` [...].
 
+    Args:
+        value_network: a `RainbowNetwork`, or TorchRL's `DistributionalQValueActor`.
+
     Example:
         >>> import gymnasium as gym
         >>> from trl_components.collectors import GymCollector
+        >>> from trl_components.modules import RainbowNetwork
         >>> env = gym.make("CartPole-v1")
         >>> spaces = env.observation_space, env.action_space
         >>> loss = RainbowLoss(RainbowNetwork(*spaces, v_min="auto", v_max="auto"))
@@ -41,69 +46,61 @@ class RainbowLoss(BootstrapLoss):
     """
 
     def __init__(
-        self, value_network: RainbowNetwork, *, gamma: float = 0.99, reduction: Reduction = "mean"
+        self, value_network: nn.Module, *, gamma: float = 0.99, reduction: Reduction = "mean"
     ) -> None:
-        super().__init__(gamma, reduction, value_network.support.device)
-        self.value_network = value_network
-        self.add_target("value_network")
-        if type(value_network).forward is not Actor.forward:
+        super().__init__(value_network, gamma, reduction)
+        has_logits = hasattr(value_network, "logits")
+        self._own_head = None if has_logits else _head_for(value_network)
+        if has_logits and type(value_network).forward is not Actor.forward:
             warnings.warn(
                 f"{type(value_network).__name__} overrides forward, and this loss trains `logits`. "
                 "A change to what the network sees belongs there, or in the encoder.",
                 stacklevel=2,
             )
-        self.out_keys = ["loss_qvalue"]
-
-    def roles(self) -> Roles:
-        return Roles(self, actor=self.value_network)
 
     @property
-    def value_network_params(self) -> TensorDictParams:
-        return weights.parameters_of(self.value_network)
-
-    @property
-    def in_keys(self) -> list[Key]:
-        return self.transition_keys(self.value_network.in_keys)
+    def _head(self) -> CategoricalHead:
+        return self._own_head or self.value_network.head  # type: ignore[return-value]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
-        network = self.value_network
         target, diagnostics = self._target(tensordict)
-        taken = tensordict[self.tensor_keys.action].reshape(tensordict.batch_size)
-        logits = _of_action(network.logits(tensordict, self.training), taken - network.first_action)
-        cross_entropy = network.head.loss(logits, target)
+        logits = self._logits(tensordict, tensordict[self.tensor_keys.action])
+        cross_entropy = self._head.loss(logits, target)
         tensordict.set(self.tensor_keys.priority, cross_entropy.detach())
         return self._outputs(
             {"loss_qvalue": self.reduced(cross_entropy, tensordict)},
-            {"q": network.head.value(logits), **diagnostics},
+            {"q": self._head.value(logits), **diagnostics},
             tensordict,
         )
 
+    def _logits(self, batch: TensorDictBase, action: Tensor) -> Tensor:
+        if self._own_head is None:
+            return self._of_action(self.value_network.logits(batch, self.training), action)  # type: ignore[operator]
+        return self._of_action(self.value_network(batch.copy())[ACTION_VALUE].mT, action)
+
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        network, following = self.value_network, _with_legal_moves(batch)
-        with weights.frozen(network):
-            best = act(network, following, explore=self.training) - network.first_action
+        following = with_legal_moves(batch, self.choices)
+        with weights.frozen(self.value_network):
+            best = self._chosen(following, explore=self.training)
         with self.using_target("value_network"):
-            logits = _of_action(network.logits(following, self.training), best)
+            logits = self._logits(following, best)
         reward, discount = (x.unsqueeze(-1) for x in self.reward_and_discount(batch))
 
         def backup(returns: Tensor) -> Tensor:
             return reward + discount * returns
 
-        return network.head.target(logits, backup), network.head.diagnostics(logits, backup)
+        return self._head.target(logits, backup), self._head.diagnostics(logits, backup)
 
 
-def _with_legal_moves(batch: TensorDictBase) -> TensorDictBase:
-    """`next`. An episode that was cut may end on a mask of zeros, and then keeps the one before."""
-    following = batch["next"]
-    before, after = (side.get(ACTION_MASK, None) for side in (batch, following))
-    if before is None or after is None:
-        return following
-    return following.copy().set(ACTION_MASK, after.where(after.any(-1, keepdim=True), before))
-
-
-def _of_action(logits: Tensor, index: Tensor) -> Tensor:
-    if is_tracing():  # The compiler tries its kernels on zeros, which may not be actions.
-        index = index.clamp(0, logits.shape[-2] - 1)
-    index = index.long()[..., None, None].expand(*index.shape, 1, logits.shape[-1])
-    return logits.gather(-2, index).squeeze(-2)
+def _head_for(network: nn.Module) -> CategoricalHead:
+    support = getattr(network, "support", None)
+    if not isinstance(support, Tensor) or ACTION_VALUE not in network.out_keys:  # type: ignore[operator]
+        raise InputError(
+            "RainbowLoss needs a RainbowNetwork, or a DistributionalQValueActor that writes "
+            f"{ACTION_VALUE}."
+        )
+    head = CategoricalHead(len(support), support[0].item(), support[-1].item()).to(support.device)
+    if (head.support - support).abs().max() > 1e-4 * (support[-1] - support[0]):
+        raise InputError("The atoms of the network's support must be evenly spaced.")
+    return head

@@ -8,19 +8,17 @@ import math
 from typing import Any
 
 import torch
-from gymnasium import spaces
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
+from trl_components.actions.choices import action_code
 from trl_components.errors import InputError
 from trl_components.functional.augment import rotate_images
 from trl_components.modules import Encoder
 from trl_components.modules.backbones import mlp
-from trl_components.modules.encoders.observation import OneHot
-from trl_components.modules.layers import ActionScale
 from trl_components.objectives.auxiliary import AuxiliaryLoss, Views
 from trl_components.objectives.base import masked_mean
-from trl_components.spaces import MASK, Key, Space, as_action_space
+from trl_components.spaces import MASK, Key, Space
 from trl_components.training import Roles
 
 _WIDTH, _CODE = 256, 64
@@ -45,19 +43,12 @@ class FutureLoss(_PairLoss):
 
     def __init__(self, encoder: Encoder, action_space: Space, **options: Any) -> None:
         super().__init__(encoder, **options)
-        action_space = as_action_space(action_space)
-        self.actions: Any
-        if isinstance(action_space, spaces.Discrete):
-            self.actions, size = OneHot(action_space), int(action_space.n)
-        else:
-            self.actions = ActionScale(action_space)
-            size = self.actions.size
-        self.head = mlp([encoder.out_features + size, _WIDTH, encoder.out_features])
+        self.actions = action_code(action_space)
+        self.head = mlp([encoder.out_features + self.actions.size, _WIDTH, encoder.out_features])
 
     def per_sample(self, views: Views) -> Tensor:
-        action = views.batch[self.tensor_keys.action]
-        discrete = isinstance(self.actions, OneHot)
-        action = self.actions(action.reshape(-1)) if discrete else self.actions.to_unit(action)
+        action = views.batch[self.tensor_keys.action].reshape(-1, *self.actions.shape)
+        action = self.actions.encode(action)
         prediction = self.head(torch.cat([views.features, action], -1))
         return (prediction - views.next_features.detach()).square().mean(-1)
 

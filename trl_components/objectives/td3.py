@@ -8,6 +8,7 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from trl_components import functional
+from trl_components.actions.scale import ActionScale
 from trl_components.errors import InputError, check_choice
 from trl_components.modules.actors import act
 from trl_components.modules.heads import LossFunction
@@ -45,6 +46,7 @@ class TD3Loss(ActorCriticLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"]).backward()
     """
 
+    scale: ActionScale
     policy_noise: Tensor
     noise_clip: Tensor
 

@@ -86,8 +86,7 @@ class TD7Loss(BootstrapLoss):
             own = layers(encoders[0].out_features + size, 1).get_submodule("embedding")
             self.embedding.add_module("of_actor", own.requires_grad_(True))
         for name in ("low", "high"):
-            bound = torch.tensor(getattr(actor_network.action_space, name), dtype=torch.float32)
-            self.register_buffer(name, bound, persistent=False)
+            self.register_buffer(name, getattr(actor_network.scale, name).clone(), persistent=False)
         self.register_buffer("value_range", torch.zeros(2))
         self.register_buffer("seen_range", torch.tensor([math.inf, -math.inf]))
         self._hand_on_embedding()

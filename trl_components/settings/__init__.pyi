@@ -9,11 +9,12 @@ from .actor_critic import (
     TD7Settings,
 )
 from .base import Settings
-from .rainbow import RainbowSettings
+from .q_learning import DQNSettings, RainbowSettings
 
 __all__ = [
     "ActorCriticSettings",
     "ContinualSettings",
+    "DQNSettings",
     "GoalSACSettings",
     "LanguageSACSettings",
     "RainbowSettings",

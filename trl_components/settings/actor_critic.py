@@ -133,6 +133,7 @@ class AlphaSettings(Section):
     fixed: bool
     target_entropy: Number | Literal["auto"]
     entropy_multiplier: Number
+    choice_entropy: Annotated[NonNegative, Field(lt=1)]
     loss: Literal["log", "linear"]
 
 
@@ -164,6 +165,7 @@ class SACSettings(ActorCriticSettings):
             "fixed_alpha": self.alpha.fixed,
             "target_entropy": self.alpha.target_entropy,
             "entropy_multiplier": self.alpha.entropy_multiplier,
+            "choice_entropy": self.alpha.choice_entropy,
             "alpha_loss": self.alpha.loss,
         }
 

@@ -103,7 +103,7 @@ def action_space_of(actor: nn.Module | None) -> Space | None:
     """Our actors have an `action_space`, and TorchRL's a `spec`, whose entries may be None."""
     for found in (getattr(actor, "action_space", None), getattr(actor, "spec", None)):
         is_empty = isinstance(found, Composite) and all(x is None for x in found.values(True, True))
-        if found is not None and not is_empty:
+        if isinstance(found, Space) and not is_empty:
             return found
     return None
 

@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space
 from torch import Tensor
 
+from trl_components.actions.space import ActionSpace
 from trl_components.collectors.acting.calling import Call, PolicyCaller
-from trl_components.collectors.acting.moves import check_moves
+from trl_components.collectors.acting.moves import Moves
 from trl_components.collectors.acting.noise import ActionNoise, HeldNoise, Scale
-from trl_components.errors import InputError, NonFiniteError
-from trl_components.spaces import ACTION_MASK, NOISE, Entry, Key
+from trl_components.errors import NonFiniteError
+from trl_components.spaces import NOISE, Entry, Key
 from trl_components.text import Vocabulary
 
 _FEW_NUMBERS = 32
@@ -37,7 +38,7 @@ Chosen = tuple[np.ndarray, np.ndarray, dict[Key, Tensor] | None]
 
 
 class ActionSource(PolicyCaller):
-    """Random or policy actions, within the action space and of its dtype.
+    """Random or policy actions, in their stored form and within the action space.
 
     With `checks_moves`, one that the observation's mask forbids is an error.
     """
@@ -45,7 +46,7 @@ class ActionSource(PolicyCaller):
     def __init__(
         self,
         policy: Any,
-        action_space: Any,
+        action_space: Space,
         *,
         explore: bool,
         count: int = 1,
@@ -56,8 +57,6 @@ class ActionSource(PolicyCaller):
         wrap_call: Callable[[Call], Call] | None = None,
         checks_moves: bool = True,
     ) -> None:
-        if not isinstance(action_space, spaces.Box | spaces.Discrete):
-            raise InputError(f"Actions must be a Box or Discrete space, not {action_space}.")
         super().__init__(
             policy,
             explore=explore,
@@ -66,13 +65,12 @@ class ActionSource(PolicyCaller):
             policy_keys=policy_keys,
             wrap_call=wrap_call,
         )
-        self._space: Any = action_space
-        self._checks_moves = checks_moves
-        self._discrete = isinstance(action_space, spaces.Discrete)
+        self.space = space = ActionSpace(action_space)
+        self._moves, self._checks_moves = Moves(space), checks_moves
         self._noise = ActionNoise(noise, action_space)
-        self._shares = np.ones((count, *[1] * len(action_space.shape or ())))
+        self._shares = np.ones((count, *[1] * len(space.shape)))
         self._held_noise = HeldNoise(hold_noise, action_space, count) if hold_noise > 1 else None
-        self._limits = ([], []) if self._noise.is_on else _finite_limits(action_space)
+        self._limits = ([], []) if self._noise.is_on else _finite_limits(space)
         self.generator = np.random.default_rng()
 
     def forget(self, index: int) -> None:
@@ -90,24 +88,21 @@ class ActionSource(PolicyCaller):
         if self._held_noise and "held" in state:
             self._held_noise.load_state_dict(state["held"])
 
-    def check_random(self) -> None:
-        if not self._discrete and not self._space.is_bounded():
-            raise InputError(f"Random actions need finite bounds, and {self._space} has none.")
-
     def choose(
         self, observations: dict[Key, np.ndarray], count: int, at_random: float = 0.0
     ) -> Chosen:
         """`at_random` is the chance of a random action. A policy with memory sees every step."""
-        mask = self._legal(observations, count) if ACTION_MASK in observations else None
-        if at_random >= 1 and self.memory is None and not self._policy_keys:
-            actions = self.random(count, mask)
-            return actions, actions, None
         inputs = {}
         for key, value in observations.items():
             inputs[key] = torch.from_numpy(value)
+        legal = self._moves.legal(inputs) if self.space.sizes else None
+        if at_random >= 1 and self.memory is None and not self._policy_keys:
+            actions = self._random(count, legal)
+            return actions, actions, None
         if self._held_noise is not None:
             inputs[NOISE] = self._held_noise.next(self.generator)
         raw, outputs = self.call(inputs)
+        raw = raw if isinstance(raw, Tensor) else self.space.from_env(raw, (count,))
         given = raw if raw.is_cpu else raw.cpu()
         if given.dtype is torch.bfloat16:  # NumPy has no such type.
             given = given.float()
@@ -115,32 +110,21 @@ class ActionSource(PolicyCaller):
         actions = self._fitted(given.numpy(), observations, count) if inside is None else inside
         if at_random:
             rows = self.generator.random(count) < at_random
-            actions[rows] = self.random(count, mask)[rows]
-        if mask is not None and self._checks_moves:
-            check_moves(actions, mask, self._space)
+            actions[rows] = self._random(count, legal)[rows]
+        if legal is not None and self._checks_moves:
+            self._moves.note(torch.from_numpy(actions), legal)
         if outputs is None:
             return actions, actions, None
         kept = self.further(outputs, torch.from_numpy(actions))
         # Beside its log-probability, an action must be the one that was drawn, not a clipped one.
-        is_own = bool(self.own_outputs) and not self._discrete
+        is_own = bool(self.own_outputs) and not self.space.is_exact.all()
         stored = given.numpy().reshape(actions.shape).copy() if is_own else actions
         return actions, stored, {key: x.to("cpu", copy=True) for key, x in kept.items()}
 
-    def _legal(self, observations: dict[Key, np.ndarray], count: int) -> np.ndarray | None:
-        mask = observations[ACTION_MASK]
-        if not self._discrete or mask.shape != (count, self._space.n):
-            return None
-        return mask != 0
-
-    def random(self, count: int, legal: np.ndarray | None) -> np.ndarray:
-        space, shape = self._space, (count, *self._space.shape)
-        if legal is not None:
-            return space.start + (self.generator.random(legal.shape) + legal).argmax(-1)
-        if self._discrete:
-            return self.generator.integers(space.start, space.start + space.n, count)
-        if space.dtype.kind != "f":
-            return self.generator.integers(space.low, space.high, shape, space.dtype, endpoint=True)
-        return self._fit(self.generator.uniform(space.low, space.high, shape))
+    def _random(self, count: int, legal: Tensor | None) -> np.ndarray:
+        if legal is None:
+            return self.space.random(self.generator, count)
+        return self._moves.random(self.generator, legal).numpy().astype(self.space.dtype)
 
     def _if_inside(self, actions: Tensor, count: int) -> np.ndarray | None:
         """A few numbers that need no change. Python checks those faster than NumPy."""
@@ -152,18 +136,14 @@ class ActionSource(PolicyCaller):
             for place, value in enumerate(row):
                 if not low[place] <= value <= high[place]:
                     return None
-        return np.array(rows, self._space.dtype)
+        return np.array(rows, self.space.dtype)
 
     def _fitted(
         self, actions: np.ndarray, observations: dict[Key, np.ndarray], count: int
     ) -> np.ndarray:
-        shape = (count, *self._space.shape)
+        shape = (count, *self.space.shape)
         if actions.shape != shape:
-            if actions.size != np.prod(shape):
-                hint = " A Discrete action is a number, not one-hot." * self._discrete
-                raise InputError(
-                    f"The policy gave actions of shape {actions.shape}, not {shape}.{hint}"
-                )
+            self.space.check_size(actions.shape, count)
             actions = actions.reshape(shape)
         if self._noise.is_on:
             actions = actions + self._shares * self._noise.draw(self.generator, count)
@@ -171,29 +151,11 @@ class ActionSource(PolicyCaller):
             bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
             culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"
             raise NonFiniteError(f"{culprit} is not finite")
-        return self._checked_choices(actions) if self._discrete else self._fit(actions)
-
-    def _checked_choices(self, actions: np.ndarray) -> np.ndarray:
-        first, last = self._space.start, self._space.start + self._space.n - 1
-        choices = actions.astype(self._space.dtype)
-        if ((choices < first) | (choices > last) | (choices != actions)).any():
-            raise InputError(
-                f"The policy chose {actions.tolist()}, but actions are the whole numbers "
-                f"from {first} to {last}."
-            )
-        return choices
-
-    def _fit(self, actions: np.ndarray) -> np.ndarray:
-        # Cast first: rounding could carry a clipped value past a bound.
-        space = self._space
-        actions = (
-            actions if space.dtype.kind == "f" else np.rint(actions.clip(space.low, space.high))
-        )
-        return np.minimum(np.maximum(np.asarray(actions, space.dtype), space.low), space.high)
+        return self.space.fit(actions)
 
 
-def _finite_limits(space: Any) -> tuple[list[float], list[float]]:
+def _finite_limits(space: ActionSpace) -> tuple[list[float], list[float]]:
     """The bounds of a vector of floats, with the largest numbers for infinite ones."""
-    if space.dtype.kind != "f" or len(space.shape) != 1:
+    if space.sizes or len(space.shape) != 1:
         return [], []
     return np.nan_to_num(space.low).tolist(), np.nan_to_num(space.high).tolist()

@@ -7,8 +7,8 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from trl_components.actions.scale import action_bounds
 from trl_components.errors import InputError
-from trl_components.spaces import action_bounds
 
 Scale = float | Sequence[float]
 """A deviation, or the least and the most from which each episode draws its own."""

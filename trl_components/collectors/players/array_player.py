@@ -41,8 +41,8 @@ class ArrayPlayer:
             policy_keys=acting.policy_keys,
             wrap_call=acting.wrap_call,
         )
-        if acting.policy is None or acting.init_random_frames:
-            self.caller.check_random()
+        if acting.draws_at_random:
+            self.caller.space.check_bounded()
         self._next_id = 0
         self._finished: collections.deque[Episode] = collections.deque(maxlen=MAX_UNREAD)
 
@@ -96,7 +96,7 @@ class ArrayPlayer:
     def _step(self, frames: int, warm_up: int) -> None:
         runner, shown = self._runner, self._runner.observations
         observations = stack_observations(runner.entries, shown, self.vocabulary)
-        at_random = self._acting.policy is None or frames < warm_up
+        at_random = self._acting.chance_at(frames, warm_up)
         try:
             actions, stored, outputs = self.caller.choose(observations, self.count, at_random)
         except NonFiniteError as error:

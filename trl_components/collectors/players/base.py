@@ -12,7 +12,10 @@ from trl_components.collectors.acting.calling import Call, PolicyCaller
 from trl_components.collectors.acting.noise import Scale
 from trl_components.collectors.episodes import Episode
 from trl_components.envs.statistics.normalizers import Normalizing
+from trl_components.errors import InputError
 from trl_components.spaces import Entry, Key
+
+Epsilon = float | Callable[[int], float]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,20 @@ class Acting:
     policy_keys: Sequence[Key]
     wrap_call: Callable[[Call], Call] | None = None
     hold_noise: int = 1
+    epsilon: Epsilon = 0.0
+
+    @property
+    def draws_at_random(self) -> bool:
+        return self.policy is None or bool(self.init_random_frames or self.epsilon)
+
+    def chance_at(self, frames: int, warm_up: int) -> float:
+        """Of a random action, after this many steps."""
+        if self.policy is None or frames < warm_up:
+            return 1.0
+        chance = self.epsilon(frames) if callable(self.epsilon) else self.epsilon
+        if not 0 <= chance <= 1:
+            raise InputError(f"epsilon is a chance from 0 to 1, not {chance}.")
+        return chance
 
 
 class Player(Protocol):

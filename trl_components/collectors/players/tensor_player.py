@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 from tensordict import TensorDict
 from torch import Tensor
 
-from trl_components.collectors.acting.actions import ActionSource
+from trl_components.actions.space import ActionSpace
 from trl_components.collectors.acting.calling import PolicyCaller
-from trl_components.collectors.acting.moves import MoveWatch
+from trl_components.collectors.acting.moves import Moves
 from trl_components.collectors.acting.noise import ActionNoise, HeldNoise
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.base import Acting
@@ -22,7 +21,7 @@ from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizing, 
 from trl_components.envs.statistics.records import as_arrays, as_tensors
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.process.seeding import derive_seed
-from trl_components.spaces import ACTION_MASK, MASK, NOISE, Entry
+from trl_components.spaces import MASK, NOISE, Entry
 from trl_components.tensordicts import Leaves, moved, nested, path_of
 
 _MAX_UNREAD_STEPS = 2**24
@@ -43,12 +42,10 @@ class TensorPlayer:
             action_key=env.action_key,
             **options,  # type: ignore[arg-type]
         )
-        self._moves = MoveWatch(env.action_space)
-        self._chance = None
-        if isinstance(env.action_space, spaces.Box | spaces.Discrete):
-            self._chance = ActionSource(None, env.action_space, explore=True)
-            if acting.policy is None or acting.init_random_frames:
-                self._chance.check_random()
+        self._space = ActionSpace(env.action_space)
+        self._moves = Moves(self._space)
+        if acting.draws_at_random:
+            self._space.check_bounded()
         self._noise, self._held_noise = (
             ActionNoise(acting.exploration_noise, env.action_space),
             None,
@@ -68,11 +65,9 @@ class TensorPlayer:
         self._seed, self._generator = seed, np.random.default_rng(derive_seed(seed, "actions"))
         self._env.reset(derive_seed(seed))
         self._device = device = next(iter(self._env.observations.values())).device
-        if self._chance is not None:
-            self._chance.generator = self._generator
-        self._bounds = None
-        if isinstance(space := self.action_space, spaces.Box):
-            self._bounds = [torch.tensor(x).float().to(device) for x in (space.low, space.high)]
+        space = self._space
+        self._bounds = [self._sent(np.array(end)) for end in (space.low, space.high)]
+        self._is_whole, self._is_exact = map(self._sent, (space.is_whole, space.is_exact))
         # No environment can have started more episodes than it has made steps.
         self._first_id, self._steps = self._first_id + self._steps * self.count, 1
         self._ids = self._first_id + torch.arange(self.count, device=device)
@@ -96,7 +91,7 @@ class TensorPlayer:
             self.start(derive_seed(self._seed, "turn"))
         with self.caller.acting():
             times = range(frames, frames + length * self.count, self.count)
-            steps = [self.step(float(time < warm_up)) for time in times]
+            steps = [self.step(self._acting.chance_at(time, warm_up)) for time in times]
         tensors = _stacked(steps)
         observed = [(*side, *path_of(x.key)) for x in self.entries for side in ((), ("next",))]
         checked = [*observed, ("action",), ("next", "reward")]
@@ -110,10 +105,12 @@ class TensorPlayer:
     def step(self, at_random: float) -> Leaves:
         """One step of each environment, inside `caller.acting()`."""
         shown = self._env.observations
-        action, stored, outputs = self._choose(shown, at_random)
-        self._moves.note(action, shown)
+        legal = self._moves.legal(shown)
+        action, stored, outputs = self._choose(shown, legal, at_random)
+        if legal is not None:
+            self._moves.note(action, legal)
         self._env.normalizers.begin_step()
-        step = self._env.step(action)
+        step = self._env.step(self._space.to_env(action))
         unscaled = self._unscaled()
         done, is_real = step.done, step.is_real
         row: Leaves = {path_of(key): x for key, x in {**shown, **outputs}.items()}
@@ -145,46 +142,48 @@ class TensorPlayer:
             info[flag_of(path)] = torch.ones(self.count, dtype=torch.bool, device=self._device)
         return info
 
-    def _choose(self, shown: Tensors, at_random: float) -> tuple[Tensor, Tensor, Tensors]:
+    def _choose(
+        self, shown: Tensors, legal: Tensor | None, at_random: float
+    ) -> tuple[Tensor, Tensor, Tensors]:
         """The action to take, the one to store, and what else is to be stored."""
         caller = self.caller
         if self._acting.policy is None or (at_random >= 1 and caller.memory is None):
-            return (action := self._random(shown)), action, {}
+            return (action := self._random(legal)), action, {}
         inputs = {key: value.clone() for key, value in shown.items()}
         if self._held_noise is not None:
             inputs[NOISE] = moved(self._held_noise.next(self._generator), self._device)
         given, outputs = caller.call(inputs)
-        shape = (self.count, *(self.action_space.shape or ()))
-        if given.numel() != np.prod(shape):
-            raise InputError(f"The policy gave actions of shape {tuple(given.shape)}, not {shape}.")
+        space, shape = self._space, (self.count, *self._space.shape)
+        given = given if isinstance(given, Tensor) else space.from_env(given, shape[:1])
+        space.check_size(tuple(given.shape), self.count)
         action = given = moved(given, self._device).reshape(shape).clone()
-        if isinstance(space := self.action_space, spaces.Discrete):
-            first, action = int(space.start), given.long()
-            action = action.clamp(first, first + int(space.n) - 1)
-            self._has_chosen_well, given = self._has_chosen_well & (action == given).all(), action
         if self._noise.is_on:
             action = action + self._shares * self._sent(
                 self._noise.draw(self._generator, self.count)
             )
-        if self._bounds is not None:
-            action = action.clamp(*self._bounds)
+        action = self._with_options(action) if space.sizes else action.clamp(*self._bounds)
         if at_random:
             rows = self._sent(self._generator.random(self.count) < at_random)
             action = torch.where(
-                rows.view(-1, *[1] * (action.ndim - 1)), self._random(shown), action
+                rows.view(-1, *[1] * (action.ndim - 1)), self._random(legal), action
             )
         kept = {} if outputs is None else caller.further(outputs, action)
         kept = {key: moved(value, self._device).clone() for key, value in kept.items()}
-        return action, given if caller.own_outputs else action, kept
+        return action, given if caller.own_outputs and not space.is_exact.all() else action, kept
 
-    def _random(self, shown: Tensors) -> Tensor:
-        space, mask = self.action_space, shown.get(ACTION_MASK)
-        if isinstance(space, spaces.Discrete) and mask is not None and mask.shape[1:] == (space.n,):
-            chances = self._sent(self._generator.random(mask.shape))
-            return int(space.start) + (chances + 2 * (mask != 0)).argmax(-1)
-        if self._chance is None:
-            return self._env.random_action(int(self._generator.integers(2**31)))
-        return self._sent(self._chance.random(self.count, None))
+    def _with_options(self, given: Tensor) -> Tensor:
+        """As `ActionSpace.fit`. A choice that is no option is reported later."""
+        whole = given.round() if given.is_floating_point() else given.long()
+        action = torch.where(self._is_whole, whole, given).clamp(*self._bounds)
+        is_wrong = (action != given) & self._is_exact
+        self._has_chosen_well = self._has_chosen_well & ~is_wrong.any()
+        return action.float() if self._space.is_nested else action.long()
+
+    def _random(self, legal: Tensor | None) -> Tensor:
+        if legal is not None:
+            return self._moves.random(self._generator, legal)
+        drawn = self._space.random(self._generator, self.count)
+        return self._sent(drawn if drawn.dtype.kind == "f" else drawn.astype(np.int64))
 
     def _sent(self, values: np.ndarray) -> Tensor:
         values = values.astype(np.float32) if values.dtype.kind == "f" else values

@@ -10,6 +10,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from gymnasium.vector.utils import iterate
 from torch import Tensor
 
+from trl_components.actions.space import ActionSpace
 from trl_components.collectors.players.runners import Runner
 from trl_components.envs.actions import repeat_of, repeat_under_normalizer
 from trl_components.envs.batched.autoreset import (
@@ -40,6 +41,7 @@ class VectorRunner(Runner):
             env.single_action_space,
         )
         self._edge = Edge(self.observation_space, self.action_space, wanted)
+        self._actions = ActionSpace(self.action_space)
         self._env, self._autoreset, self.turns = env, Autoreset(env), Turns(env)
         self._mode, self._repeat = self._autoreset.mode, repeat_of(env)
         if self._repeat > 1 and self.normalizers.taps:
@@ -135,7 +137,8 @@ class VectorRunner(Runner):
 
     def _step(self, actions: np.ndarray) -> list[Advance | None]:
         self.normalizers.begin_step()
-        batched, rewards, terminated, truncated, infos = _as_numpy(self._env.step(actions.copy()))
+        given = self._actions.to_env(actions.copy())
+        batched, rewards, terminated, truncated, infos = _as_numpy(self._env.step(given))
         self._mode = self._autoreset.note(infos)
         for name, x in (("rewards", rewards), ("terminated", terminated), ("truncated", truncated)):
             if _length(x) != self.count:

@@ -14,6 +14,8 @@ from gymnasium import Space
 from torch import Tensor
 from torchrl.envs import EnvBase
 
+from trl_components.actions.masks import check_first
+from trl_components.actions.space import ActionSpace
 from trl_components.envs.actions import repeat_of, repeat_under_normalizer
 from trl_components.envs.batched.autoreset import warn_of_lost_observation
 from trl_components.envs.batched.interfaces import Batch, size_of
@@ -31,6 +33,7 @@ from trl_components.spaces import (
 from trl_components.tensordicts import moved
 
 Tensors = dict[Key, Tensor]
+Action = Tensor | dict[Any, "Action"] | tuple["Action", ...]
 
 CUT = "cut_by_reset"
 """In info: the copy is truncated only because another's reset restarts it too."""
@@ -82,8 +85,9 @@ class TensorEnv:
         self._earned: Tensor | None = None
         with seeded(seed):
             self._reset(seed)
+        check_first(ActionSpace(self.action_space), self.observations, 1)
 
-    def step(self, action: Tensor) -> TensorStep:
+    def step(self, action: Action) -> TensorStep:
         """A copy whose episode ends before the last repeat spends the rest in its next episode."""
         step = self._step(action)
         if self._repeat == 1:
@@ -102,7 +106,7 @@ class TensorEnv:
     def _reset(self, seed: int) -> None:
         raise NotImplementedError
 
-    def _step(self, action: Tensor) -> TensorStep:
+    def _step(self, action: Action) -> TensorStep:
         raise NotImplementedError
 
     def check(self) -> None:
@@ -123,9 +127,6 @@ class TensorEnv:
         self._has_cut = self._has_cut | is_cut.any()
         info = {**step.info, CUT: is_cut, f"_{CUT}": torch.ones_like(is_cut)}
         return step._replace(truncated=step.truncated | is_cut, info=info)
-
-    def random_action(self, seed: int) -> Tensor:
-        raise InputError(f"Actions must be a Box or Discrete space, not {self.action_space}.")
 
     def close(self) -> None:
         BATCHES.give_back(self._given)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Collection
+from typing import Any
 
 import torch
 from gymnasium import Space
@@ -13,8 +14,8 @@ from torchrl.data import Composite, NonTensor
 from torchrl.envs import AutoResetTransform, EnvBase, GymLikeEnv, TransformedEnv
 from torchrl.envs.batched_envs import BatchedEnvBase
 
-from trl_components.envs.batched.masks import response_of, seeded
-from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep
+from trl_components.envs.batched.masks import response_of
+from trl_components.envs.batched.tensors import Action, TensorEnv, Tensors, TensorStep
 from trl_components.envs.batched.torchrl_resets import TorchRLTrial, masked_reset
 from trl_components.envs.edge import Wanted
 from trl_components.errors import InputError
@@ -24,17 +25,26 @@ from trl_components.spaces import (
     as_action_space,
     as_space,
 )
+from trl_components.tensordicts import path_of
 
 
 def torchrl_spaces(env: EnvBase, primed: Collection[Key] = ()) -> tuple[Space, Space]:
     """Without what a collector provides itself: `is_init`, and the policy's `primed` state."""
-    if len(env.action_keys) != 1 or len(env.reward_keys) != 1 or "done" not in env.done_keys:
-        raise InputError("A TorchRL environment needs one action, one reward and a done flag.")
+    if not env.action_keys or len(env.reward_keys) != 1 or "done" not in env.done_keys:
+        raise InputError("A TorchRL environment needs an action, one reward and a done flag.")
     spec: Composite = env.observation_spec.clone()
     for key, leaf in list(spec.items(True, True)):
         if key in (IS_INIT, *primed) or isinstance(leaf, NonTensor):
             del spec[key]
-    return as_space(spec), as_action_space(env.full_action_spec)
+    actions, group = env.full_action_spec, _group_of(env.action_keys)
+    if len(env.action_keys) == 1:
+        return as_space(spec), as_action_space(actions)
+    return as_space(spec), as_space(actions[group] if group else actions)
+
+
+def _group_of(action_keys: list[Key]) -> tuple[str, ...]:
+    """Where several actions are, if all are under `action`, as a Gymnasium `Dict`'s are."""
+    return ("action",) if {path_of(key)[0] for key in action_keys} == {"action"} else ()
 
 
 class TorchRLEnv(TensorEnv):
@@ -43,7 +53,8 @@ class TorchRLEnv(TensorEnv):
         both = {*env.observation_spec.keys(True)} & {*env.state_spec.keys(True)}
         self._primed = [key for key in carried if key in both]
         super().__init__(env, torchrl_spaces(env, self._primed), wanted)
-        self._env, self.action_key = env, env.action_key
+        self._env, self._action_keys = env, env.action_keys
+        self.action_key = env.action_key if len(self._action_keys) == 1 else "action"
         base, transforms = _unwrapped(env)
         if getattr(vars(base).get("_env"), "autoreset_mode", None) == AutoresetMode.NEXT_STEP:
             raise InputError(
@@ -78,9 +89,13 @@ class TorchRLEnv(TensorEnv):
         self._now, self.observations = now, self._read(now, {})
         self.initial_state = {key: self._copy(repr(key), now[key], None) for key in self._primed}
 
-    def _step(self, action: Tensor) -> TensorStep:
-        env, spec = self._env, self._env.full_action_spec[self.action_key]
-        self._now.set(self.action_key, action.reshape(spec.shape).to(spec.dtype, copy=True))
+    def _step(self, action: Action) -> TensorStep:
+        env, depth = self._env, len(_group_of(self._action_keys))
+        for key in self._action_keys:
+            spec, path = env.full_action_spec[key], path_of(key)[depth:]
+            own: Any = action
+            own = own if isinstance(own, Tensor) else functools.reduce(operator.getitem, path, own)
+            self._now.set(key, own.reshape(spec.shape).to(spec.dtype, copy=True))
         stepped, now = (
             env.step_and_maybe_reset(self._now)
             if self._resets_natively
@@ -108,11 +123,6 @@ class TorchRLEnv(TensorEnv):
 
     def _reset_as_usual(self, now: TensorDictBase) -> TensorDictBase:
         return self._env.reset() if self._response == "restarts all" else self._env.maybe_reset(now)
-
-    def random_action(self, seed: int) -> Tensor:
-        with seeded(seed):
-            action = self._env.full_action_spec[self.action_key].rand()
-        return action.reshape(self.count, *action.shape[len(self._batch) :])
 
 
 def _has_nan(observations: Tensors) -> Tensor:

@@ -3,15 +3,17 @@
 import copy
 
 import torch
-from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from torch import Tensor
 
+from trl_components.actions.masks import is_mask, mask_entry
+from trl_components.actions.space import ActionSpace
 from trl_components.envs.batched.autoreset import Autoreset, final_key, unknown_mode
 from trl_components.envs.batched.masks import response_of
-from trl_components.envs.batched.tensors import TensorEnv, Tensors, TensorStep, where
+from trl_components.envs.batched.tensors import Action, TensorEnv, Tensors, TensorStep, where
 from trl_components.envs.edge import Wanted
-from trl_components.spaces import ACTION_MASK, mask_entry
+from trl_components.graphs.internals import tree_map_only
+from trl_components.spaces import ACTION_MASK
 
 
 class TensorVectorEnv(TensorEnv):
@@ -29,16 +31,16 @@ class TensorVectorEnv(TensorEnv):
 
     def _reset(self, seed: int) -> None:
         observation, info = self._env.reset(seed=seed)
-        is_free = all(entry.key != ACTION_MASK for entry in self.entries)
-        if ACTION_MASK in info and is_free and isinstance(self.action_space, spaces.Discrete):
-            self.entries.append(mask_entry(self.action_space))
+        is_free = not any(is_mask(entry.key) for entry in self.entries)
+        if ACTION_MASK in info and is_free and (actions := ActionSpace(self.action_space)).sizes:
+            self.entries.append(mask_entry(actions))
         self.observations = self._read(observation, info)
         device = next(iter(self.observations.values())).device
         self._ended = torch.zeros(self.count, dtype=torch.bool, device=device)
         self._is_doubted: Tensor | bool = False
 
-    def _step(self, action: Tensor) -> TensorStep:
-        observation, *outcome, info = self._env.step(action.clone())
+    def _step(self, action: Action) -> TensorStep:
+        observation, *outcome, info = self._env.step(tree_map_only(Tensor, Tensor.clone, action))
         before, self.observations = self.observations, self._read(observation, info)
         mode = self._autoreset.note(info)
         if mode == AutoresetMode.SAME_STEP:
@@ -99,8 +101,10 @@ class _Trial:
     def step(self) -> Tensor:
         env = self._env
         (space := copy.deepcopy(env.action_space)).seed(0)
-        action = torch.as_tensor(space.sample()).to(env._ended.device)
-        observation, *_, info = env._env.step(action.expand(env.count, *action.shape).clone())
+        actions = ActionSpace(space)
+        action = actions.from_env(space.sample()).to(env._ended.device)
+        each = action.expand(env.count, *action.shape).clone()
+        observation, *_, info = env._env.step(actions.to_env(each))
         return _as_rows(env._read(observation, info))
 
     def reset(self, only_first: bool) -> Tensor:

@@ -4,16 +4,16 @@ from collections.abc import MutableMapping
 from typing import Any, cast
 
 import torch
-from gymnasium import spaces
 from torch import Tensor, nn
 from torchrl.data import Unbounded
 from torchrl.envs import TensorDictPrimer
 
+from trl_components.actions.choices import action_code
+from trl_components.actions.space import ActionSpace
 from trl_components.errors import InputError
 from trl_components.modules.encoders import gru
 from trl_components.modules.encoders.base import Encoder
-from trl_components.modules.encoders.observation import OneHot, as_encoder
-from trl_components.modules.layers import ActionScale
+from trl_components.modules.encoders.observation import as_encoder
 from trl_components.spaces import (
     HISTORY,
     IS_INIT,
@@ -57,12 +57,8 @@ class MemoryEncoder(Encoder):
         self.vocabulary, self.text_key = inner.vocabulary, inner.text_key
         self.ignores_padding = inner.ignores_padding
         self.observation_space = getattr(inner, "observation_space", None)
-        self._is_discrete = isinstance(space, spaces.Discrete)
-        self.actions: Any = (
-            OneHot(space) if isinstance(space, spaces.Discrete) else ActionScale(space)
-        )
-        actions = spaces.flatdim(space)
-        self.embedding = nn.Linear(inner.out_features + actions, max(32, size // 2))
+        self.actions = action_code(space)
+        self.embedding = nn.Linear(inner.out_features + self.actions.size, max(32, size // 2))
         self.cell = nn.GRUCell(self.embedding.out_features, size)  # Only its weights are used.
         self.reset_parameters()
 
@@ -78,8 +74,8 @@ class MemoryEncoder(Encoder):
 
     def make_tensordict_primer(self) -> TensorDictPrimer:
         """The transform with which TorchRL's own rollouts and collectors carry the state."""
-        dtype = torch.long if self._is_discrete else torch.float32
-        action = Unbounded(torch.Size(self.action_space.shape or ()), dtype=dtype)
+        is_whole = ActionSpace(self.action_space).dtype.kind != "f"
+        action = Unbounded(self.actions.shape, dtype=torch.long if is_whole else torch.float32)
         specs = {RECURRENT_STATE: Unbounded((self.size,)), PREVIOUS_ACTION: action}
         return TensorDictPrimer(specs, expand_specs=True)
 
@@ -106,7 +102,7 @@ class MemoryEncoder(Encoder):
         return features.gather(1, history["row"].unsqueeze(-1).expand_as(features))
 
     def _gates(self, features: Tensor, action: Tensor) -> Tensor:
-        coded = self.actions(action) if self._is_discrete else self.actions.to_unit(action.float())
+        coded = self.actions.encode(action)
         embedded = self.embedding(torch.cat([features, coded], -1)).relu()
         return nn.functional.linear(embedded, self.cell.weight_ih, self.cell.bias_ih)
 
@@ -116,7 +112,7 @@ class MemoryEncoder(Encoder):
         return torch.cat([features, states.transpose(0, 1)], -1)
 
     def _stepped(self, features: Tensor, observation: Observation) -> Tensor:
-        batch, shape = features.shape[:-1], self.action_space.shape or ()
+        batch, shape = features.shape[:-1], self.actions.shape
         state, action = (observation.get(key, None) for key in self.carried)
         # A stored state is the actor's, so a critic must not learn from it.
         if _is_transition(observation) and (state is None or torch.is_grad_enabled()):

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_components.actions.masks import is_mask
+from trl_components.actions.space import ActionSpace
 from trl_components.collectors.acting.recurrence import carried_keys
 from trl_components.errors import InputError, RunError, import_extra
 from trl_components.modules.actors import act
@@ -16,7 +18,7 @@ from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.formats import atomic
 from trl_components.runs.policies.policy import Policy
 from trl_components.runs.policies.trials import trial_rows
-from trl_components.spaces import ACTION_MASK, IS_INIT, Key
+from trl_components.spaces import IS_INIT, Key
 from trl_components.tensordicts import nested, path_of
 
 _TRIAL_ROWS = 64
@@ -28,17 +30,21 @@ class _Positional(nn.Module):
     def __init__(self, policy: Policy, keys: list[Key], scalings: FixedScalings) -> None:
         super().__init__()
         self.policy, self._keys, self._carried = policy, keys, carried_keys(policy)
-        self.scalings = scalings
+        self.scalings, self.actions = scalings, ActionSpace(policy.action_space)
 
     def forward(self, *entries: Tensor) -> Tensor | tuple[Tensor, ...]:
+        action, *state = self.stored_form(*entries)
+        return (self.actions.to_env(action), *state) if state else self.actions.to_env(action)
+
+    def stored_form(self, *entries: Tensor) -> list[Tensor]:
         inputs = self.scalings(dict(zip([*self._keys, *self._carried], entries, strict=False)))
         if not self._carried:
-            return act(self.policy.actor, inputs, explore=False)
+            return [act(self.policy.actor, inputs, explore=False)]
         inputs[IS_INIT] = entries[0].new_zeros((entries[0].shape[0], 1), dtype=torch.bool)
         outputs = self.policy(
             nested({path_of(key): x for key, x in inputs.items()}, entries[0].shape[:1])
         )
-        return tuple(outputs[key] for key in self.policy.out_keys)
+        return [outputs[key] for key in self.policy.out_keys]
 
 
 def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list[str]:
@@ -46,7 +52,8 @@ def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list
 
     A name that ends in .onnx gives ONNX, which is first checked against onnxruntime. Any other
     gives a `torch.export` program. A policy with memory also takes its state, which is zero at an
-    episode's first step, and returns the next one after the action.
+    episode's first step, and returns the next one after the action. A `Dict` or a `Tuple` of
+    actions comes as such from a program, and from ONNX as outputs with names like `action.gear`.
 
     The file takes observations from before the environment's normalisers, and applies those itself.
     With `raw=False` it takes what `policy.act` does.
@@ -54,7 +61,9 @@ def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list
     path = Path(path).expanduser()
     if any(x.policy.exists() and x.holds(path) for x in map(RunFolder, path.resolve().parents)):
         raise InputError(f"{path} is one of a run's own files. Choose another name.")
-    entries = [entry for entry in policy.entries if entry.key in (*policy.in_keys, ACTION_MASK)]
+    entries = [
+        entry for entry in policy.entries if entry.key in policy.in_keys or is_mask(entry.key)
+    ]
     carried = carried_keys(policy)
     keys = [*(entry.key for entry in entries), *carried]
     names = [".".join(path_of(key)) for key in keys]
@@ -72,14 +81,16 @@ def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list
             rows[layer.in_keys[0]] %= SYMBOLS
     trials = tuple(scalings.undone({key: torch.from_numpy(x) for key, x in rows.items()}).values())
     if carried:  # A first step shows the state's shapes.
-        trials += tuple(state.clone() for state in module(*trials)[1:])
+        trials += tuple(state.clone() for state in module.stored_form(*trials)[1:])
     examples, batch = tuple(each[:2].clone() for each in trials), torch.export.Dim("batch")
     shapes = (tuple({0: batch} for _ in examples),)
     program, content = torch.export.export(module, examples, dynamic_shapes=shapes), io.BytesIO()
     if path.suffix.lower() == ".onnx":
-        expected = module(*trials)[0] if carried else module(*trials)
-        outputs = ["action", *(f"next_{name}" for name in names[len(entries) :])]
-        content.write(_as_onnx(program, dict(zip(names, trials, strict=True)), outputs, expected))
+        parts = [".".join(("action", *part.names)) for part in module.actions.parts]
+        outputs = [*parts, *(f"next_{name}" for name in names[len(entries) :])]
+        expected = module.stored_form(*trials)[0].reshape(_TRIAL_ROWS, -1)
+        inputs = dict(zip(names, trials, strict=True))
+        content.write(_as_onnx(program, inputs, outputs, len(parts), expected))
     else:
         torch.export.save(program, content)
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -96,6 +107,7 @@ def _as_onnx(
     program: torch.export.ExportedProgram,
     inputs: dict[str, Tensor],
     outputs: list[str],
+    parts: int,
     expected: Tensor,
 ) -> bytes:
     import_extra("onnxscript", "Export to ONNX", "onnx")
@@ -104,7 +116,8 @@ def _as_onnx(
     converted = torch.onnx.export(program, dynamo=True, verbose=False, **names)  # type: ignore[arg-type]
     content = converted.model_proto.SerializeToString()  # type: ignore[union-attr]
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    (actions,) = session.run(["action"], {name: rows.numpy() for name, rows in inputs.items()})
+    found = session.run(outputs[:parts], {name: rows.numpy() for name, rows in inputs.items()})
+    actions = np.concatenate([part.reshape(len(part), -1) for part in found], 1)
     # Rounding may turn a tie between two discrete actions, so a few rows may differ.
     if np.isclose(actions, expected.numpy(), rtol=1e-3, atol=1e-3, equal_nan=True).mean() < 0.95:
         raise RunError("onnxruntime does not act as this policy does, so no file was written.")

@@ -16,9 +16,12 @@ from tensordict.nn import InteractionType, TensorDictModuleBase, set_interaction
 from torch import Tensor, nn
 
 from trl_components import protocols
+from trl_components.actions import masks
+from trl_components.actions.choices import Choices
+from trl_components.actions.space import ActionSpace
 from trl_components.collectors.acting.actions import ActionSource, stack_observations
 from trl_components.collectors.acting.recurrence import Memory, carried_keys
-from trl_components.envs.edge import Edge, Wanted, read_mask
+from trl_components.envs.edge import Edge, Wanted
 from trl_components.envs.statistics.records import (
     Carried,
     Statistics,
@@ -36,11 +39,12 @@ from trl_components.modules.encoders.base import text_use
 from trl_components.modules.encoders.normalizer import normalizers_in
 from trl_components.modules.encoders.scaling import FixedScalings
 from trl_components.modules.packnet import weights_of
+from trl_components.modules.q_network import action_values, gives_values
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.migrations import from_first_checkpoint, load_stored_policy
 from trl_components.runs.policies.saving import Tree, interface_of
 from trl_components.runs.policies.trials import check_trial
-from trl_components.spaces import ACTION_MASK, Entry, Key, mask_entry, space_from_json
+from trl_components.spaces import ACTION_MASK, Entry, Key, space_from_json
 from trl_components.tensordicts import path_of
 from trl_components.text import Vocabulary
 
@@ -86,7 +90,7 @@ class Policy(TensorDictModuleBase):
     @functools.cached_property
     def _edge(self) -> Edge:
         """It reads the actor's inputs alone."""
-        return self._edge_for([*self.in_keys, ACTION_MASK])
+        return self._edge_for(self.in_keys)
 
     def _edge_for(self, keys: Sequence[Key] | None) -> Edge:
         if self.observation_space is None:
@@ -95,9 +99,15 @@ class Policy(TensorDictModuleBase):
             )
         return Edge(self.observation_space, self.action_space, Wanted(self.text_key), keys)
 
+    @functools.cached_property
+    def _actions(self) -> ActionSpace:
+        return ActionSpace(self.action_space)
+
     @property
     def entries(self) -> list[Entry]:
-        return self._edge.entries + ([mask_entry(self.action_space)] if self._has_info_mask else [])
+        return self._edge.entries + (
+            [masks.mask_entry(self._actions)] if self._has_info_mask else []
+        )
 
     @functools.cached_property
     def _critics(self) -> tuple[nn.Module | None, float]:
@@ -136,28 +146,26 @@ class Policy(TensorDictModuleBase):
 
         Only the entries that the actor reads are needed. If that is one, its array will do.
         With `raw`, take it as it was before the environment's normalisers, and apply those here.
-        A batch, as a list of observations or as a vector environment gives it, gets an array of
-        actions. With `deterministic=False` the actor samples, from torch's generator.
-        `action_mask` is for an environment that gives its mask in info. A policy with memory keeps
-        its state from call to call, until `reset()`.
+        A batch, as a list of observations or as a vector environment gives it, gets actions as such
+        an environment takes them. With `deterministic=False` the actor samples, from torch's
+        generator. `action_mask` is for an environment that gives its mask in info. A policy with
+        memory keeps its state from call to call, until `reset()`.
         """
         arrays, count = self._read(self._edge, observation, raw)
         if action_mask is not None:
-            if not isinstance(self.action_space, spaces.Discrete):
+            if not self._actions.sizes:
                 raise InputError("Only discrete actions have a mask.")
-            masks, entry = (
-                [action_mask] if count is None else action_mask,
-                mask_entry(self.action_space),
-            )
-            arrays[ACTION_MASK] = np.array([read_mask(entry, mask) for mask in masks])
+            rows = [action_mask] if count is None else action_mask
+            arrays[ACTION_MASK] = np.array([masks.read_mask(self._actions, x) for x in rows])
+            given = {ACTION_MASK: torch.from_numpy(arrays[ACTION_MASK])}
+            if not masks.allows_an_action(self._actions, given, 1):
+                raise InputError("action_mask allows no action.")
         elif self._has_info_mask:
             warnings.warn(
                 "This policy was trained with masks, and may choose an illegal action without one. "
                 "Pass action_mask=info['action_mask'].",
                 stacklevel=2,
             )
-        if action_mask is not None and not arrays[ACTION_MASK].any(-1).all():
-            raise InputError("action_mask allows no action.")
         source = ActionSource(
             self.actor, self.action_space, explore=not deterministic, count=count or 1
         )
@@ -170,17 +178,18 @@ class Policy(TensorDictModuleBase):
         with source.acting():
             actions = source.choose(arrays, count or 1)[0]
         if count is not None:
-            return actions
+            return self._actions.to_env(actions)
         is_discrete = isinstance(self.action_space, spaces.Discrete)
-        return int(actions[0]) if is_discrete else np.array(actions[0])
+        return int(actions[0]) if is_discrete else self._actions.to_env(np.array(actions[0]))
 
     @torch.no_grad()
     def q_values(self, observation: Any, action: Any = None, *, raw: bool = False) -> np.ndarray:
         """The values that the run learnt, in the units of the environment's rewards.
 
-        With continuous actions there is one for each critic, of `action` or by default of the
-        policy's own. With discrete ones there is one for each action, or that of `action`. For a
-        batch of observations, a batch axis comes first. `raw` is as for `act`.
+        If actions are one choice, there is one for each action, or that of `action`. Of several
+        critics it is the lowest. Otherwise there is one for each critic, of `action` or by default
+        of the policy's own. For a batch of observations, a batch axis comes first. `raw` is as for
+        `act`.
         """
         if len(self.out_keys) > 1:
             raise InputError(
@@ -191,27 +200,44 @@ class Policy(TensorDictModuleBase):
             *getattr(critics, "in_keys", ()),
             *(() if critics is not None and action is not None else self.in_keys),
         ]
-        arrays, count = self._read(self._edge_for([*keys, ACTION_MASK]), observation, raw)
+        arrays, count = self._read(self._edge_for(keys), observation, raw)
         batch = TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, [count or 1])
         chosen = None if action is None else self._checked(action, count)
-        if critics is not None:
-            chosen = self(batch)["action"] if chosen is None else chosen.float()
-            values = critics.values(batch, chosen, critics.members).T  # type: ignore[operator]
-        elif hasattr(self.actor, "q_values"):
-            values = self.actor.q_values(batch)
-            if chosen is not None:
-                values = values[range(len(values)), chosen.long() - self.action_space.start]
+        if self._actions.is_one_choice:
+            values = self._values_of_options(batch, critics, chosen)
+        elif critics is not None:
+            values = _values(critics, batch, self(batch)["action"] if chosen is None else chosen)
         else:
             raise InputError("No critics are stored with this policy.")
         return (values if count is not None else values[0]).numpy() / scale
 
-    def _checked(self, action: Any, count: int | None) -> torch.Tensor:
-        space, actions = self.action_space, np.array([action] if count is None else action)
-        is_discrete = isinstance(space, spaces.Discrete)
-        fits = actions.shape == (count or 1, *space.shape)
-        if not fits or (is_discrete and not all(x in space for x in actions)):
-            raise InputError(f"Each observation needs one action of {space}, not {action!r}.")
-        return torch.from_numpy(actions)
+    def _values_of_options(
+        self, batch: TensorDictBase, critics: nn.Module | None, chosen: Tensor | None
+    ) -> Tensor:
+        choices = Choices(self.action_space)
+        if critics is not None:
+            every = choices.action(torch.arange(choices.options).expand(len(batch), -1)[..., None])
+            values = torch.stack([_values(critics, batch, x).amin(1) for x in every.unbind(1)], 1)
+        elif gives_values(self.actor):
+            values = action_values(self.actor, batch)
+        else:
+            raise InputError(
+                "This policy has no critics, and its actor gives no values. Give the actor a "
+                "method q_values, as QActor has, or let it write action_value."
+            )
+        return values if chosen is None else values.gather(1, choices.chosen_in(chosen))[:, 0]
+
+    def _checked(self, action: Any, count: int | None) -> Tensor:
+        space, batch = self._actions, () if count is None else (count,)
+        try:
+            is_shaped = space.is_nested or np.shape(action) == (*batch, *space.shape)
+            actions = space.from_env(action, batch).reshape(count or 1, *space.shape)
+            space.fit(actions.numpy())
+        except ValueError:
+            is_shaped = False
+        if not is_shaped:
+            raise InputError(f"Each observation needs one action of {space.space}, not {action!r}.")
+        return actions
 
     def _read(
         self, edge: Edge, observation: Any, raw: bool
@@ -235,6 +261,11 @@ class Policy(TensorDictModuleBase):
             scaled = self._from_raw({key: torch.from_numpy(x) for key, x in arrays.items()})
             arrays = {key: x.numpy() for key, x in scaled.items()}
         return arrays, None if singles is None else len(rows)
+
+
+def _values(critics: nn.Module, batch: TensorDictBase, action: Tensor) -> Tensor:
+    """[batch, members]"""
+    return critics.values(batch, action.float(), critics.members).T  # type: ignore[operator]
 
 
 def _chosen_rows(rows: Sequence[int] | np.ndarray | Tensor, count: int) -> list[int]:

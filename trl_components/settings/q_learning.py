@@ -1,6 +1,6 @@
-"""Settings of Rainbow."""
+"""Settings of DQN and Rainbow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -24,12 +24,66 @@ from trl_components.yaml_files import plain
 
 
 @dataclass(kw_only=True)
-class RainbowOptimizers(Section):
+class QOptimizers(Section):
     critic: OptimizerSettings
 
 
 @dataclass(kw_only=True)
-class RainbowSettings(Settings):
+class QLearningSettings(Settings):
+    """What DQN and Rainbow share."""
+
+    target_period: Count
+    clip_rewards: bool | Literal["auto"]
+    life_loss_terminal: bool
+    eval_epsilon: Share
+    optim: QOptimizers
+    her: HERSettings
+    auxiliary: AuxiliarySettings
+
+    @property
+    def clips_rewards(self) -> bool:
+        from trl_components.envs.make import is_atari  # Its package imports torch.
+
+        return is_atari(self.env.id) if self.clip_rewards == "auto" else self.clip_rewards
+
+    def target_rate(self) -> float:
+        return 1.0
+
+    def evaluation_options(self) -> dict[str, Any]:
+        return {"epsilon": self.eval_epsilon}
+
+
+@dataclass(kw_only=True)
+class EpsilonSettings(Section):
+    start: Share
+    end: Share
+    steps: Count
+
+    def schedule(self) -> Callable[[int], float]:
+        """The chance of a random action after a number of steps."""
+        start, end, steps = self.start, self.end, self.steps
+        return lambda done: end + (start - end) * max(0.0, 1 - done / steps)
+
+
+@dataclass(kw_only=True)
+class DQNSettings(QLearningSettings):
+    """The settings of `dqn`, which configs/dqn.yaml explains."""
+
+    recipe: ClassVar[str] = "dqn"
+
+    init_from: str | None
+    double: bool
+    dueling: bool
+    loss: Literal["l2", "l1", "smooth_l1"]
+    epsilon: EpsilonSettings
+
+    def loss_options(self) -> dict[str, Any]:
+        """The keyword arguments that these settings give to `DQNLoss`."""
+        return {"gamma": self.gamma, "double_dqn": self.double, "loss_function": self.loss}
+
+
+@dataclass(kw_only=True)
+class RainbowSettings(QLearningSettings):
     """The settings of `rainbow`, which configs/rainbow.yaml explains."""
 
     recipe: ClassVar[str] = "rainbow"
@@ -38,14 +92,7 @@ class RainbowSettings(Settings):
     v_min: Number | Literal["auto"]
     v_max: Number | Literal["auto"]
     sigma0: NonNegative
-    target_period: Count
-    clip_rewards: bool | Literal["auto"]
-    life_loss_terminal: bool
-    eval_epsilon: Share
     kaixhin_weights: str | None
-    optim: RainbowOptimizers
-    her: HERSettings
-    auxiliary: AuxiliarySettings
 
     @classmethod
     def completed(cls, layers: list[Layer], expand: Expand) -> list[Layer]:
@@ -60,25 +107,13 @@ class RainbowSettings(Settings):
         ends = {k: x for k, x in (("v_min", -10), ("v_max", 10)) if plain(given[k]) == "auto"}
         return [*layers, shape_in(file) | ends]
 
-    @property
-    def clips_rewards(self) -> bool:
-        from trl_components.envs.make import is_atari  # Its package imports torch.
-
-        return is_atari(self.env.id) if self.clip_rewards == "auto" else self.clip_rewards
-
     def _against_memory(self) -> Iterator[str]:
         yield from super()._against_memory()
         if self.kaixhin_weights is not None:
             yield "kaixhin_weights, which is a whole network"
 
-    def target_rate(self) -> float:
-        return 1.0
-
     def return_bounds(self) -> tuple[float | str, float | str]:
         return self.v_min, self.v_max
-
-    def evaluation_options(self) -> dict[str, Any]:
-        return {"epsilon": self.eval_epsilon}
 
     def network_options(self) -> dict[str, Any]:
         """The keyword arguments that these settings give to `RainbowNetwork`."""

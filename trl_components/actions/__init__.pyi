@@ -1,0 +1,4 @@
+from .choices import Choices
+from .space import ActionSpace
+
+__all__ = ["ActionSpace", "Choices"]
