@@ -261,3 +261,20 @@ def test_policy_actions_are_clipped_and_never_infinite(num_envs):
     for value in (np.inf, np.nan):
         with pytest.raises(NonFiniteError, match="action is not finite"):
             first_action(value)
+
+
+class Slipping(gym.ActionWrapper):
+    def action(self, action):
+        return self.env.action_space.sample()
+
+
+def slipping():
+    return gym.wrappers.RescaleAction(Slipping(gym.make("Pendulum-v1")), -1.0, 1.0)
+
+
+@pytest.mark.parametrize("make", [slipping, lambda: gym.vector.SyncVectorEnv([slipping])])
+def test_the_seed_decides_what_an_environment_samples_from_its_spaces(make):
+    same, again, other = (
+        GymCollector(make, frames_per_batch=5, seed=x).collect() for x in (1, 1, 2)
+    )
+    assert (same == again).all() and (same["next", "reward"] != other["next", "reward"]).all()

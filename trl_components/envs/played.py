@@ -9,6 +9,7 @@ import numpy as np
 
 from trl_components.actions.space import ActionSpace
 from trl_components.envs.edge import Arrays, Edge, Outcome, Wanted, check_interface
+from trl_components.envs.seeding import seed_spaces
 from trl_components.envs.single import Turn
 from trl_components.envs.statistics.normalizers import RAW_REWARD, Normalizers, flag_of
 from trl_components.envs.statistics.records import Path
@@ -56,6 +57,7 @@ class PlayedEnv:
         self._record = {"episode": episode, "actions": [], "paid": 0.0}
         self._record["normalizers"] = self.normalizers.state()
         seed = derive_seed(self._seed, episode * self._count + self._index)
+        seed_spaces(self.env, seed)
         try:
             result = self.env.reset(seed=seed)
         except Exception as error:

@@ -23,6 +23,7 @@ from trl_components.envs.batched.lending import BATCHES, Turns
 from trl_components.envs.edge import Arrays, Edge, Wanted
 from trl_components.envs.make import own_copy
 from trl_components.envs.played import Advance, with_unscaled
+from trl_components.envs.seeding import seed_spaces
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError, brief
 from trl_components.graphs.internals import tree_map_only
@@ -106,6 +107,7 @@ class VectorRunner(Runner):
 
     def reset(self, seed: int) -> None:
         self.turns.claim()
+        seed_spaces(self._env, derive_seed(seed))
         self._seed, result = seed, self._env.reset(seed=derive_seed(seed))
         self.observations = list(self._started(result, np.arange(self.count)).values())
         self.entries, self._earned = self._edge.entries, [0.0] * self.count
