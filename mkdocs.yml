@@ -42,12 +42,14 @@ nav:
       - gpu.md
   - Your own:
       - environments.md
+      - actions.md
       - simulators.md
       - composing.md
       - collector.md
       - fine_tuning.md
   - Methods:
       - sac_td3.md
+      - dqn.md
       - rainbow.md
       - memory.md
       - goals_language.md
