@@ -26,6 +26,7 @@ lr_schedule:
   warmup_updates: 0     # it first rises over this many
   final: 0.0            # the share of the rate that is left at the end
   own_steps: false      # each optimiser counts only the updates at which it steps, so a delayed one falls later
+  optimizers: all       # or those that follow the schedule, such as [actor]
 gamma: 0.99             # the discount
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support

@@ -56,12 +56,13 @@ def build_learner(
     take_networks(cfg, loss)
     roles, groups = roles_of(loss), {}
     _check_trained(loss, roles)
+    scheduled = _on_schedule(cfg, list(roles.parts))
     for name, part in roles.parts.items():
         own = _optimizer_settings(cfg, name)
         if any(parameter.requires_grad for parameter in part.parameters):
             period = getattr(cfg, part.period, 1) if part.period == "policy_delay" else part.period
             group = build_group(cfg, own, part.loss_keys, part.parameters, int(period))
-            groups[name] = _scheduled(cfg, group, total)
+            groups[name] = _scheduled(cfg, group, total) if name in scheduled else group
     usual = _usual_updaters(cfg, loss) if target_updaters is None else target_updaters
     own_rates = dict.fromkeys(target.tau for target in roles.targets if target.tau is not None)
     return Learner(
@@ -124,6 +125,14 @@ def _following(loss: nn.Module, declared: float | None, tau: float) -> Following
     mark_targets_as_moved(loss)
     copy_to(targets())
     return Following(targets, tau)
+
+
+def _on_schedule(cfg: Settings, parts: list[str]) -> list[str]:
+    if (names := cfg.lr_schedule.optimizers) == "all":
+        return parts
+    if unknown := [name for name in names if name not in parts]:
+        raise InputError(f"lr_schedule.optimizers names {unknown[0]!r}, and there are {parts}.")
+    return names
 
 
 def _scheduled(cfg: Settings, group: Group, total_updates: int) -> Group:

@@ -240,6 +240,7 @@ class RateSettings(Section):
     warmup_updates: CountOrZero
     final: NonNegative
     own_steps: bool
+    optimizers: Annotated[list[str], Field(min_length=1)] | Literal["all"]
 
 
 @dataclass(kw_only=True)
@@ -403,6 +404,10 @@ class Settings(Section):
             ),
             **dict.fromkeys(("memory.size", "memory.window", "memory.burn_in"), remembered),
             **dict.fromkeys(("lr_schedule.updates", "lr_schedule.final"), falling),
+            "lr_schedule.optimizers": (
+                f"{falling[0]}, or lr_schedule.warmup_updates",
+                falling[1] or self.lr_schedule.warmup_updates > 0,
+            ),
             "replay.recent": (
                 "replay.n_step above 1, or replay.recent_draws",
                 self.replay.n_step > 1 or self.replay.recent_draws > 0,
