@@ -42,7 +42,9 @@ def test_the_plain_loop_clones_its_teacher():
     assert example("collector_in_plain_loop")() > 300
 
 
-@pytest.mark.parametrize("name", ["sac", "td3", "td7", "rainbow", "model", "vaml", "finetune"])
+@pytest.mark.parametrize(
+    "name", ["sac", "td3", "td7", "iql", "rainbow", "model", "vaml", "finetune"]
+)
 def test_examples_in_docstrings_run(name):
     result = doctest.testmod(importlib.import_module(f"trl_components.objectives.{name}"))
     assert result.attempted and not result.failed

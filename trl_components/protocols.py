@@ -17,6 +17,7 @@ __all__ = [
     "Collector",
     "Constrained",
     "Critic",
+    "DensityActor",
     "JointBatch",
     "Replay",
     "RunningStatistics",
@@ -47,6 +48,14 @@ class StochasticActor(Actor, Protocol):
 
     def sample(self, observation: Observation) -> tuple[Tensor, Tensor]:
         """A reparameterised action, and the log-density of that action scaled to [-1, 1]."""
+
+
+@runtime_checkable
+class DensityActor(Actor, Protocol):
+    """An actor that can be fitted to logged actions, as IQL does."""
+
+    def log_prob(self, observation: Observation, action: Tensor) -> Tensor:
+        """The log-density [...] of `action`. It must be finite on the bounds too."""
 
 
 @runtime_checkable

@@ -8,6 +8,7 @@ from .encoders.memory import MemoryEncoder
 from .encoders.normalizer import ObservationNormalizer
 from .encoders.observation import ObservationEncoder
 from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
+from .iql import GaussianActor, ValueNetwork
 from .kaixhin import import_kaixhin
 from .packnet import PackNet
 from .rainbow import RainbowNetwork
@@ -23,6 +24,7 @@ __all__ = [
     "DynamicsModel",
     "EmbeddingBackbone",
     "Encoder",
+    "GaussianActor",
     "ImageEncoder",
     "MemoryEncoder",
     "ObservationEncoder",
@@ -35,5 +37,6 @@ __all__ = [
     "ScalarHead",
     "SquashedGaussianActor",
     "ValueHead",
+    "ValueNetwork",
     "import_kaixhin",
 ]

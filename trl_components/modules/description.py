@@ -15,6 +15,7 @@ from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.memory import MemoryEncoder
 from trl_components.modules.encoders.observation import ObservationEncoder
 from trl_components.modules.heads import CategoricalHead, QuantileHead, ScalarHead
+from trl_components.modules.iql import GaussianActor
 from trl_components.modules.rainbow import RainbowNetwork
 from trl_components.modules.td7 import EmbeddingBackbone
 from trl_components.spaces import space_from_json, space_to_json
@@ -28,6 +29,7 @@ _KINDS: dict[str, tuple[type, Any]] = {
         SquashedGaussianActor,
         lambda x: {"backbone": x.backbone, "min_log_std": x.min_log_std},
     ),
+    "gaussian": (GaussianActor, lambda x: {"backbone": x.backbone, "min_log_std": x.min_log_std}),
     "deterministic": (DeterministicActor, lambda x: {"backbone": x.backbone}),
     "rainbow": (
         RainbowNetwork,

@@ -2,6 +2,7 @@ from .auxiliary import AuxiliaryLoss, CombinedLoss
 from .base import BootstrapLoss
 from .finetune import FinetuneLoss
 from .imitation import ImitationLoss
+from .iql import IQLLoss
 from .model import LikelihoodLoss
 from .rainbow import RainbowLoss
 from .sac import SACLoss
@@ -20,6 +21,7 @@ __all__ = [
     "CriticValues",
     "FinetuneLoss",
     "FutureLoss",
+    "IQLLoss",
     "ImitationLoss",
     "LikelihoodLoss",
     "RainbowLoss",
