@@ -112,6 +112,7 @@ def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
         ("sac", "normalize=true normalize_rewards=std lr_schedule.kind=linear"),
         ("td3", "replay.n_step=3 env.num_envs=2"),
         ("td7", "target_delay=5"),
+        ("iql", "data.updates=0"),
         ("rainbow", ""),
         (
             "rainbow",
@@ -151,8 +152,9 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
         ("sac", "replay.n_step=3 replay.recent=0.3 replay.recent_draws=0.5 hold_noise=4"),
         ("rainbow", "target_period=12 atoms=11"),
         ("goal_sac", "env.id=tests.odd_envs:Walk"),
+        ("iql", "data.updates=0"),
     ],
-    ids=["uniform", "prioritised", "recent", "hard targets", "hindsight"],
+    ids=["uniform", "prioritised", "recent", "hard targets", "hindsight", "iql"],
 )
 @on_pretend
 def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):

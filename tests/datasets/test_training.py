@@ -196,6 +196,7 @@ def test_after_pre_training_the_policy_collects_and_not_chance(tmp_path):
         ("sac", "preset=rlpd updates_per_step=1 policy_delay=2"),
         ("td3", "memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=1"),
         ("td7", "replay.n_step=2"),
+        ("iql", "data.updates=0 memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=1"),
         ("rainbow", "env.id=tests.odd_envs:Board env.kwargs.mask_in=info v_min=0"),
     ],
 )

@@ -8,7 +8,13 @@ from torch.testing import assert_close
 
 from tests.helpers import MODERN, assert_same
 from trl_components import assembly, modules, objectives
-from trl_components.settings import LanguageSACSettings, RainbowSettings, SACSettings, TD3Settings
+from trl_components.settings import (
+    IQLSettings,
+    LanguageSACSettings,
+    RainbowSettings,
+    SACSettings,
+    TD3Settings,
+)
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 
@@ -18,6 +24,7 @@ ALL_FIVE = " ".join(
 UPDATES = {
     "sac": (SACSettings, ""),
     "td3": (TD3Settings, ""),
+    "iql": (IQLSettings, "data.updates=0 total_steps=1000"),
     "redq": (
         SACSettings,
         "critic.members=3 subset_size=2 critic.layer_norm=true normalize=true",
@@ -49,8 +56,9 @@ def build(name, extra=""):
         }
         encoder, members = actor.encoder.sibling(), cfg.critic.members
         critics = modules.CriticEnsemble(encoder, spaces[1], members=members, **slots)
-        make = objectives.TD3Loss if kind is TD3Settings else objectives.SACLoss
-        loss = make(actor, critics, **cfg.loss_options())
+        make = {"td3": objectives.TD3Loss, "iql": objectives.IQLLoss}.get(kind.recipe)
+        value = [modules.ValueNetwork(encoder.sibling(), hidden=[16])] if name == "iql" else []
+        loss = (make or objectives.SACLoss)(actor, critics, *value, **cfg.loss_options())
     learner = assembly.build_learner(cfg, loss)
     return cfg, actor, learner
 
@@ -79,7 +87,7 @@ def trained(name, extra):
         "sac",
         *(
             pytest.param(x, marks=pytest.mark.slow)
-            for x in ("memory", "modern", "language", "rainbow")
+            for x in ("iql", "memory", "modern", "language", "rainbow")
         ),
     ],
 )

@@ -30,7 +30,10 @@ from trl_components.training import Learner, Schedule
 def schedule_of(cfg: Settings) -> Schedule:
     data = cfg.data
     if data.updates and data.source is None:
-        raise InputError("data.updates are made on logged data: set data.source.")
+        raise InputError(
+            f"This run makes data.updates={data.updates} on logged data: set data.source to an "
+            ".npz or HDF5 file, a Minari dataset or a run folder."
+        )
     return Schedule(
         total_steps=cfg.total_steps,
         warmup_steps=cfg.warmup_steps,

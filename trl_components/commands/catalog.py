@@ -16,6 +16,7 @@ RECIPES = {
     "sac": "soft actor-critic, for continuous actions",
     "td3": "TD3, for continuous actions",
     "td7": "TD7, which is TD3 with learned embeddings and priorities",
+    "iql": "implicit Q-learning from logged data, for continuous actions",
     "goal_sac": "SAC with hindsight goals, for goal environments",
     "language_sac": "SAC with hindsight instructions, for tasks given in words",
     "rainbow": "Rainbow with auxiliary losses, for discrete actions",

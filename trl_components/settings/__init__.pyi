@@ -9,12 +9,14 @@ from .actor_critic import (
     TD7Settings,
 )
 from .base import Settings
+from .iql import IQLSettings
 from .rainbow import RainbowSettings
 
 __all__ = [
     "ActorCriticSettings",
     "ContinualSettings",
     "GoalSACSettings",
+    "IQLSettings",
     "LanguageSACSettings",
     "RainbowSettings",
     "SACSettings",
