@@ -56,7 +56,8 @@ memory:
   window: 16            # steps in a row to learn from; a batch has batch_size / window windows
   burn_in: 16           # steps before those, which only fill the state
 data:
-  source: null          # logged data: a Minari dataset, an .npz file or a run folder
+  source: null          # logged data: a Minari dataset, an .npz or HDF5 file, or a run folder
+  filter_key: null      # of a file of robomimic's, read only the demos that mask/KEY lists
   updates: 0            # updates on it before the first environment step
   share: 0.5            # of each later batch
   limit_is_terminal: auto  # whether episodes that are saved as terminal at the time limit really ended; auto: refuse such data

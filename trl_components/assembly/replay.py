@@ -159,6 +159,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         time_limit=None if collector.plays_tensors else _time_limit(cfg),
         limit_is_terminal=cfg.data.limit_is_terminal,
         rescale_actions=cfg.data.rescale_actions,
+        filter_key=cfg.data.filter_key,
         as_scaled=scaled_in_source(cfg, source, collector),
     )
     found = {path[2].removesuffix(UTF8) for path in leaves(logged) if path[:2] == ("next", "info")}

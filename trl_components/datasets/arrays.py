@@ -3,7 +3,7 @@
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +22,7 @@ SIDES = {"observations": (), "next_observations": ("next",)}
 TERMINATED = ("terminated", "terminations", "terminateds")
 TIMEOUTS = ("timeouts", "truncated", "truncations", "truncateds")
 DONES = ("dones", "done", "dones_float")
-_FLAGS = ("terminals", "masks", "valids", *TERMINATED, *TIMEOUTS, *DONES)
+FLAGS = ("terminals", "masks", "valids", *TERMINATED, *TIMEOUTS, *DONES)
 _ROWS_AT_ONCE = 1_024
 _IDS, _DONE = ("collector", "traj_ids"), ("next", "done")
 _STEPS = {
@@ -47,19 +47,15 @@ def check_room(size: int, what: object) -> None:
 
 
 def read_npz(path: Path, info_keys: list[str]) -> Arrays:
-    """An array that training has no use for is not read, and stands there empty."""
-    used = {*SIDES, "actions", "rewards"}
     name, arrays = "", {}
     try:
         with np.lib.npyio.NpzFile(path, allow_pickle=False) as file:  # type: ignore[arg-type]
             sizes = {x.filename.removesuffix(".npy"): x.file_size for x in file.zip.infolist()}  # type: ignore[union-attr]
-            names = [x for x in file if x.split("/")[0] in used or is_wanted_info(x, info_keys)]
-            names += [x for x in file if x in _FLAGS]
+            names = wanted_names(file, info_keys)
             check_room(sum(sizes[name] for name in names), path)
             for name in names:
                 arrays[name] = np.asarray(file[name])
-            idle = [x for x in file if x not in arrays and not x.startswith("infos/")]
-            return arrays | dict.fromkeys(idle, np.zeros(0))
+            return arrays | idle_arrays(file, names)
     except InputError:
         raise
     except (*_UNREADABLE, *_DAMAGED) as error:
@@ -69,6 +65,17 @@ def read_npz(path: Path, info_keys: list[str]) -> Arrays:
         elif not name and isinstance(error, zipfile.BadZipFile):
             reason = "it is not a whole .npz file, such as numpy.savez writes."
         raise InputError(f"Cannot read {name or 'arrays'} from {path}: {reason}") from error
+
+
+def wanted_names(names: Collection[str], info_keys: list[str]) -> list[str]:
+    used = {*SIDES, "actions", "rewards"}
+    wanted = [x for x in names if x.split("/")[0] in used or is_wanted_info(x, info_keys)]
+    return wanted + [x for x in names if x in FLAGS]
+
+
+def idle_arrays(names: Iterable[str], wanted: Collection[str]) -> Arrays:
+    """An array that training has no use for is not read, and stands there empty."""
+    return {x: np.zeros(0) for x in names if x not in wanted and not x.startswith("infos/")}
 
 
 def is_wanted_info(name: str, info_keys: list[str]) -> bool:

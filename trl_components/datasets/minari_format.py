@@ -29,8 +29,8 @@ def _minari() -> Any:
     return import_extra("minari", "A Minari dataset", "minari")
 
 
-def read_minari(source: str | Path, info_keys: list[str]) -> tuple[Arrays, Space]:
-    """The arrays and action space, given an id or the metadata's folder. It downloads nothing."""
+def read_minari(source: str | Path, info_keys: list[str]) -> tuple[Arrays, Space, Space]:
+    """The arrays and the two spaces, given an id or the metadata's folder. It downloads nothing."""
     minari = _minari()
     folder = (
         source if isinstance(source, Path) else minari.storage.get_dataset_path(source) / "data"
@@ -48,7 +48,7 @@ def read_minari(source: str | Path, info_keys: list[str]) -> tuple[Arrays, Space
                 "names to find them"
             )
         dataset = minari.MinariDataset(folder)
-        return _read_episodes(dataset, info_keys), dataset.action_space
+        return _read_episodes(dataset, info_keys), dataset.observation_space, dataset.action_space
     # Minari checks its files with assertions, and imports each storage format when it is needed.
     except (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError) as error:
         reason = str(error) or "its files are damaged"

@@ -227,6 +227,7 @@ class MemorySettings(Section):
 @dataclass(kw_only=True)
 class DataSettings(Section):
     source: str | None
+    filter_key: str | None
     updates: CountOrZero
     share: Share
     limit_is_terminal: bool | Literal["auto"]
@@ -399,7 +400,7 @@ class Settings(Section):
         return {
             **dict.fromkeys(her, relabelled),
             **dict.fromkeys(
-                ("data.share", "data.limit_is_terminal", "data.rescale_actions"),
+                ("data.share", "data.filter_key", "data.limit_is_terminal", "data.rescale_actions"),
                 ("data.source", self.data.source is not None),
             ),
             **dict.fromkeys(("memory.size", "memory.window", "memory.burn_in"), remembered),
