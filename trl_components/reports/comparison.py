@@ -1,6 +1,7 @@
 """The numbers of a report."""
 
 import itertools
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from trl_components.errors import InputError, check_choice
 from trl_components.reports import sequences, tables
 from trl_components.reports.curves import Axis, Curve, env_curves, overall_curves
 from trl_components.reports.grouping import Group, group_runs, implied_settings
-from trl_components.reports.reading import read_runs
+from trl_components.reports.reading import NO_ENV, read_runs
 from trl_components.reports.scales import References, scale_of
 from trl_components.reports.tables import Row
 
@@ -63,9 +64,15 @@ def compare(
     curves = []
     for env in dict.fromkeys(group.env for group in groups):
         members = [group for group in groups if group.env == env]
-        curves += env_curves(members, _metric(members, metric), x)
+        if env == NO_ENV and metric is None:
+            message = (
+                "Runs without an environment have no score. --metric shows any of their columns."
+            )
+            warnings.warn(message, stacklevel=2)
+        else:
+            curves += env_curves(members, _metric(members, metric), x)
 
-    finished = [group for group in groups if group.is_finished]
+    finished = [group for group in groups if group.is_finished and group.env != NO_ENV]
     envs, overall = list(dict.fromkeys(group.env for group in finished)), _metric(finished, metric)
     methods = tables.whole_methods(finished, envs) if len(envs) > 1 else {}
     scale = scale_of(references, envs) if methods and references is not None else {}

@@ -28,6 +28,7 @@ _INCIDENTAL = {
 # A user's setting that is named as one of the report's own columns is shown as "setting NAME".
 _OWN_COLUMNS = ("label", "seeds", "status", "processes", "script_hash")
 _NEEDED = ("seed", "recipe", "env.id")
+NO_ENV = "no environment"
 _USUAL_COLUMNS = ("env_steps", "updates", "eval_return", "eval_success")
 
 
@@ -180,6 +181,8 @@ def _read(
     if "recipe" not in config and not config.keys() & {"env.id", "total_steps"}:
         # A `Run` without settings.
         config = {"recipe": "own", "env.id": "", "seed": str(folder.path), **config}
+    if config.get("env.id", "") is None:
+        config["env.id"] = NO_ENV
     if missing := [name for name in _NEEDED if not isinstance(config.get(name), str | int)]:
         raise InputError(f"{folder.config} has no {', '.join(missing)}. Is it cut short?")
     # A run from before a setting existed ran with its default.

@@ -69,7 +69,19 @@ def series(rows: Sequence[Row], name: str) -> tuple[list[float], list[float]]:
 
 
 def draw_curve(rows: Sequence[Row], title: str) -> "Figure":
-    """One run's returns, and its success rates if the environment reports them."""
+    """One run's returns, and its success rates if the environment reports them.
+
+    A run that has played no episode shows its losses.
+    """
+    names = dict.fromkeys(name for row in rows for name in row)
+    losses = [name for name in names if name.startswith("loss")]
+    if losses and not names.keys() & {"train_return", "eval_return"}:
+        figure = new_figure(3.8 * len(losses), 3.2)
+        panels = figure.subplots(1, len(losses), squeeze=False)[0]
+        for axes, name in zip(panels, losses, strict=True):
+            axes.plot(*series(rows, name), "o-", markersize=2, linewidth=1)
+            label_axes(axes, title, name, clock_of(rows))
+        return figure
     quantities = ["return", *(["success"] if any("eval_success" in row for row in rows) else [])]
     figure = new_figure(5.6 * len(quantities), 3.6)
     panels = figure.subplots(1, len(quantities), squeeze=False)[0]
