@@ -1,7 +1,7 @@
 # Settings that every recipe has. Steps are environment steps, over all environments and processes.
 preset: null            # a named set of settings, which your own override
 env:
-  id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class
+  id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class; with data.source, the default is none
   kwargs: {}            # for gymnasium.make
   wrappers: []          # each is module:Name, or {name: module:Name, kwargs: {...}}
   num_envs: 1           # in each process

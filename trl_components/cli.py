@@ -60,6 +60,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
     if command == "eval":
         parser.add_argument("--episodes", type=int, help="by default, the run's eval.episodes")
         parser.add_argument("--seed", type=int, help="by default, the run's own seed")
+        parser.add_argument("--env", metavar="ID", help="for a run that trained without one")
         parser.add_argument("--video", type=_path, metavar="FILE", help="a .gif or .mp4 to write")
     if command == "dataset":
         parser.add_argument("id", help="the new dataset's, such as hopper/medium-v0")

@@ -14,7 +14,8 @@ LIMIT = "env.kwargs.max_episode_steps"
 
 
 def logged(path, **settings):
-    cfg = load_settings(SACSettings, {"data.source": str(path), "replay.capacity": 9, **settings})
+    usual = {"env.id": "Pendulum-v1", "data.source": str(path), "replay.capacity": 9}
+    cfg = load_settings(SACSettings, usual | settings)
     return assembly.build_replay(cfg, GymCollector(cfg.env_factory(), frames_per_batch=1)).logged[:]
 
 

@@ -231,7 +231,7 @@ def test_data_without_the_info_that_judges_goals_is_named_and_refused(tmp_path):
         ("td3", "preset=bc", "set data.source"),
         ("sac", "total_steps=0", "offline training"),
         ("sac", "bc_weight=1", "Nothing in this run applies bc_weight"),
-        ("sac", "data.source=x.npz data.share=0", "would not be used"),
+        ("sac", "env.id=Pendulum-v1 data.source=x.npz data.share=0", "would not be used"),
         ("vaml", "data.source=x.npz", "neither data.source"),
     ],
 )

@@ -84,6 +84,7 @@ def test_the_actor_imitates_logged_data_and_the_wrapped_run_starts_another(name,
     steps = {"observations": rows[:-1], "next_observations": rows[1:], "rewards": np.ones(40)}
     np.savez(tmp_path / "steps.npz", **steps, actions=np.full((40, 1), 1.5), terminals=np.zeros(40))
     more = f"data.source={tmp_path / 'steps.npz'} data.updates=100 total_steps=0 bc_weight=100"
+    more += " env.id=Pendulum-v1"
     loss = trained(name, tmp_path / "a", f"{more} lr=0.03")
     assert metrics(tmp_path / "a")[-1]["imitation"] < 0.01
     assert load_policy(tmp_path / "a").act(rows[0]) == pytest.approx([1.5], abs=0.2)

@@ -88,7 +88,7 @@ RECIPES = {
     "sac": "replay.prioritized=true",
     "td3": "control.every=100 control.episodes=1",
     "td7": "target_delay=25",
-    "iql": "data.updates=0",
+    "iql": f"{helpers.PENDULUM_LOGS} env.id=Pendulum-v1",
     "goal_sac": "env.id=tests.toys:PointGoal-v0",
     "language_sac": "env.num_envs=1 round_steps=2 hindsight.method=hipss",
     "rainbow": "",
@@ -152,3 +152,11 @@ def test_a_lost_rank_ends_the_job_with_an_error(fate, tmp_path):
     first.kill()
     second.kill()
     assert first.exitcode == 1 and (tmp_path / "metrics.csv").exists()
+
+
+def test_ranks_train_on_logs_without_an_environment(tmp_path):
+    settings = f"{helpers.PENDULUM_LOGS} env.action_bounds=2 total_steps=0"
+    run_ranks(cli.main, arguments("iql", tmp_path, settings))
+    first, second = (newest_checkpoint(tmp_path, shard)["parts"] for shard in ("", "-rank1"))
+    assert_same(first["learner"]["loss"], second["learner"]["loss"])
+    assert first["learner"]["updates"] == 5

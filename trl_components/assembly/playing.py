@@ -103,7 +103,7 @@ def build_control(
 ) -> ControlRollouts | None:
     """Control rollouts of `actor`, or None if they are off. `options` go to `evaluate`."""
     control = dataclasses.replace(cfg.control)
-    if not control.every:
+    if not (control.every and cfg.has_env):
         return None
     score = scorer(cfg, "control", episodes=control.episodes, **options)
     return ControlRollouts(
@@ -117,6 +117,8 @@ def build_control(
 
 def build_q_probe(cfg: RainbowSettings, network: RainbowNetwork) -> Callable[[], dict[str, float]]:
     """Measures the mean greedy Q on states from random play that training never sees."""
+    if not cfg.has_env:
+        return dict
     make = env_maker(cfg.for_evaluation(as_in_training=True))
     seed = derive_seed(cfg.seed, "held out")
     once = HeldOutValues(make, network, seed=seed)

@@ -12,7 +12,7 @@ from trl_components.runs.policies.video import check_video_path, record_video
 def run(options: argparse.Namespace) -> None:
     if options.video is not None:
         check_video_path(options.video)
-    cfg, policy = reopened(options)
+    cfg, policy = reopened(options, options.env)
     task = policy.task if cfg.plays_tasks else None
     if task is not None:
         print(f"Task {task}.")

@@ -1,6 +1,7 @@
 """The `Run` that settings describe."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import re
@@ -22,7 +23,7 @@ from trl_components.data import MixedBuffer
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.envs.statistics.records import check_alike
 from trl_components.envs.statistics.undeclared import check_declared
-from trl_components.errors import InputError
+from trl_components.errors import InputError, brief
 from trl_components.modules import ImageEncoder, ObservationEncoder
 from trl_components.modules.encoders.base import share_text
 from trl_components.process import distributed, working_folder
@@ -114,7 +115,10 @@ class _RecipeRun(Run):
         self._has_own_score = parts.score is not None and parts.task_weights is None
         if parts.collector is not None:
             share_text(parts.policy, parts.collector.text_key, parts.collector.vocabulary)
-        if parts.score is None:
+        if not cfg.has_env:
+            for group in (cfg.env, cfg.eval, cfg.eval.env):  # Kept for `eval --env`.
+                dataclasses.replace(group)
+        elif parts.score is None:
             parts.score = scorer(cfg)
             self._try_evaluation_env(is_new)
         if is_new:
@@ -152,6 +156,11 @@ class _RecipeRun(Run):
         self._folder.write_config(self._unapplied.recorded(self._config))
         if self._script is not None:
             self._script.store(self._folder, self._has_own_score)
+        if not self._cfg.has_env and (collector := self._parts.collector) is not None:
+            print(
+                "There is no env.id, so nothing is evaluated. Observations are "
+                f"{brief(collector.observation_space, 200)}, and actions {collector.action_space}."
+            )
         self._name_unread_entries()
         for encoder in self._parts.policy.modules():
             if isinstance(encoder, ObservationEncoder):
@@ -181,7 +190,7 @@ class _RecipeRun(Run):
 
 
 def _new_folder(cfg: Settings) -> Path:
-    env = re.sub(r"[^\w.-]", "_", cfg.env.id)
+    env = re.sub(r"[^\w.-]", "_", cfg.env.id or Path(cfg.data.source or "").stem)
     name = f"{cfg.recipe}-{env}-seed{cfg.seed}-{time.strftime('%Y%m%d-%H%M%S')}"
     for attempt in itertools.count(1):
         path = working_folder.start() / "runs" / (name if attempt == 1 else f"{name}-{attempt}")

@@ -4,6 +4,8 @@ import argparse
 import copy
 import warnings
 
+from gymnasium import Space
+
 from trl_components.assembly.envs import env_spaces
 from trl_components.commands.catalog import find_recipe, recipe_of
 from trl_components.commands.launch import seed_process
@@ -17,6 +19,7 @@ from trl_components.runs.policies.policy import load_policy, read_policy
 from trl_components.settings import Settings
 from trl_components.settings.loading import stored_settings
 from trl_components.settings.outside import announce_imports
+from trl_components.spaces import observation_entries
 
 
 def stored_policy(
@@ -39,8 +42,8 @@ def stored_policy(
     return load_policy(options.run_dir, options.task, step=options.step, actor=actor)
 
 
-def reopened(options: argparse.Namespace) -> tuple[Settings, Policy]:
-    """A run's settings and policy, for playing it."""
+def reopened(options: argparse.Namespace, env_id: str | None = None) -> tuple[Settings, Policy]:
+    """A run's settings and policy, for playing it. `env_id` is for a run that has none."""
     folder = RunFolder(options.run_dir)
     config, origin = folder.read_settings(), Origin.read(folder)
     own_env = origin and origin.own_env
@@ -61,9 +64,19 @@ def reopened(options: argparse.Namespace) -> tuple[Settings, Policy]:
         )
     changes = {"seed": options.seed, "eval.episodes": options.episodes}
     cfg = stored_settings((recipe or find_recipe(config["recipe"])).settings, config, changes)
+    if cfg.has_env and env_id is not None:
+        raise InputError(f"--env is for a run without an environment, and this has {cfg.env.id}.")
+    if not cfg.has_env and env_id is None:
+        raise InputError(
+            f"{options.run_dir} learnt from logged data alone, and has no environment to play. To "
+            "score it in one, use eval with --env ID."
+        )
+    cfg.env.id = env_id or cfg.env.id
     announce_imports(cfg)
     warn_of_edited_code(folder)
     policy = stored_policy(options, recipe, cfg)
+    if env_id is not None:
+        _check_fits(policy, env_id, *env_spaces(cfg))
     if (recipe is None and own_env is None) or (origin is not None and origin.own_score):
         warnings.warn(
             f"{config['script']} made this run. If it changes the environment or the scoring in "
@@ -71,3 +84,16 @@ def reopened(options: argparse.Namespace) -> tuple[Settings, Policy]:
             stacklevel=1,
         )
     return cfg, policy
+
+
+def _check_fits(policy: Policy, env_id: str, observations: Space, actions: Space) -> None:
+    """A policy finds its entries by name, and data need not list them in an environment's order."""
+    needed, given = (
+        {(x.key, x.kind, None if x.kind == "text" else x.space.shape) for x in entries}
+        for entries in (policy.entries, observation_entries(observations, policy.text_key))
+    )
+    if actions != policy.action_space or any(x[1] != "info_mask" for x in needed - given):
+        raise InputError(
+            f"{env_id} has the spaces {observations} and {actions}, and the policy has "
+            f"{policy.observation_space} and {policy.action_space}."
+        )

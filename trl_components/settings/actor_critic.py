@@ -111,6 +111,7 @@ class ActorCriticSettings(Settings):
             "hidden": ("actor.hidden=null or critic.hidden=null", is_shared),
             **dict.fromkeys(("critic.v_min", "critic.v_max"), support),
             "critic.atoms": ("critic.head=categorical or quantile", head != "scalar"),
+            "control.every": ("env.id", self.has_env),
             **dict.fromkeys(("control.episodes", "control.keep", "control.charge"), played),
         }
 

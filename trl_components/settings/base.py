@@ -24,6 +24,7 @@ MakeEnv = Callable[..., Any]
 """Gives a Gymnasium environment, which with `env.native_vector` is a vector environment."""
 _EVALUATION_ENVS = 5
 _MJLAB = "mjlab/"
+_FOR_PLAYING = ("eval.every", "eval.episodes", "eval.max_steps", "env.num_envs")
 
 
 def _not_boolean(value: Any) -> Any:
@@ -76,7 +77,7 @@ Wrapper = Annotated[Any, BeforeValidator(lambda x: _name_and_arguments(x) and x)
 
 @dataclass(kw_only=True)
 class EnvSettings(Section):
-    id: str
+    id: str | None
     kwargs: dict[str, Any]
     wrappers: list[Wrapper]
     num_envs: Count
@@ -89,7 +90,7 @@ class EnvSettings(Section):
     @property
     def is_batch(self) -> bool:
         """Whether the environment steps `num_envs` copies by itself."""
-        return self.native_vector or self.id.startswith(_MJLAB)
+        return self.native_vector or (self.id or "").startswith(_MJLAB)
 
     def wrapping(self, make: MakeEnv) -> MakeEnv:
         """`make`, with the actions' bounds and repeats, and the wrappers, around what it gives."""
@@ -332,11 +333,18 @@ class Settings(Section):
         """Whether this launch resumes from stored weights."""
         return self.resume and any(RunFolder(self.run_dir or "").checkpoints.glob("step-*"))
 
+    @property
+    def has_env(self) -> bool:
+        """Without one, the spaces are those of `data.source`, and nothing is played."""
+        return self.env.id is not None or type(self).env_factory is not Settings.env_factory
+
     def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment. Override it to wrap the environment everywhere it is used."""
         from trl_components.envs import make  # Its package imports torch.
 
         env = self.env
+        if env.id is None:
+            raise InputError("These settings name no environment. Give env.id.")
         if env.id.startswith(_MJLAB):
             given = env.id, env.num_envs, self.device, env.action_bounds is None
             return env.wrapping(functools.partial(make.make_mjlab, *given, **env.kwargs))
@@ -399,6 +407,7 @@ class Settings(Section):
         her = (f"her.{x.name}" for x in dataclasses.fields(HERSettings) if x.name != "strategy")
         return {
             **dict.fromkeys(her, relabelled),
+            **dict.fromkeys(_FOR_PLAYING, ("env.id", self.has_env)),
             **dict.fromkeys(
                 ("data.share", "data.filter_key", "data.limit_is_terminal", "data.rescale_actions"),
                 ("data.source", self.data.source is not None),
@@ -434,8 +443,32 @@ class Settings(Section):
             if auxiliary.shift_main or auxiliary.coefficient * (sum(weights) + auxiliary.rotation):
                 yield "the auxiliary losses, which take single steps"
 
+    def _needing_env(self) -> Iterator[str]:
+        """The settings that cannot do without an environment."""
+        env, played = self.env, dataclasses.asdict(self.eval.env).values()
+        needs = {
+            f"total_steps={self.total_steps}": self.total_steps,
+            "her.strategy": self._has_her,
+            "eval.env": any(value not in (None, {}) for value in played),
+            "eval.stop_return": self.eval.stop_return is not None,
+            "eval.stop_success": self.eval.stop_success is not None,
+        }
+        names = ("kwargs", "wrappers", "subprocesses", "native_vector", "single_instance")
+        needs |= {f"env.{name}": getattr(env, name) for name in names}
+        return (name for name, is_set in needs.items() if is_set)
+
     def check(self) -> None:
         """Refuse settings that are wrong together."""
+        if not self.has_env and self.data.source is None:
+            raise InputError(
+                "A run needs an environment or logged data: set env.id or data.source."
+            )
+        if not self.has_env and (setting := next(self._needing_env(), None)):
+            offline = ", or total_steps=0 and data.updates=N to learn from the data alone"
+            raise InputError(
+                f"{setting} needs an environment, and with data.source there is no default one. "
+                f"Give env.id{offline if self.total_steps else ''}."
+            )
         if self.resume and self.run_dir is None:
             raise InputError("resume=true needs the folder: add run_dir=PATH.")
         stops = self.eval.stop_return is not None or self.eval.stop_success is not None

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import inspect
+import os
 import re
 import typing
 import warnings
@@ -37,9 +38,27 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
     if settings.resume and settings.run_dir and RunFolder(settings.run_dir).config.exists():
         folder = RunFolder(settings.run_dir)
         stored = _escaped(_without_header(kind, folder.read_settings(), folder.config))
-        settings = _settings(kind, [stored, *layers])
+        settings = _settings(kind, layers := [stored, *layers])
+    if settings.data.source is not None and not _asks_for_env(settings, layers):
+        settings.env.id = None
     settings.check()
     return settings
+
+
+def _asks_for_env(settings: Settings, layers: list[Layer]) -> bool:
+    """The library's default environment is a demonstration, and someone's data is not of it."""
+    kind, env = type(settings), settings.env
+    own = _with_preset(kind, _own_defaults(kind))
+    if kind.env_factory is not Settings.env_factory or env.kwargs or env.wrappers:
+        return True
+    if "id" in _merged(kind, [*own, *layers]).get("env", {}):
+        return True
+    # Training may go on in the default environment from a run that played just that.
+    source = RunFolder(settings.data.source or "")
+    if not (settings.total_steps and os.path.isfile(source.config)):  # noqa: PTH113
+        return False
+    played = source.read_config().get("env", {})
+    return played.get("id") == env.id and not (played.get("kwargs") or played.get("wrappers"))
 
 
 def stored_settings(kind: type[S], config: Layer, changes: Layer) -> S:

@@ -64,7 +64,7 @@ class RainbowSettings(Settings):
     def clips_rewards(self) -> bool:
         from trl_components.envs.make import is_atari  # Its package imports torch.
 
-        return is_atari(self.env.id) if self.clip_rewards == "auto" else self.clip_rewards
+        return is_atari(self.env.id or "") if self.clip_rewards == "auto" else self.clip_rewards
 
     def _against_memory(self) -> Iterator[str]:
         yield from super()._against_memory()

@@ -108,6 +108,8 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
 
     def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment of `task`, by default the last."""
+        if self.env.id is None:
+            raise InputError("A sequence of tasks needs an environment. Give env.id.")
         changes = asdict(self.tasks[-1 if task is None else task])
         kwargs = {**self.env.kwargs, **changes.pop("kwargs")}
         del changes["name"]

@@ -71,7 +71,7 @@ def _termination(cfg: VAMLSettings) -> OwnRule | None:
     if choice == "auto":
         # Arguments can change what is observed, and when an episode ends.
         is_standard = not (cfg.env.kwargs.keys() - {"max_episode_steps"} or cfg.env.wrappers)
-        return termination_rule(cfg.env.id) if is_standard else None
+        return termination_rule(cfg.env.id or "") if is_standard else None
     if choice in ("never", "learned"):
         return never if choice == "never" else None
     with glimpse(cfg) as env:

@@ -34,7 +34,7 @@ class Recorder:
     def open(self, config: dict[str, Any], state: dict[str, Any] | None, counter: Counter) -> None:
         """`state` is an earlier `state_dict()`. Rows written after it was taken are dropped."""
         named, progress = flatten(config), counter.progress
-        self._title = " on ".join(str(named[x]) for x in ("recipe", "env.id") if x in named)
+        self._title = " on ".join(str(named[x]) for x in ("recipe", "env.id") if named.get(x))
         self._run_ids: dict[str, str] = {} if state is None else state["logger_ids"]
         if state is None and (kept := self._folder.set_metrics_aside()):
             message = f"{self._folder.path} has no checkpoint, so the run starts again from step 0."

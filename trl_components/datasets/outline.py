@@ -1,0 +1,79 @@
+"""The spaces of logged data, for a run that has no environment to ask."""
+
+from typing import NamedTuple
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from trl_components.datasets.arrays import Arrays
+from trl_components.datasets.loading import read_source
+from trl_components.errors import InputError, suggest
+from trl_components.spaces import ACTION_MASK
+
+_MASKS, _ROUNDING = f"infos/{ACTION_MASK}", 1e-3
+
+
+class Outline(NamedTuple):
+    observation_space: Space
+    action_space: Space
+    has_info_mask: bool
+
+
+def outline_of(source: str, filter_key: str | None, has_bounds: bool) -> Outline:
+    """What the source states, or else what its arrays show.
+
+    With `has_bounds` the caller gives the actions their bounds, so those of arrays get none here.
+    """
+    # Where episodes end has no bearing on the spaces, and loading the data will ask about it.
+    logged = read_source(source, [ACTION_MASK], filter_key=filter_key, limit_is_terminal=True)
+    arrays, observed, actions = logged.arrays, logged.observation_space, logged.action_space
+    try:
+        if observed is None or actions is None:
+            observed, actions = _observed(arrays, "observations"), _actions(arrays, has_bounds)
+    except InputError as error:
+        raise InputError(f"Cannot use {source}. {error}") from None
+    return Outline(observed, actions, _MASKS in arrays and isinstance(actions, spaces.Discrete))
+
+
+def _rows(arrays: Arrays, name: str) -> np.ndarray:
+    if name not in arrays:
+        raise InputError(
+            f"There is no array {name!r}.{suggest(name, arrays)} There are {list(arrays)}."
+        )
+    if not arrays[name].ndim or not len(arrays[name]):
+        raise InputError(f"{name} has no rows.")
+    return arrays[name]
+
+
+def _observed(arrays: Arrays, name: str) -> Space:
+    inner = {x.removeprefix(f"{name}/").split("/")[0] for x in arrays if x.startswith(f"{name}/")}
+    if inner and inner == set(map(str, range(len(inner)))):
+        return spaces.Tuple(_observed(arrays, f"{name}/{place}") for place in range(len(inner)))
+    if inner:
+        return spaces.Dict({key: _observed(arrays, f"{name}/{key}") for key in sorted(inner)})
+    rows = _rows(arrays, name)
+    if rows.dtype.kind in "US":
+        return spaces.Text(10_000)
+    if rows.dtype in (np.uint8, bool):
+        return spaces.Box(0, 1 if rows.dtype == bool else 255, rows.shape[1:] or (1,), rows.dtype)
+    return spaces.Box(-np.inf, np.inf, rows.shape[1:] or (1,), np.float32)
+
+
+def _actions(arrays: Arrays, has_bounds: bool) -> Space:
+    """The logged range is no guide to the bounds: a careful driver never uses all of the pedal."""
+    rows = _rows(arrays, "actions")
+    shape, kind = rows.shape[1:] or (1,), rows.dtype.kind
+    if has_bounds:
+        return spaces.Box(-np.inf, np.inf, shape, np.float32)
+    if kind not in "biuf" or not rows.size:
+        raise InputError(f"actions must hold numbers, not {rows.dtype} of the shape {rows.shape}.")
+    low, high = rows.min(), rows.max()
+    if kind != "f" and rows.size == len(rows) and low >= 0:
+        return spaces.Discrete(_rows(arrays, _MASKS)[0].size if _MASKS in arrays else int(high) + 1)
+    if np.isfinite([low, high]).all() and max(-float(low), float(high)) > 1 + _ROUNDING:
+        raise InputError(
+            f"Its actions go from {low:g} to {high:g}, and without an environment their bounds are "
+            "taken to be -1 and 1. Give the real ones, as in env.action_bounds=2 or "
+            "env.action_bounds=[0,10], or give env.id."
+        )
+    return spaces.Box(-1, 1, shape, np.float32)
