@@ -48,6 +48,7 @@ nav:
       - fine_tuning.md
   - Methods:
       - sac_td3.md
+      - iql.md
       - rainbow.md
       - memory.md
       - goals_language.md
