@@ -50,6 +50,7 @@ nav:
   - Methods:
       - sac_td3.md
       - dqn.md
+      - iql.md
       - rainbow.md
       - memory.md
       - goals_language.md

@@ -1,7 +1,7 @@
 # Settings that every recipe has. Steps are environment steps, over all environments and processes.
 preset: null            # a named set of settings, which your own override
 env:
-  id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class
+  id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class; with data.source, the default is none
   kwargs: {}            # for gymnasium.make
   wrappers: []          # each is module:Name, or {name: module:Name, kwargs: {...}}
   num_envs: 1           # in each process
@@ -26,6 +26,7 @@ lr_schedule:
   warmup_updates: 0     # it first rises over this many
   final: 0.0            # the share of the rate that is left at the end
   own_steps: false      # each optimiser counts only the updates at which it steps, so a delayed one falls later
+  optimizers: all       # or those that follow the schedule, such as [actor]
 gamma: 0.99             # the discount
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support
@@ -55,7 +56,8 @@ memory:
   window: 16            # steps in a row to learn from; a batch has batch_size / window windows
   burn_in: 16           # steps before those, which only fill the state
 data:
-  source: null          # logged data: a Minari dataset, an .npz file or a run folder
+  source: null          # logged data: a Minari dataset, an .npz or HDF5 file, or a run folder
+  filter_key: null      # of a file of robomimic's, read only the demos that mask/KEY lists
   updates: 0            # updates on it before the first environment step
   share: 0.5            # of each later batch
   limit_is_terminal: auto  # whether episodes that are saved as terminal at the time limit really ended; auto: refuse such data

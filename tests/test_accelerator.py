@@ -113,6 +113,7 @@ def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
         ("sac", "normalize=true normalize_rewards=std lr_schedule.kind=linear"),
         ("td3", "replay.n_step=3 env.num_envs=2"),
         ("td7", "target_delay=5"),
+        ("iql", "data.updates=0"),
         ("rainbow", ""),
         (
             "rainbow",
@@ -153,8 +154,9 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
         ("rainbow", "target_period=12 atoms=11"),
         ("sac", "env.id=tests.chooser:Chooser env.kwargs.masked=true"),
         ("goal_sac", "env.id=tests.odd_envs:Walk"),
+        ("iql", "data.updates=0"),
     ],
-    ids=["uniform", "prioritised", "recent", "hard targets", "choices", "hindsight"],
+    ids=["uniform", "prioritised", "recent", "hard targets", "choices", "hindsight", "iql"],
 )
 @on_pretend
 def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):

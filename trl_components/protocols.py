@@ -20,6 +20,7 @@ __all__ = [
     "Collector",
     "Constrained",
     "Critic",
+    "DensityActor",
     "JointBatch",
     "Replay",
     "RunningStatistics",
@@ -74,6 +75,14 @@ class ActionValues(Protocol):
 
     def q_values(self, observation: Observation) -> Tensor:
         """[..., actions]"""
+
+
+@runtime_checkable
+class DensityActor(Actor, Protocol):
+    """An actor that can be fitted to logged actions, as IQL does."""
+
+    def log_prob(self, observation: Observation, action: Tensor) -> Tensor:
+        """The log-density [...] of `action`. It must be finite on the bounds too."""
 
 
 @runtime_checkable

@@ -196,6 +196,7 @@ def test_after_pre_training_the_policy_collects_and_not_chance(tmp_path):
         ("sac", "preset=rlpd updates_per_step=1 policy_delay=2"),
         ("td3", "memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=1"),
         ("td7", "replay.n_step=2"),
+        ("iql", "data.updates=0 memory.cell=gru memory.size=4 memory.window=4 memory.burn_in=1"),
         ("rainbow", "env.id=tests.odd_envs:Board env.kwargs.mask_in=info v_min=0"),
     ],
 )
@@ -230,7 +231,7 @@ def test_data_without_the_info_that_judges_goals_is_named_and_refused(tmp_path):
         ("td3", "preset=bc", "set data.source"),
         ("sac", "total_steps=0", "offline training"),
         ("sac", "bc_weight=1", "Nothing in this run applies bc_weight"),
-        ("sac", "data.source=x.npz data.share=0", "would not be used"),
+        ("sac", "env.id=Pendulum-v1 data.source=x.npz data.share=0", "would not be used"),
         ("vaml", "data.source=x.npz", "neither data.source"),
     ],
 )

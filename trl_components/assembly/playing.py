@@ -31,7 +31,10 @@ from trl_components.training import Learner, Schedule
 def schedule_of(cfg: Settings) -> Schedule:
     data = cfg.data
     if data.updates and data.source is None:
-        raise InputError("data.updates are made on logged data: set data.source.")
+        raise InputError(
+            f"This run makes data.updates={data.updates} on logged data: set data.source to an "
+            ".npz or HDF5 file, a Minari dataset or a run folder."
+        )
     return Schedule(
         total_steps=cfg.total_steps,
         warmup_steps=cfg.warmup_steps,
@@ -118,7 +121,7 @@ def build_control(
 ) -> ControlRollouts | None:
     """Control rollouts of `actor`, or None if they are off. `options` go to `evaluate`."""
     control = dataclasses.replace(cfg.control)
-    if not control.every:
+    if not (control.every and cfg.has_env):
         return None
     score = scorer(cfg, "control", episodes=control.episodes, **options)
     return ControlRollouts(
@@ -132,6 +135,8 @@ def build_control(
 
 def build_q_probe(cfg: Settings, network: QActor) -> Callable[[], dict[str, float]]:
     """Measures the mean greedy Q on states from random play that training never sees."""
+    if not cfg.has_env:
+        return dict
     make = env_maker(cfg.for_evaluation(as_in_training=True))
     seed = derive_seed(cfg.seed, "held out")
     once = HeldOutValues(make, network, seed=seed)

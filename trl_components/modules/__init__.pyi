@@ -9,6 +9,7 @@ from .encoders.memory import MemoryEncoder
 from .encoders.normalizer import ObservationNormalizer
 from .encoders.observation import ObservationEncoder
 from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
+from .iql import GaussianActor, ValueNetwork
 from .kaixhin import import_kaixhin
 from .packnet import PackNet
 from .q_network import QActor, QNetwork
@@ -26,6 +27,7 @@ __all__ = [
     "DynamicsModel",
     "EmbeddingBackbone",
     "Encoder",
+    "GaussianActor",
     "ImageEncoder",
     "MemoryEncoder",
     "ObservationEncoder",
@@ -40,6 +42,7 @@ __all__ = [
     "ScalarHead",
     "SquashedGaussianActor",
     "ValueHead",
+    "ValueNetwork",
     "import_kaixhin",
     "stochastic_actor",
 ]

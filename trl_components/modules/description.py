@@ -16,6 +16,7 @@ from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.memory import MemoryEncoder
 from trl_components.modules.encoders.observation import ObservationEncoder
 from trl_components.modules.heads import CategoricalHead, QuantileHead, ScalarHead
+from trl_components.modules.iql import GaussianActor
 from trl_components.modules.q_network import QNetwork
 from trl_components.modules.rainbow import RainbowNetwork
 from trl_components.modules.td7 import EmbeddingBackbone
@@ -32,6 +33,7 @@ _KINDS: dict[str, tuple[type, Any]] = {
     ),
     "choices": (ChoiceActor, lambda x: {"backbone": x.backbone, "min_log_std": x.min_log_std}),
     "q_network": (QNetwork, lambda x: {"backbone": x.backbone, "dueling": x.dueling}),
+    "gaussian": (GaussianActor, lambda x: {"backbone": x.backbone, "min_log_std": x.min_log_std}),
     "deterministic": (DeterministicActor, lambda x: {"backbone": x.backbone}),
     "rainbow": (
         RainbowNetwork,

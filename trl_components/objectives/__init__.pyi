@@ -3,6 +3,7 @@ from .base import BootstrapLoss
 from .dqn import DQNLoss
 from .finetune import FinetuneLoss
 from .imitation import ImitationLoss
+from .iql import IQLLoss
 from .model import LikelihoodLoss
 from .rainbow import RainbowLoss
 from .sac import SACLoss
@@ -22,6 +23,7 @@ __all__ = [
     "DQNLoss",
     "FinetuneLoss",
     "FutureLoss",
+    "IQLLoss",
     "ImitationLoss",
     "LikelihoodLoss",
     "RainbowLoss",

@@ -9,6 +9,7 @@ from .actor_critic import (
     TD7Settings,
 )
 from .base import Settings
+from .iql import IQLSettings
 from .q_learning import DQNSettings, RainbowSettings
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "ContinualSettings",
     "DQNSettings",
     "GoalSACSettings",
+    "IQLSettings",
     "LanguageSACSettings",
     "RainbowSettings",
     "SACSettings",

@@ -44,7 +44,7 @@ class QLearningSettings(Settings):
     def clips_rewards(self) -> bool:
         from trl_components.envs.make import is_atari  # Its package imports torch.
 
-        return is_atari(self.env.id) if self.clip_rewards == "auto" else self.clip_rewards
+        return is_atari(self.env.id or "") if self.clip_rewards == "auto" else self.clip_rewards
 
     def target_rate(self) -> float:
         return 1.0
