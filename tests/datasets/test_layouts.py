@@ -191,7 +191,9 @@ def test_real_logs_load_in_any_order_and_their_damaged_copies_do_not(name, has_t
         len(arrays["rewards"]),
     )
     for order in (np.arange(count), np.random.default_rng(0).permutation(count)):
-        rows = load({key: x[order] for key, x in arrays.items()}, sides, time_limit=20)
+        is_open = "timeouts" not in arrays and (np.diff(order) != 1).any()
+        answer = {"limit_is_terminal": True} if is_open else {}
+        rows = load({key: x[order] for key, x in arrays.items()}, sides, time_limit=20, **answer)
         assert np.array_equal(rows["next", "observation"], following[order])
     padded = {key: np.concatenate([x, *[np.zeros_like(x)] * 4]) for key, x in arrays.items()}
     for damaged, message in (

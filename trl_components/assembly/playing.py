@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from trl_components.actions.masks import is_mask
 from trl_components.assembly.devices import resolve_device
 from trl_components.assembly.envs import env_maker
 from trl_components.assembly.networks import build_vocabulary
@@ -76,6 +77,12 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
         hint = "" if cfg.env.is_batch else ", or env.native_vector=true if it takes num_envs"
         raise InputError(
             f"The environment is a batch: set env.num_envs={collector.num_envs}{hint}."
+        )
+    is_masked = any(is_mask(entry.key) for entry in collector.entries)
+    if is_masked and cfg.env.action_repeat > 1 and "env" not in options:
+        raise InputError(
+            "env.action_repeat does not combine with action masks, since a move may be illegal "
+            "by the time it is repeated."
         )
     share_text(policy, collector.text_key, collector.vocabulary)
     fit_normalizers(collector, policy)

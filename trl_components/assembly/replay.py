@@ -139,13 +139,6 @@ def build_replay(
 
 def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: bool) -> TensorDict:
     """The data, treated as the collector's own steps are."""
-    if (folder := RunFolder(source)).config.is_file():
-        repeat = folder.read_config().get("env", {}).get("action_repeat", 1)
-        if repeat != cfg.env.action_repeat:
-            raise InputError(
-                f"data.source={source} has env.action_repeat={repeat}, and this run has "
-                f"{cfg.env.action_repeat}, so their steps are of different lengths."
-            )
     has_mask = any(entry.kind == "info_mask" for entry in collector.entries)
     if any(entry.kind == "text" for entry in collector.entries):
         _restore_words(cfg, collector)
@@ -161,6 +154,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         limit_is_terminal=cfg.data.limit_is_terminal,
         rescale_actions=cfg.data.rescale_actions,
         filter_key=cfg.data.filter_key,
+        action_repeat=cfg.env.action_repeat,
         as_scaled=scaled_in_source(cfg, source, collector),
     )
     found = {path[2].removesuffix(UTF8) for path in leaves(logged) if path[:2] == ("next", "info")}
@@ -171,9 +165,11 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
             stacklevel=1,
         )
     if has_mask:
-        if ("next", ACTION_MASK) not in logged:
+        shape = collector.entries[-1].space.shape
+        if logged.get(("next", ACTION_MASK), torch.zeros(0)).shape[1:] != shape:
             raise InputError(
-                f"The environment masks actions, and {source} has no infos/action_mask."
+                f"The environment masks actions, and {source} has no infos/action_mask with "
+                f"{shape[0]} flags in a row."
             )
         # Logs hold the mask after each step, so that of a first step is not known.
         earlier = logged["next"].select(ACTION_MASK, "done").apply(lambda x: x.roll(1, 0))

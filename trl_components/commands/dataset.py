@@ -21,6 +21,7 @@ from trl_components.envs.batched.tensors import CUT
 from trl_components.errors import InputError
 from trl_components.process.seeding import derive_seed
 from trl_components.runs import Policy
+from trl_components.runs.files.folder import RunFolder
 from trl_components.settings import Settings
 
 _STEPS_AT_ONCE = 100
@@ -34,7 +35,8 @@ def run(options: argparse.Namespace) -> None:
         raise InputError("--sample, --seed, --step and --task are for rollouts: add --episodes.")
     else:
         arrays, *spaces = read_replay(options.run_dir)
-    folder = write_arrays(options.id, arrays, *spaces)
+    repeat = RunFolder(options.run_dir).read_config().get("env", {}).get("action_repeat", 1)
+    folder = write_arrays(options.id, arrays, spaces[0], spaces[1], repeat)
     rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
     print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")
     whole = in_whole_episodes(options.run_dir) if options.episodes is None else slice(None)

@@ -5,6 +5,7 @@ import zipfile
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium import Space
@@ -33,6 +34,17 @@ _STEPS = {
 # NumPy parses an array's header as Python, and zipfile refuses a password with a RuntimeError.
 _UNREADABLE = (OSError, ValueError, EOFError, MemoryError, RuntimeError, SyntaxError)
 _DAMAGED = (zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+
+
+class Logged(NamedTuple):
+    """What a source does not state is None."""
+
+    arrays: Arrays
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    action_repeat: int | None = None
+    has_settled_ends: bool = False
+    """Whether its reader has applied `limit_is_terminal`."""
 
 
 def name_of(side: str, entry: Entry) -> str:

@@ -116,7 +116,7 @@ def _unit(space: Space) -> spaces.Box:
 
 
 def _is_bounded(space: Space) -> bool:
-    return isinstance(space, spaces.Box) and space.is_bounded()
+    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
 
 
 def _have_other_bounds(first: Space, second: Space) -> bool:

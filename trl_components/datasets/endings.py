@@ -14,6 +14,8 @@ Answer = bool | Literal["auto"]
 
 _FEWEST_AT_A_LIMIT, _SHORTEST_LIMIT = 3, 10
 """With less than this, episodes of one length are no sign of a time limit that is not known."""
+_IN_DISORDER = 0.3
+"""If more of the rows than this break off without a mark, episodes have no known lengths."""
 _ROUND = 50
 """People cut episodes at its multiples. Pairing each row with the next leaves one step fewer."""
 
@@ -115,6 +117,14 @@ def settle_time_limits(
         is_evident = timeouts.sum() > 1 and (
             is_heap or not timeouts[ends & (steps == longest)].any()
         )
+    elif (ends & ~endings.last)[:-1].sum() > _IN_DISORDER * len(ends):
+        if terminated.any() and (timeouts is None or is_terminal is False):
+            raise InputError(
+                "The rows are not in the order of their episodes, so nothing shows which of the "
+                "terminal ones are only time limits. Save those as timeouts. If there are none, "
+                "set data.limit_is_terminal=true."
+            )
+        return
     else:
         most = counts[-1] if counts[-1] == counts.max() else 0
         at_limit = ends & (steps == longest) & (longest == limit or most > 1)

@@ -2,13 +2,11 @@
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from gymnasium import spaces
 from tensordict import TensorDict
 
 from trl_components.datasets import hdf5
-from trl_components.datasets.arrays import Arrays, is_wanted_info, read_npz
+from trl_components.datasets.arrays import Logged, is_wanted_info, read_npz
 from trl_components.datasets.checking import Origin, as_transitions
 from trl_components.datasets.endings import Answer
 from trl_components.datasets.minari_format import read_minari
@@ -19,15 +17,6 @@ from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
 from trl_components.spaces import Space, as_action_space, observation_entries
 from trl_components.text import Vocabulary
-
-
-class Logged(NamedTuple):
-    arrays: Arrays
-    observation_space: spaces.Space | None = None
-    action_space: spaces.Space | None = None
-    """Both are None if the source does not state them."""
-    has_settled_ends: bool = False
-    """Whether its reader has applied `limit_is_terminal`."""
 
 
 def load_dataset(
@@ -43,6 +32,7 @@ def load_dataset(
     rescale_actions: Answer = "auto",
     as_scaled: Collection[Learnt] = (),
     filter_key: str | None = None,
+    action_repeat: int | None = None,
 ) -> TensorDict:
     """Transitions [N] in a collector's layout, checked against the spaces. Nothing is unpickled.
 
@@ -59,6 +49,7 @@ def load_dataset(
         as_scaled: of a run folder, read its "observations" or "rewards" as the environment's
             normalisers scaled them, and not raw.
         filter_key: of a file of robomimic's, read only the demos that `mask/KEY` lists.
+        action_repeat: refuse a source which states that its actions were held for other steps.
     """
     check_choice("limit_is_terminal", limit_is_terminal, (True, False, "auto"))
     check_choice("rescale_actions", rescale_actions, (True, False, "auto"))
@@ -71,6 +62,11 @@ def load_dataset(
     )
     ends, rescales = (x if x == "auto" else bool(x) for x in (limit_is_terminal, rescale_actions))
     logged = read_source(source, keys, as_scaled, filter_key, time_limit, ends)
+    if None not in (repeats := {action_repeat, logged.action_repeat}) and len(repeats) > 1:
+        raise InputError(
+            f"{source} has env.action_repeat={logged.action_repeat}, and this run has "
+            f"{action_repeat}, so their steps are of different lengths."
+        )
     origin = Origin(logged.action_space, time_limit, logged.has_settled_ends or ends, rescales)
     try:
         return as_transitions(logged.arrays, entries, actions, vocabulary, origin)
@@ -107,14 +103,14 @@ def read_source(
     if RunFolder(path).config.is_file():
         arrays, *sides = read_replay(path, scaled)
         idle = [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]
-        return Logged(
-            {name: x for name, x in arrays.items() if name not in idle}, sides[0], sides[1]
-        )
+        kept = {name: x for name, x in arrays.items() if name not in idle}
+        repeat = RunFolder(path).read_config().get("env", {}).get("action_repeat", 1)
+        return Logged(kept, sides[0], sides[1], repeat)
     for folder in (path, path / "data"):
         if (folder / "metadata.json").is_file():
-            return Logged(*read_minari(folder, info_keys))
+            return read_minari(folder, info_keys)
     if path.is_dir() and not path.name.rpartition("-v")[2].isdigit():
         raise InputError(f"{path} is neither a run folder nor a Minari dataset.")
     if not path.name.rpartition("-v")[2].isdigit():
         raise InputError(f"There is no file or folder {path}. A Minari id ends in a version: -v0.")
-    return Logged(*read_minari(str(source), info_keys))
+    return read_minari(str(source), info_keys)

@@ -12,9 +12,11 @@ import numpy as np
 from gymnasium import Space, spaces
 from tensordict import TensorDictBase
 
+from trl_components.actions.space import ActionSpace
 from trl_components.datasets.arrays import (
     SIDES,
     Arrays,
+    Logged,
     breaks,
     check_room,
     from_transitions,
@@ -23,14 +25,16 @@ from trl_components.datasets.arrays import (
 from trl_components.errors import InputError, import_extra
 from trl_components.text import Vocabulary
 
+_REPEAT = "action_repeat"
+
 
 def _minari() -> Any:
     import_extra("h5py", "A Minari dataset", "minari")
     return import_extra("minari", "A Minari dataset", "minari")
 
 
-def read_minari(source: str | Path, info_keys: list[str]) -> tuple[Arrays, Space, Space]:
-    """The arrays and the two spaces, given an id or the metadata's folder. It downloads nothing."""
+def read_minari(source: str | Path, info_keys: list[str]) -> Logged:
+    """Given an id or the metadata's folder. It downloads nothing."""
     minari = _minari()
     folder = (
         source if isinstance(source, Path) else minari.storage.get_dataset_path(source) / "data"
@@ -48,7 +52,8 @@ def read_minari(source: str | Path, info_keys: list[str]) -> tuple[Arrays, Space
                 "names to find them"
             )
         dataset = minari.MinariDataset(folder)
-        return _read_episodes(dataset, info_keys), dataset.observation_space, dataset.action_space
+        sides = dataset.observation_space, dataset.action_space
+        return Logged(_read_episodes(dataset, info_keys), *sides, described.get(_REPEAT))
     # Minari checks its files with assertions, and imports each storage format when it is needed.
     except (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError) as error:
         reason = str(error) or "its files are damaged"
@@ -150,10 +155,14 @@ def new_dataset_folder(dataset_id: str) -> Path:
 
 
 def write_arrays(
-    dataset_id: str, arrays: Arrays, observation_space: Space, action_space: Space
+    dataset_id: str,
+    arrays: Arrays,
+    observation_space: Space,
+    action_space: Space,
+    action_repeat: int = 1,
 ) -> Path:
     minari, folder = _minari(), new_dataset_folder(dataset_id)
-    space = _storable(observation_space)
+    space, action_space = _storable(observation_space), _storable(action_space)
     # Minari keeps each observation once, so an episode cannot have a gap.
     observed = [name for name in arrays if name.split("/")[0] == "observations"]
     is_break = breaks((arrays[name], arrays[f"next_{name}"]) for name in observed)
@@ -167,7 +176,10 @@ def write_arrays(
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", UserWarning)  # It asks for an author, a link and so on.
-            minari.create_dataset_from_buffers(dataset_id, episodes, jpeg_encoding=False, **sides)
+            made = minari.create_dataset_from_buffers(
+                dataset_id, episodes, jpeg_encoding=False, **sides
+            )
+        made.storage.update_metadata({_REPEAT: action_repeat})
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise
@@ -196,6 +208,7 @@ def _episode(minari: Any, rows: Arrays, space: Space, action_space: Space) -> ob
         values = np.concatenate([rows[names[0]][:1], rows[names[1]]])
         return values.tolist() if isinstance(inner, spaces.Text) else values.astype(inner.dtype)
 
+    actions = ActionSpace(action_space)
     infos: dict[str, Any] = {}
     for name in (name for name in rows if name.startswith("infos/")):
         *groups, last = name.split("/")[1:]
@@ -203,7 +216,7 @@ def _episode(minari: Any, rows: Arrays, space: Space, action_space: Space) -> ob
         place[last] = np.concatenate([np.zeros_like(rows[name][:1]), rows[name]])
     return minari.data_collector.EpisodeBuffer(
         observations=observed(space),
-        actions=rows["actions"].astype(action_space.dtype),
+        actions=actions.to_env(rows["actions"].astype(actions.dtype)),
         rewards=rows["rewards"],
         terminations=rows["terminals"],
         truncations=rows["timeouts"],

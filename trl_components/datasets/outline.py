@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from gymnasium import Space, spaces
 
+from trl_components.actions.space import ActionSpace
 from trl_components.datasets.arrays import Arrays
 from trl_components.datasets.loading import read_source
 from trl_components.errors import InputError, suggest
@@ -32,7 +33,7 @@ def outline_of(source: str, filter_key: str | None, has_bounds: bool) -> Outline
             observed, actions = _observed(arrays, "observations"), _actions(arrays, has_bounds)
     except InputError as error:
         raise InputError(f"Cannot use {source}. {error}") from None
-    return Outline(observed, actions, _MASKS in arrays and isinstance(actions, spaces.Discrete))
+    return Outline(observed, actions, _MASKS in arrays and bool(ActionSpace(actions).sizes))
 
 
 def _rows(arrays: Arrays, name: str) -> np.ndarray:
@@ -70,6 +71,8 @@ def _actions(arrays: Arrays, has_bounds: bool) -> Space:
     low, high = rows.min(), rows.max()
     if kind != "f" and rows.size == len(rows) and low >= 0:
         return spaces.Discrete(_rows(arrays, _MASKS)[0].size if _MASKS in arrays else int(high) + 1)
+    if kind != "f" and low >= 0:
+        return spaces.MultiDiscrete(rows.max(0).astype(np.int64) + 1)
     if np.isfinite([low, high]).all() and max(-float(low), float(high)) > 1 + _ROUNDING:
         raise InputError(
             f"Its actions go from {low:g} to {high:g}, and without an environment their bounds are "

@@ -7,9 +7,10 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
+from trl_components.actions.space import ActionSpace, Part, starts
 from trl_components.datasets.arrays import Arrays, name_of, pieces
 from trl_components.errors import InputError, brief, suggest
-from trl_components.spaces import Entry
+from trl_components.spaces import Entry, OneHotSpace
 from trl_components.text import MAX_BYTES, UTF8, Vocabulary, text_as_bytes
 
 _ROUNDING = 1e-3
@@ -79,12 +80,32 @@ class Reader:
         return name, self.numbers(name, array.shape[1:], dtype)
 
     def actions(self, space: Space, logged_in: spaces.Box | None) -> np.ndarray:
-        """`logged_in` has the bounds to rescale them from."""
-        if not isinstance(space, spaces.Box):
-            return self._choices("actions", space)
-        actions, own = self.numbers("actions", space.shape, np.float32), logged_in or space
+        """In their stored form. `logged_in` has the bounds to rescale them from."""
+        actions = ActionSpace(space)
+        parts = {"/".join(("actions", *part.names)): part for part in actions.parts}
+        if not actions.is_nested:
+            return self._part("actions", parts["actions"], logged_in)
+        if "actions" in self._arrays:
+            stored = self.numbers("actions", actions.shape, np.float32)
+            for name, part in parts.items():
+                self._arrays[name] = stored[:, part.columns].reshape(-1, *part.low.shape)
+        each = [self._part(name, part, None) for name, part in parts.items()]
+        return np.concatenate([x.reshape(len(x), -1) for x in each], 1, dtype=np.float32)
+
+    def _part(self, name: str, part: Part, logged_in: spaces.Box | None) -> np.ndarray:
+        if not part.sizes:
+            return self._continuous(name, part.space, logged_in)
+        values = self.numbers(name, part.low.shape, np.int64)
+        _refuse_outside(name, values, part.low, part.high, brief(part.space))
+        if isinstance(part.space, OneHotSpace):
+            hot = np.add.reduceat(values.reshape(len(values), -1), starts(part.sizes), 1)
+            _refuse_rows(name, values, lambda rows: (hot[rows] != 1).any(1), "is not one-hot")
+        return values
+
+    def _continuous(self, name: str, space: spaces.Box, logged_in: spaces.Box | None) -> np.ndarray:
+        actions, own = self.numbers(name, space.shape, np.float32), logged_in or space
         room = _ROUNDING * (own.high - own.low) / 2 + 1e-6 if own.is_bounded() else 0.0
-        _refuse_outside("actions", actions, own.low - room, own.high + room, brief(own))
+        _refuse_outside(name, actions, own.low - room, own.high + room, brief(own))
         if logged_in is not None:
             actions -= own.low
             actions *= (space.high - space.low) / np.where(
@@ -95,9 +116,7 @@ class Reader:
             actions, space.low.astype(np.float32), space.high.astype(np.float32), actions
         )
 
-    def _choices(self, name: str, space: Space) -> np.ndarray:
-        if not isinstance(space, spaces.Discrete):
-            raise InputError(f"Actions must be a Box or Discrete space, not {space}.")
+    def _choices(self, name: str, space: spaces.Discrete) -> np.ndarray:
         values = self.numbers(name, (), np.int64)
         _refuse_outside(name, values, space.start, space.start + space.n - 1, str(space))
         return values

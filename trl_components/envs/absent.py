@@ -6,6 +6,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 
+from trl_components.actions.space import ActionSpace
 from trl_components.errors import InputError
 from trl_components.spaces import ACTION_MASK
 
@@ -23,7 +24,7 @@ class AbsentEnv(gym.Env):
         """No policy is ever shown this observation, as no step follows it."""
         info = {}
         if self._has_info_mask:
-            info[ACTION_MASK] = np.ones(spaces.flatdim(self.action_space), np.int8)
+            info[ACTION_MASK] = np.ones(sum(ActionSpace(self.action_space).sizes), np.int8)
         return _filler(self.observation_space), info
 
     def step(self, action: object) -> NoReturn:
