@@ -50,6 +50,7 @@ replay:
   alpha: 0.5            # the exponent of priorities
   beta: 1.0             # the exponent of importance weights; below 1, rare outcomes count for too much
   beta_updates: 100000  # a lower beta rises to 1 over this many updates; null: it stays
+  unit_weight: mean     # scale a batch's importance weights so that their mean is 1, or the largest
 memory:
   cell: null            # gru: the networks remember their episode
   size: 128             # the width of the cell's state

@@ -9,7 +9,7 @@ round_steps: 4
 updates_per_step: 0.25
 batch_size: 32
 lr: 0.0000625
-replay: {capacity: 1000000, n_step: 3, beta: 0.4, beta_updates: 12495000}
+replay: {capacity: 1000000, n_step: 3, beta: 0.4, unit_weight: largest, beta_updates: 12495000}
 atoms: 51
 v_min: -10.0
 v_max: 10.0

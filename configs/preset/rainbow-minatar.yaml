@@ -9,7 +9,7 @@ updates_per_step: 0.5
 batch_size: 64
 lr: 0.001
 gamma: 0.95
-replay: {n_step: 3, beta: 0.4, beta_updates: 50000}
+replay: {n_step: 3, beta: 0.4, unit_weight: largest, beta_updates: 50000}
 atoms: 21
 v_min: 0.0
 v_max: 5.0

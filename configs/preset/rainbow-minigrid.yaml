@@ -7,7 +7,7 @@ round_steps: 40
 updates_per_step: 0.25
 lr: 0.001
 gamma: 0.9
-replay: {n_step: 1, beta: 0.4, beta_updates: 25000}
+replay: {n_step: 1, beta: 0.4, unit_weight: largest, beta_updates: 25000}
 atoms: 21
 v_min: 0.0
 v_max: 1.0

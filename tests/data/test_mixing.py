@@ -46,7 +46,7 @@ def test_each_row_keeps_its_sampler_and_priorities_go_to_the_right_buffer():
 
 
 def test_prioritised_rows_weigh_as_much_as_the_uniform_ones_beside_them():
-    real = buffer([0.0] * 3, sampler=PrioritySampler(9, alpha=1, beta=1))
+    real = buffer([0.0] * 3, sampler=PrioritySampler(9, alpha=1, unit_weight="largest"))
     real.update_priority(torch.arange(3), torch.tensor([1, 1, 2.0]))
     batch = next(mixed_batches(real, buffer([0.0]), 1, real_share=0.5))
     assert batch["priority_weight"].tolist() == pytest.approx(

@@ -170,7 +170,7 @@ def test_ten_thousand_atari_steps_take_about_71_megabytes():
 
 
 def test_priorities_give_frequencies_and_weights_in_torchrls_own_buffer():
-    sampler = PrioritySampler(3, alpha=1, beta=1)
+    sampler = PrioritySampler(3, alpha=1, unit_weight="largest")
     buffer = TensorDictReplayBuffer(storage=LazyTensorStorage(3), sampler=sampler)
     buffer.extend(episode([0, 0]))
     assert set(buffer.sample(500)["index"].tolist()) == {0, 1}
@@ -196,7 +196,7 @@ def test_the_sampler_agrees_with_a_slow_reference(updates, alpha):
     for index, mass in masses.items():
         assert abs(counts[index] - 1000 * mass / sum(masses.values())) < 2
     weights = np.array([masses[index] ** -0.7 for index in indices.tolist()])
-    np.testing.assert_allclose(info["priority_weight"], weights / weights.max(), rtol=1e-5)
+    np.testing.assert_allclose(info["priority_weight"], weights / weights.mean(), rtol=1e-5)
 
 
 def test_a_huge_priority_at_the_write_head_gives_a_valid_batch():

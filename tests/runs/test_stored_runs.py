@@ -74,3 +74,9 @@ def test_a_stored_config_gives_the_settings_that_its_run_had(tmp_path):
     (tmp_path / "config.yaml").write_text(text.replace("preset: null", "preset: xqc"))
     cfg = load_settings(SACSettings, {}, tmp_path / "config.yaml")
     assert (cfg.preset, cfg.lr_schedule.own_steps, cfg.critic.v_min) == ("xqc", False, "auto")
+
+
+@pytest.mark.parametrize("name", ["format-1/rainbow", "format-2/stacked"])
+def test_a_stored_run_keeps_its_importance_weights(name):
+    replay = RunFolder(FIXTURES / name).read_settings()["replay"]
+    assert (replay["beta"], replay["unit_weight"]) == (0.4, "largest")

@@ -115,7 +115,11 @@ def build_replay(
     sampler = None
     if replay.prioritized:
         sampler = PrioritySampler(
-            replay.capacity, alpha=replay.alpha, beta=replay.beta, beta_batches=replay.beta_updates
+            replay.capacity,
+            alpha=replay.alpha,
+            beta=replay.beta,
+            beta_batches=replay.beta_updates,
+            unit_weight=replay.unit_weight,
         )
     scaler = None
     if cfg.normalize_rewards != "none":

@@ -246,7 +246,7 @@ def _indexed(rows: TensorDictBase, name: str) -> TensorDictBase:
 
 
 def _even_out_weights(parts: list[TensorDictBase]) -> None:
-    """A sampler scales its weights by their largest, which would shrink that buffer's share."""
+    """A sampler may scale its weights by their largest, which would shrink that buffer's share."""
     for part in parts if len(parts) > 1 else ():
         if (weights := part.get("priority_weight", None)) is not None:
             part.set("priority_weight", weights / weights.mean())

@@ -3,14 +3,14 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torchrl.data.replay_buffers import Sampler
 
-from trl_components.errors import InputError, NonFiniteError
+from trl_components.errors import InputError, NonFiniteError, check_choice
 from trl_components.tensordicts import has_float64, moved
 
 _FANOUT = 64
@@ -20,14 +20,16 @@ _MIN_PRIORITY = 1e-6
 class PrioritySampler(Sampler):
     """Draws step i with probability P_i, in proportion to its priority to the power `alpha`.
 
-    New steps get the largest priority so far. `priority_weight` is (N P_i)^-beta, divided by the
-    largest in the batch. In TorchRL's own buffers, set priorities with `update_priority`.
+    New steps get the largest priority so far. `priority_weight` is (N P_i)^-beta, scaled in each
+    batch. In TorchRL's own buffers, set priorities with `update_priority`.
 
     Args:
         capacity: that of the storage.
         beta: below 1, outcomes with a large error count for more than their chance, so the values
             of a task with random rewards come out wrong.
         beta_batches: beta rises to 1 over this many batches. None keeps it fixed.
+        unit_weight: which of a batch's weights becomes 1. The papers take the "largest". Then one
+            step with a tiny priority shrinks the whole batch's gradient.
     """
 
     _levels: list[Tensor]
@@ -41,7 +43,9 @@ class PrioritySampler(Sampler):
         alpha: float = 0.5,
         beta: float = 1.0,
         beta_batches: int | None = None,
+        unit_weight: Literal["mean", "largest"] = "mean",
     ) -> None:
+        check_choice("unit_weight", unit_weight, ("mean", "largest"))
         if alpha < 0 or not 0 <= beta <= 1:
             raise InputError(
                 f"alpha must be at least 0 and beta in [0, 1], not {alpha} and {beta}."
@@ -52,7 +56,7 @@ class PrioritySampler(Sampler):
             beta,
             beta_batches,
         )
-        self._device = torch.device("cpu")
+        self._device, self._unit_weight = torch.device("cpu"), unit_weight
         self._empty()
 
     def to(self, device: torch.device) -> None:
@@ -103,6 +107,7 @@ class PrioritySampler(Sampler):
             drawn = children.gather(1, child)
             mass, nodes = mass - (ends.gather(1, child) - drawn), nodes * _FANOUT + child
         weights = (drawn.min() / drawn.view(-1)) ** self._present_beta()
+        weights = weights / weights.mean() if self._unit_weight == "mean" else weights
         self._batches += 1
         return nodes.view(-1), {"priority_weight": weights.float()}
 

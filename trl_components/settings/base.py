@@ -167,6 +167,7 @@ class ReplaySettings(Section):
     alpha: NonNegative
     beta: Share
     beta_updates: Count | None
+    unit_weight: Literal["mean", "largest"]
 
 
 @dataclass(kw_only=True)
@@ -427,6 +428,7 @@ class Settings(Section):
                 self.replay.recent < 1 and not self.replay.prioritized,
             ),
             **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
+            "replay.unit_weight": drawn,
         }
 
     @property

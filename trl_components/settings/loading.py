@@ -218,7 +218,7 @@ def _without_header(kind: type[Settings], layer: Layer, path: Path) -> Layer:
     layer = dict(layer)
     if "format_version" in layer:
         check_version(version := layer.pop("format_version"), path)
-        layer = from_second_config(layer) if version == 2 else layer
+        layer = from_second_config(layer) if version <= 2 else layer
     layer.pop("script", None)
     named = layer.pop("recipe", kind.recipe)
     if named not in (kind.recipe, base_recipe(kind)):

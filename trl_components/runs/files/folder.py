@@ -114,7 +114,7 @@ class RunFolder:
         if version == 1:  # It wrote text such as (1, 2) without quotes.
             config = from_first_config(plain(read_yaml(self.config), python=False))
             del config["format_version"]
-        return from_second_config(config) if version == 2 else config
+        return from_second_config(config) if version <= 2 else config
 
     def write_origins(self, origins: dict[str, str]) -> None:
         if origins:
@@ -175,10 +175,15 @@ def from_first_config(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def from_second_config(config: dict[str, Any]) -> dict[str, Any]:
-    """In format 2 all optimisers counted every update, and scalar critics had a support too."""
+    """In format 2 all optimisers counted every update, scalar critics had a support too, and the
+    largest importance weight was 1.
+    """
     config, critic, rates = dict(config), plain(config.get("critic")), config.get("lr_schedule")
     if isinstance(rates, dict) and "warmup_updates" in rates:
         config["lr_schedule"] = {"own_steps": False, **rates}
+    if isinstance(replay := plain(config.get("replay")), dict) and replay.get("prioritized"):
+        is_weighted = replay.get("beta") or replay.get("beta_updates")
+        config["replay"] = {"unit_weight": "largest" if is_weighted else "mean", **config["replay"]}
     is_unused = isinstance(critic, dict) and critic.get("head") != "categorical"
     if is_unused and (critic.get("v_min"), critic.get("v_max")) == (-5, 5):
         config["critic"] = {**config["critic"], "v_min": "auto", "v_max": "auto"}
