@@ -107,7 +107,7 @@ def test_an_info_entry_that_starts_as_an_integer_keeps_its_later_fractions():
         ),
         (
             {"space": spaces.Dict(action_mask=spaces.MultiBinary([2, 2])), "actions": FOUR},
-            r"shape \(2, 2\), does not mask actions.*\(4,\)",
+            r"shape \(2, 2\), does not mask actions.*the 4 actions",
         ),
         (
             {

@@ -95,11 +95,10 @@ def test_networks_take_torchrl_specs():
         rollout = env.rollout(3, actor).detach()
         assert actor.action_space == box(1, 2) and actor.encoder.out_features == 3
         assert SACLoss(actor, modules.CriticEnsemble(*specs))(rollout)["loss_qvalue"].isfinite()
-    env = GymEnv("CartPole-v1", categorical_action_encoding=True)
-    network = modules.RainbowNetwork(env.observation_spec, env.action_spec)
-    assert RainbowLoss(network)(env.rollout(3, network))["loss_qvalue"].isfinite()
-    with pytest.raises(InputError, match="categorical_action_encoding"):
-        modules.RainbowNetwork(env.observation_spec, GymEnv("CartPole-v1").action_spec)
+    for numbers in (True, False):
+        env = GymEnv("CartPole-v1", categorical_action_encoding=numbers)
+        network = modules.RainbowNetwork(env.observation_spec, env.action_spec)
+        assert RainbowLoss(network)(env.rollout(3, network))["loss_qvalue"].isfinite()
 
 
 def halved(base, method):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.helpers import TINY, newest_checkpoint
-from trl_components import cli, load_policy
+from trl_components import load_policy, reports
 
 SCRIPT = """
 from torchrl import data, modules as stock, objectives as stock_losses
@@ -38,7 +38,7 @@ def main(cfg):
     "loss",
     ["objectives.DQNLoss(network)", "stock_losses.DQNLoss(network, action_space='categorical')"],
 )
-def test_it_has_its_name_its_values_and_its_target_period(loss, tmp_path, capsys):
+def test_it_has_its_name_its_values_and_its_target_period(loss, tmp_path):
     (tmp_path / "my_dqn.py").write_text(SCRIPT.replace("LOSS", loss))
     script = runpy.run_path(str(tmp_path / "my_dqn.py"))
     for steps, is_copy in ((80, True), (90, False)):  # 30 and 40 updates
@@ -53,7 +53,4 @@ def test_it_has_its_name_its_values_and_its_target_period(loss, tmp_path, capsys
     network = script["make_policy"](type("Settings", (), {"hidden": [16]}), None, None)
     values = load_policy(folder, actor=network).q_values([0.1] * 4)
     assert values == pytest.approx(network[0].module(torch.full((4,), 0.1)).tolist())
-    capsys.readouterr()
-    cli.main(["report", str(folder), "--out", str(tmp_path / "report")])
-    printed = capsys.readouterr().out
-    assert "my_dqn" in printed and "common" not in printed
+    assert [curve.label for curve in reports.compare([folder]).curves] == ["my_dqn"]

@@ -251,7 +251,8 @@ def test_a_recipe_shows_its_method_on_one_page_in_public_names(file):
         assert name in importlib.import_module(f"trl_components.{package}").__all__
     assert any(p == "objectives" and name.endswith("Loss") for p, name in used)
     assert any(
-        p == "modules" and name.endswith(("nActor", "cActor", "Network")) for p, name in used
+        p == "modules" and name.endswith(("nActor", "cActor", "_actor", "Network"))
+        for p, name in used
     )
     assert len(source.splitlines()) <= 75
 

@@ -110,7 +110,9 @@ def _pieces(space: ActionSpace, masks: Leaves, axes: int) -> list[_Piece] | None
         own = own or [like.new_ones((*like.shape[:axes], sum(part.sizes)))]
         if (forces_bits := _forces_bits(part, [tuple(x.shape[axes:]) for x in own])) is None:
             return None
-        pieces.append(_Piece(torch.cat([x.flatten(axes) for x in own], -1), forces_bits))
+        pieces.append(
+            _Piece(torch.cat([x.unsqueeze(-1).flatten(axes) for x in own], -1), forces_bits)
+        )
     return None if left else pieces
 
 

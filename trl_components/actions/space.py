@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,7 +17,8 @@ from trl_components.spaces import OneHotSpace, Path, Space, as_action_space, lea
 _EXACT_IN_FLOAT32 = 2**24
 
 
-class Part(NamedTuple):
+@dataclass(frozen=True)
+class Part:
     """One array of an action."""
 
     path: Path
