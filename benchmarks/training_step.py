@@ -1,12 +1,13 @@
 """Whole training steps per second, ours beside other libraries', in one run.
 
-    python benchmarks/training_step.py sac        # or td3, or her
+    python benchmarks/training_step.py sac        # or td3, her or dqn
     python benchmarks/training_step.py sac --env Pendulum-v1 --hidden 8 8 --batch 8 --against OLD
 
 The work: one environment, two hidden layers of 256 ReLU units, two critics, batch 256, float32,
 Adam, and one update for each step. SAC updates actor, temperature and targets at every step, and
 TD3 its actor and targets at every second. `her` is SAC with hindsight on FetchReach, with 64 units
-a layer. Start-up, 300 random steps, 100 steps of training and compilation are left out.
+a layer. `dqn` has one network, on CartPole, with the plain target and the Huber loss. Start-up, 300
+random steps, 100 steps of training and compilation are left out.
 
 With --against, the rival is another version of this library: `pip install --no-deps --target OLD`.
 """
@@ -27,7 +28,10 @@ PEERS = {
     "sac": ["stable_baselines3", "sbx", "torchrl"],
     "td3": ["stable_baselines3", "sbx"],
     "her": ["stable_baselines3"],
+    "dqn": ["stable_baselines3"],
 }
+ENVS = {"her": "FetchReach-v4", "dqn": "CartPole-v1"}
+EPSILON, TARGET_PERIOD = 0.05, 100
 
 Train = Callable[[int], Any]
 
@@ -40,21 +44,27 @@ def serve(train: Train, steps: int) -> None:
 def ours(options: argparse.Namespace) -> None:
     """The loop of the recipe, with its `Run`, also for release 0.2.0."""
     from trl_components import assembly, modules, objectives
-    from trl_components.settings import GoalSACSettings, SACSettings, TD3Settings
+    from trl_components import settings as kinds
 
-    td3, her = options.work == "td3", options.work == "her"
+    td3, her, dqn = (options.work == name for name in ("td3", "her", "dqn"))
 
-    def main(cfg: Any) -> None:
-        actor_class = modules.DeterministicActor if td3 else modules.SquashedGaussianActor
+    def method(cfg: Any) -> tuple[Any, Any]:
         spaces = assembly.env_spaces(cfg)
         encoder = assembly.build_encoder(cfg, spaces[0])
+        if dqn:
+            network = modules.QNetwork(encoder, spaces[1], hidden=cfg.hidden)
+            return network, objectives.DQNLoss(network, **cfg.loss_options())
+        actor_class = modules.DeterministicActor if td3 else modules.SquashedGaussianActor
         actor = actor_class(encoder, spaces[1], hidden=cfg.hidden)
         critics = modules.CriticEnsemble(encoder.sibling(), spaces[1], hidden=cfg.hidden)
-        loss = (objectives.TD3Loss if td3 else objectives.SACLoss)(
-            actor, critics, **cfg.loss_options()
-        )
+        loss_class = objectives.TD3Loss if td3 else objectives.SACLoss
+        return actor, loss_class(actor, critics, **cfg.loss_options())
+
+    def main(cfg: Any) -> None:
+        actor, loss = method(cfg)
         learner = assembly.build_learner(cfg, loss)
-        collector = assembly.build_collector(cfg, actor, exploration_noise=0.1 * td3)
+        exploring = {"epsilon": EPSILON} if dqn else {"exploration_noise": 0.1 * td3}
+        collector = assembly.build_collector(cfg, actor, **exploring)
         replay = assembly.build_replay(cfg, collector, assembly.build_her(cfg)[0] if her else None)
 
         def by_hand(replay: Any, count: int) -> None:
@@ -75,10 +85,12 @@ def ours(options: argparse.Namespace) -> None:
             run.track(policy=actor, collector=collector, learner=learner, replay=replay)
             serve(train, 100 * options.hundreds)
 
-    kind = GoalSACSettings if her else TD3Settings if td3 else SACSettings
+    kind = getattr(kinds, f"{'GoalSAC' if her else options.work.upper()}Settings")
     settings = f"env.id={options.env} warmup_steps={RANDOM_STEPS} batch_size={options.batch}"
     settings += f" device={options.device} threads={options.threads or 'null'} total_steps=1e7"
     settings += " compile=true eval.every=0 checkpoint.every=0"
+    if dqn:
+        settings += f" updates_per_step=1 double=false loss=smooth_l1 target_period={TARGET_PERIOD}"
     with tempfile.TemporaryDirectory() as folder:
         assembly.recipe(kind)(main)(
             [*settings.split(), f"hidden={options.hidden}", f"run_dir={folder}"]
@@ -102,7 +114,10 @@ def baselines(options: argparse.Namespace) -> Train:
             "gamma": 0.95,
             "learning_rate": 1e-3,
         }
-    model = (library.TD3 if options.work == "td3" else library.SAC)(
+    if options.work == "dqn":
+        arguments |= {"train_freq": 1, "target_update_interval": TARGET_PERIOD}
+        arguments |= dict.fromkeys(("exploration_initial_eps", "exploration_final_eps"), EPSILON)
+    model = getattr(library, "SAC" if options.work == "her" else options.work.upper())(
         "MultiInputPolicy" if options.work == "her" else "MlpPolicy",
         make_env(options.env),
         policy_kwargs={"net_arch": options.hidden},
@@ -174,7 +189,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="FOLDER")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    options.env = options.env or ("FetchReach-v4" if options.work == "her" else "HalfCheetah-v5")
+    options.env = options.env or ENVS.get(options.work, "HalfCheetah-v5")
     options.hidden = options.hidden or [64 if options.work == "her" else 256] * 2
     if options.worker:
         warnings.simplefilter("ignore")
