@@ -66,6 +66,8 @@ def as_transitions(
     for name in [name for name in arrays if name.startswith("infos/")]:
         stored_as, values = reader.info(name)
         columns["next", "info", *stored_as.split("/")[1:]] = values
+    if origin.is_plain and has_next:
+        endings = _by_environment(columns, entries, endings)
     ended, cut = _link(columns, entries, endings, origin)
     if arrays:
         warnings.warn(f"These arrays of the data are not used: {', '.join(arrays)}.", stacklevel=1)
@@ -135,6 +137,17 @@ def _looks_scaled(arrays: Arrays, space: Space) -> bool:
         return False
     fills_unit = -1 <= actions.min() < -0.9 and 0.9 < actions.max() <= 1
     return fills_unit and _have_other_bounds(_unit(space), space)
+
+
+def _by_environment(columns: Columns, entries: list[Entry], endings: Endings) -> Endings:
+    paths = [path_of(entry.key) for entry in entries]
+    observed = [(columns[path], columns["next", *path]) for path in paths]
+    if (order := mistakes.order_by_environment(observed, endings.last)) is None:
+        return endings
+    del observed
+    for path in columns:
+        columns[path] = columns[path][order]
+    return endings.of(order)
 
 
 def _link(

@@ -17,6 +17,8 @@ _SLOW = 0.3
 """In deviations. From one independent draw to another, a number changes by about 1.1."""
 _MOST_COPIES, _ROWS_COMPARED, _NUMBERS_COMPARED = 4_096, 256, 32
 
+_LAGS_TRIED = 256
+
 
 def check_filled(arrays: Arrays, endings: Endings) -> None:
     """Refuse rows that were allocated and never written. Real steps can be all zeros too."""
@@ -95,11 +97,14 @@ def find_resets(
     suspects = np.append(is_cut[:-1], False)
     if not (is_marked := suspects.any()) and limit is not None:
         suspects = (steps_so_far(endings.last | is_break) % limit == 0) & ~endings.last & ~is_break
-    if suspects.sum() < 2 or is_break[suspects].any():
+    usual, suspects = ~(suspects | endings.last), _going_on(suspects, is_break)
+    if suspects.sum() < 2:
         return none
-    usual = ~(suspects | endings.last)
-    if suspects.sum() >= _FEWEST_RESETS and _jumps(observed, usual)[suspects].mean() > 0.5:
-        return suspects
+    if (
+        suspects.sum() >= _FEWEST_RESETS
+        and (jumps := _jumps(observed, usual))[suspects].mean() > 0.5
+    ):
+        return suspects | (is_cut & jumps)  # Also where an environment's recording ends.
     if is_marked:
         warnings.warn(
             "At every timeout, next_observations holds the first observation of the following "
@@ -140,12 +145,39 @@ def _after_ends(
 ) -> tuple[np.ndarray, bool, bool]:
     """Those rows, whether the observation jumps in them, and whether only they pay nothing."""
     ends = np.append((endings.last | endings.terminated)[:-1], False)
+    every, ends = ends, _going_on(ends, is_break)
     suspects = np.roll(ends, 1)
-    if ends.sum() < _FEWEST_RESETS or is_break[ends].any() or rewards[suspects].any():
+    if ends.sum() < _FEWEST_RESETS or rewards[suspects].any():
         return suspects, False, False
-    jumps = _jumps(observed, ~(suspects | ends))
+    jumps = _jumps(observed, ~(suspects | every))
     is_odd = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
     return suspects, bool(jumps[suspects].mean() > max(0.5, jumps[ends].mean())), bool(is_odd)
+
+
+def _going_on(ends: np.ndarray, is_break: np.ndarray) -> np.ndarray:
+    """The `ends` that the next row goes on from, if most are. The others join two environments."""
+    joined = ends & ~is_break
+    return joined & (2 * joined.sum() > ends.sum())
+
+
+def order_by_environment(observed: Sequence[Pair], last: np.ndarray) -> np.ndarray | None:
+    """If N environments took turns, the order that puts each one's steps together."""
+    if not (rows := np.flatnonzero(~last[: min(_ROWS_COMPARED, len(last) // 2)])).size:
+        return None
+
+    def leads_to(rows: np.ndarray, later: np.ndarray) -> np.ndarray:
+        return ~np.any([differing(after[rows], now[later]) for now, after in observed], 0)
+
+    if leads_to(rows, rows + 1).mean() > 0.5:
+        return None
+    lags = np.arange(2, min(_MOST_COPIES, len(last) // 2) + 1)
+    is_next = [
+        leads_to(np.full_like(lags[x], rows[0]), rows[0] + lags[x]) for x in pieces(len(lags))
+    ]
+    for count in lags[np.concatenate([np.zeros(0, bool), *is_next])][:_LAGS_TRIED]:
+        if leads_to(rows, rows + count).mean() > 0.9:
+            return np.argsort(np.arange(len(last)) % count, kind="stable")
+    return None
 
 
 def check_not_interleaved(observed: Sequence[np.ndarray]) -> None:

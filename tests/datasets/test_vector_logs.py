@@ -1,0 +1,33 @@
+"""What the usual loop over a vector environment logs."""
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from trl_components.datasets import load_dataset
+
+NAMES = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
+
+
+@pytest.mark.parametrize("mode", ["NextStep", "SameStep"])
+@pytest.mark.parametrize("take_turns", [True, False])
+def test_no_step_across_a_reset_is_kept(mode, take_turns, tmp_path):
+    options = {"vector_kwargs": {"autoreset_mode": mode}, "max_episode_steps": 50}
+    envs, rows = gym.make_vec("Pendulum-v1", 3, "sync", **options), []
+    envs.action_space.seed(0)
+    now, _ = envs.reset(seed=0)
+    for _ in range(250):
+        after, reward, *ends, _ = envs.step(action := envs.action_space.sample())
+        rows.append((now, action, reward, after, *ends))
+        now = after
+    arrays = dict(zip(NAMES, map(np.array, zip(*rows, strict=True)), strict=True))
+    arrays["truncated"][-1] = True
+    joined = {k: np.concatenate(x if take_turns else x.swapaxes(0, 1)) for k, x in arrays.items()}
+    np.savez(tmp_path / "log.npz", **joined)
+    logged = load_dataset(
+        tmp_path / "log.npz", envs.single_observation_space, envs.single_action_space
+    )
+    speed, next_speed = (x["observation"][:, 2] for x in (logged, logged["next"]))
+    # Gravity and the largest torque change the speed by 1.05 at most.
+    assert (next_speed - speed).abs().max() <= 1.05 and logged["next", "reward"].all()
+    assert len(logged) == 3 * (250 - (4 if mode == "NextStep" else 5))
