@@ -128,3 +128,24 @@ def test_an_edit_to_a_checkout_of_the_library_splits_a_report(tmp_path):
         with (package / "objectives/base.py").open("a") as file:
             file.write("EDITED = True\n")
     assert seeds_per_group(tmp_path / "runs") == [1, 1]
+
+
+CELLS = """
+from trl_components import assembly, settings
+from trl_components.recipes import sac
+SHAPE = {{"factor": {factor}}}
+def factor(): return SHAPE["factor"]
+def unrelated(): return {unrelated}
+def baseline(cfg): factor(); sac.main.function(cfg)
+def ours(cfg): factor(); sac.main.function(cfg)
+"""
+
+
+def test_a_notebooks_recipes_are_told_apart_by_their_names_and_the_code_that_they_reach(tmp_path):
+    versions = [("ours", 1, 1), ("ours", 1, 2), ("ours", 2, 1), ("baseline", 1, 1)]
+    for seed, (name, factor, unrelated) in enumerate(versions):
+        source, names = CELLS.format(factor=factor, unrelated=unrelated), {"__name__": "cell"}
+        exec(compile(source, "<cell>", "exec"), names)
+        recipe = names["assembly"].recipe(names["settings"].SACSettings)(names[name])
+        recipe.run(arguments("sac", tmp_path / str(seed), f"seed={seed} total_steps=50")[1:])
+    assert seeds_per_group(tmp_path) == [1, 1, 2]

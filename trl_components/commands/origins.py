@@ -27,8 +27,8 @@ def record_origins(cfg: Settings, script: Script | None, folder: RunFolder, is_n
     """A resumed run adds what has changed. Call this before its new settings are written."""
     now = {_CODE + name: digest for name, digest in _own_modules()}
     now |= _plan(flatten(values_of(cfg)))
-    if script is not None and script.content is not None:
-        now["script_hash"] = _digest(script.content)
+    if script is not None:
+        now |= {"script_hash": _digest(script.code), "script_function": script.function}
     if is_new:
         origins = dict(_inputs(cfg))
     else:

@@ -15,6 +15,7 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+from trl_components.commands.cells import outline_of_code
 from trl_components.errors import InputError
 from trl_components.process import working_folder
 from trl_components.process.importing import announce_file
@@ -38,6 +39,8 @@ class Script:
     function: str
     content: bytes | None
     """As it was when it was imported. None for a notebook's cell."""
+    code: bytes
+    """What tells it from other versions: its content, or an outline of the cell's code."""
     own_env: bool
     """Whether its class of settings makes or plays the environment in a way of its own."""
 
@@ -51,7 +54,9 @@ class Script:
         module = spec.name if spec is not None and spec.parent else None
         content, usual = path.read_bytes() if path.is_file() else None, library_class(settings)
         own_env = any(getattr(settings, x) is not getattr(usual, x) for x in _PLAYING)
-        return cls(path, module, function.__name__, content, own_env)
+        return cls(
+            path, module, function.__name__, content, content or outline_of_code(function), own_env
+        )
 
     @property
     def is_ours(self) -> bool:
