@@ -297,3 +297,14 @@ def test_a_dataset_refuses_an_entry_that_exists_only_as_a_normaliser_scaled_it()
     arrays = from_transitions(collector.collect(), sides[0], None, None)
     with pytest.raises(InputError, match="only as VecNormV2 scaled them"):
         unscaled(Replay(arrays, *sides), collector.carried.now, None)
+
+
+def test_a_policy_without_statistics_is_not_scored_under_a_new_normaliser():
+    def make():
+        return gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1"))
+
+    policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
+    with pytest.raises(InputError, match="carries no statistics"):
+        evaluate(make, policy)
+    GymCollector(make, policy, frames_per_batch=10).collect()
+    assert evaluate(make, policy, episodes=1).steps == 200

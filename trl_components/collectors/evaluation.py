@@ -17,8 +17,8 @@ from trl_components.collectors.players.opening import EnvSource, is_open, open_e
 from trl_components.collectors.players.runners import Runner
 from trl_components.collectors.players.tensor_player import TensorPlayer
 from trl_components.envs.edge import Wanted
-from trl_components.envs.statistics.normalizers import holding
-from trl_components.envs.statistics.records import carried_by
+from trl_components.envs.statistics.normalizers import Normalizing, holding
+from trl_components.envs.statistics.records import carried_by, layers_of
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.modules.encoders.base import text_use
 from trl_components.process.seeding import derive_seed, preserved_random_state
@@ -88,6 +88,8 @@ def evaluate(
         torch.manual_seed(seed)
         runner = open_envs(env, num_envs, subprocesses, Wanted(text_key), policy)
         try:
+            if not is_open(env):
+                _check_has_statistics(policy, runner.normalizers)
             with holding(runner.normalizers, carried_by(policy)):
                 if not isinstance(runner, Runner):
                     runner.is_for_training = False
@@ -109,6 +111,18 @@ def evaluate(
         finally:
             if not is_open(env):
                 runner.close()
+
+
+def _check_has_statistics(policy: Any, normalizers: Normalizing) -> None:
+    if policy is None or carried_by(policy) is not None:
+        return
+    for layer in layers_of(normalizers.statistics(), "observations"):
+        if not layer["is_fixed"]:
+            raise InputError(
+                f"A new environment's {layer['name']} has learnt nothing, and this policy carries "
+                "no statistics for it. A state dict does not hold them. Evaluate the policy that "
+                "collected, a deepcopy of it, or an open environment that has the statistics."
+            )
 
 
 def _words(policy: Any, runner: Runner, vocabulary: Vocabulary | None) -> Vocabulary:
