@@ -6,7 +6,7 @@ import torch
 
 from tests.chooser import SPACES, Chooser
 from tests.helpers import arguments, refusal, train
-from trl_components import assembly, cli, load_policy, settings
+from trl_components import assembly, cli, load_policy, modules, settings
 from trl_components.datasets import load_dataset
 from trl_components.errors import InputError
 from trl_components.settings.loading import load_settings
@@ -91,3 +91,22 @@ def test_terminal_rows_in_disorder_need_their_timeouts(answer, tmp_path):
         load_dataset(saved(tmp_path, **steps), *sides, limit_is_terminal=answer)
     marked = saved(tmp_path, **steps, timeouts=np.arange(40) % 20 == 0)
     assert load_dataset(marked, *sides, limit_is_terminal=False)["next", "terminated"].sum() == 2
+
+
+def test_a_runs_steps_keep_the_masks_that_they_were_chosen_under(tmp_path):
+    train("sac", tmp_path, f"{ENV} env.kwargs={{space:discrete,masked:true,length:1}}")
+    given = {"env.id": "tests.chooser:Chooser", "data.source": str(tmp_path)}
+    given |= {"env.kwargs": {"space": "discrete", "masked": True}, "replay.capacity": 100}
+    cfg = load_settings(settings.SACSettings, given)
+    actor = modules.ChoiceActor(*assembly.env_spaces(cfg))
+    steps = assembly.build_replay(cfg, assembly.build_collector(cfg, actor)).logged[:]
+    assert steps["action_mask"].gather(1, steps["action"][:, None] + 2).all()
+    assert steps["action_mask"].mean() < 0.8
+
+
+def test_without_an_environment_a_mask_in_the_observation_counts_the_actions(tmp_path):
+    steps = {"observations/action_mask": np.eye(4)[[0, 1, 2, 0]], "actions": [0, 1, 2, 0]}
+    np.savez(tmp_path / "log.npz", **steps, rewards=np.ones(4), terminals=[0] * 4, timeouts=[0] * 4)
+    train("dqn", tmp_path / "run", f"data.source={tmp_path}/log.npz total_steps=0 data.updates=1")
+    policy = load_policy(tmp_path / "run")
+    assert policy.act({"action_mask": np.eye(4)}).tolist() == [0, 1, 2, 3]

@@ -94,3 +94,11 @@ def test_rainbow_trains_torchrls_distributional_actor_as_torchrl_does(spec, stat
     actor = DistributionalQValueActor(net, torch.linspace(-2, 3, 11), **actions)
     theirs = stock.DistributionalDQNLoss(copy.deepcopy(actor), gamma=0.9)
     beside_torchrl(RainbowLoss(actor, gamma=0.9), theirs, spec, net[0])
+
+
+@pytest.mark.parametrize("actions", [{"spec": Categorical(3)}, {"action_space": "categorical"}])
+def test_torchrls_actor_is_kept_to_the_mask(actions):
+    layer = with_outputs([1.0, 2, 100], [0.0] * 3).value_network.net
+    batch = steps(action=torch.zeros(3).long(), next={"action_mask": torch.tensor([[1, 1, 0]] * 3)})
+    DQNLoss(QValueActor(layer, **actions), gamma=0.5)(batch)
+    assert batch["td_error"].tolist() == [1, 0, 1]

@@ -60,6 +60,9 @@ def test_a_saved_policy_and_its_exports_give_nested_actions_under_a_mask(tmp_pat
     action = policy.act(FIRST, action_mask=mask)
     assert space.contains(action) and obeys(space, action, mask)
     assert policy.act([FIRST] * 3, action_mask=[mask] * 3)["gear"].tolist() == [3] * 3
+    batched = {"gear": np.array([[1, 0, 0], [0, 1, 0]]), "_gear": np.ones(2, bool)}
+    assert policy.act([FIRST] * 2, action_mask=batched)["gear"].tolist() == [1, 2]
+    assert policy.q_values(FIRST, action_mask=mask) == pytest.approx(policy.q_values(FIRST, action))
 
     inputs = {"observation": FIRST[None], "action_mask": np.float32([[0, 0, 1, 1, 0, 0, 1]])}
     for name in ("policy.pt2", "policy.onnx"):

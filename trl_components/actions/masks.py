@@ -1,6 +1,6 @@
 """Action masks, from the forms in which environments give them to one flag for each option."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -64,6 +64,20 @@ def read_mask(space: ActionSpace, value: object, is_first: bool = False) -> np.n
     return _joined(pieces).float().numpy()
 
 
+def rows_of(batched: object, count: int) -> list[object]:
+    """Each environment's mask. In a dict or a tuple, each part has a row for each environment."""
+    if isinstance(batched, Mapping):  # Gymnasium adds a flag "_name" for each entry.
+        parts = {k: rows_of(x, count) for k, x in batched.items() if not str(k).startswith("_")}
+        return [{name: rows[row] for name, rows in parts.items()} for row in range(count)]
+    if isinstance(batched, tuple):
+        return list(zip(*(rows_of(part, count) for part in batched), strict=True))
+    if batched is None:
+        return [None] * count
+    if not isinstance(batched, Collection) or len(batched) != count:
+        raise InputError(f"{count} observations need {count} masks, not {brief(batched)}.")
+    return list(batched)
+
+
 def check_first(space: ActionSpace, observation: Observation, batch_axes: int) -> None:
     """Refuse a first observation whose mask could mean two things."""
     _check_meaning(_pieces(space, masks_in(observation), batch_axes) or [])
@@ -80,7 +94,7 @@ def form_of(space: ActionSpace) -> str:
     if space.is_one_choice:
         return f"0 or 1 for each of the {space.sizes[0]} actions"
     return (
-        f"0 or 1 for each of the {sum(space.sizes)} options of all choices in a row, or what "
+        f"0 or 1 for each of the {sum(space.sizes)} options of all choices, concatenated, or what "
         "action_space.sample takes as its mask"
     )
 

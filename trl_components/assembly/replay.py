@@ -26,8 +26,10 @@ from trl_components.data import (
     RewardScaler,
 )
 from trl_components.data.hindsight.base import Hindsight
+from trl_components.data.mixing import digest_of
 from trl_components.data.storage import sizing
 from trl_components.datasets import load_dataset
+from trl_components.datasets.arrays import MASK_BEFORE
 from trl_components.envs.statistics.records import scaled_kinds
 from trl_components.errors import InputError
 from trl_components.modules import ImageEncoder, MemoryEncoder
@@ -131,18 +133,22 @@ def build_replay(
         return ReplayBuffer(storage, **common)
     # The events of instruction hindsight are its own buffer's, so logged rows keep their words.
     shared = hindsight if isinstance(hindsight, GoalHindsight) else None
-    logged = _logged(cfg, data.source, collector, needs_info=shared is hindsight)
+    logged, digest = _logged(cfg, data.source, collector, needs_info=shared is hindsight)
     if device.type != "cpu":
         sizing.check_replay_fits(logged.bytes(), device, None, "the amount of data")
     options["scratch_dir"] = None
     second = ReplayStorage(len(logged), hindsight=shared, **options)
-    mixed = MixedBuffer(storage, logged, share=data.share, logged_storage=second, **common)
+    mixed = MixedBuffer(
+        storage, logged, share=data.share, logged_storage=second, digest=digest, **common
+    )
     fit_to_logged(collector, mixed.logged)
     return mixed
 
 
-def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: bool) -> TensorDict:
-    """The data, treated as the collector's own steps are."""
+def _logged(
+    cfg: Settings, source: str, collector: GymCollector, needs_info: bool
+) -> tuple[TensorDict, str | None]:
+    """The data, treated as the collector's own steps are, and any digest to know it by."""
     has_mask = any(entry.kind == "info_mask" for entry in collector.entries)
     if any(entry.kind == "text" for entry in collector.entries):
         _restore_words(cfg, collector)
@@ -151,7 +157,7 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         source,
         collector.observation_space,
         collector.action_space,
-        info_keys=[*info_keys, *[ACTION_MASK] * has_mask],
+        info_keys=[*info_keys, *[ACTION_MASK, MASK_BEFORE] * has_mask],
         text_key=collector.text_key,
         vocabulary=collector.vocabulary,
         time_limit=None if collector.plays_tensors else _time_limit(cfg),
@@ -173,12 +179,22 @@ def _logged(cfg: Settings, source: str, collector: GymCollector, needs_info: boo
         if logged.get(("next", ACTION_MASK), torch.zeros(0)).shape[1:] != shape:
             raise InputError(
                 f"The environment masks actions, and {source} has no infos/action_mask with "
-                f"{shape[0]} flags in a row."
+                f"{shape[0]} flags for each step, concatenated."
             )
-        # Logs hold the mask after each step, so that of a first step is not known.
-        earlier = logged["next"].select(ACTION_MASK, "done").apply(lambda x: x.roll(1, 0))
-        logged[ACTION_MASK] = earlier[ACTION_MASK].masked_fill(earlier["done"], 1)
-    return logged
+        before = _masks_before(logged)
+        # Release 0.2.0 had ones here, and its runs resume only beside the same digest.
+        digest = digest_of(logged.set(ACTION_MASK, torch.ones_like(before)))
+        return logged.set(ACTION_MASK, before), digest
+    return logged, None
+
+
+def _masks_before(logged: TensorDict) -> torch.Tensor:
+    """Other libraries log only the mask after each step, so a first step's is not known."""
+    if (own := logged.pop(("next", "info", MASK_BEFORE), None)) is not None:
+        logged.filter_empty_()
+        return own.float()
+    after, done = (logged["next", name].roll(1, 0) for name in (ACTION_MASK, "done"))
+    return after.masked_fill(done, 1)
 
 
 def _time_limit(cfg: Settings) -> int | None:

@@ -37,6 +37,7 @@ class MixedBuffer(ReplayBuffer):
         logged: transitions [N], as `datasets.load_dataset` gives them. Their tensors are used in
             place where that is possible, so do not change them afterwards.
         logged_storage: an empty storage of N steps with the options of `storage`, such as n-step.
+        digest: in place of one that is worked out from `logged`.
     """
 
     def __init__(
@@ -50,6 +51,7 @@ class MixedBuffer(ReplayBuffer):
         sampler: Sampler | None = None,
         reward_scaler: RewardScaler | None = None,
         clip_rewards: bool = False,
+        digest: str | None = None,
     ) -> None:
         super().__init__(
             storage,
@@ -68,7 +70,7 @@ class MixedBuffer(ReplayBuffer):
         if logged_storage.max_size < len(logged):
             raise InputError(f"logged_storage needs room for {len(logged):,} steps.")
         _check_episodes(logged, logged_storage)
-        self._share, self.digest = share, _digest(logged)
+        self._share, self.digest = share, digest or digest_of(logged)
         self.logged = ReplayBuffer(logged_storage, batch_size=batch_size)
         logged_storage.append(leaves(logged), len(logged), adopt=True)
         if reward_scaler is not None:
@@ -142,7 +144,7 @@ def _lacks_last_observations(rows: Leaves) -> bool:
     return all(torch.equal(rows[p][ended], rows["next", *p][ended]) for p in observed_paths(rows))
 
 
-def _digest(transitions: TensorDictBase) -> str:
+def digest_of(transitions: TensorDictBase) -> str:
     digest = hashlib.sha256()
     for path, value in sorted(leaves(transitions).items()):
         digest.update(f"{path}{value.dtype}{tuple(value.shape)}".encode())

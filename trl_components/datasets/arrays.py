@@ -24,6 +24,8 @@ TERMINATED = ("terminated", "terminations", "terminateds")
 TIMEOUTS = ("timeouts", "truncated", "truncations", "truncateds")
 DONES = ("dones", "done", "dones_float")
 FLAGS = ("terminals", "masks", "valids", *TERMINATED, *TIMEOUTS, *DONES)
+MASK_BEFORE = "action_mask_before"
+"""In info: the mask under which the step's action was chosen."""
 _ROWS_AT_ONCE = 1_024
 _IDS, _DONE = ("collector", "traj_ids"), ("next", "done")
 _STEPS = {
@@ -145,6 +147,7 @@ def from_columns(
     paths |= {"/".join(["infos", *p[2:]]): p for p in columns if p[:2] == ("next", "info")}
     if ("next", ACTION_MASK) in columns and all(x.key != ACTION_MASK for x in entries):
         paths[f"infos/{ACTION_MASK}"] = ("next", ACTION_MASK)
+        paths[f"infos/{MASK_BEFORE}"] = (ACTION_MASK,)
     order = order[np.argsort(columns[_IDS].reshape(-1)[order], kind="stable")]
     ends = np.append(columns[_DONE].reshape(-1)[order[:-1]], True)
     ends[:-1] |= np.diff(columns[_IDS].reshape(-1)[order]) != 0

@@ -62,7 +62,10 @@ def _observed(arrays: Arrays, name: str) -> Space:
 
 def _actions(arrays: Arrays, has_bounds: bool) -> Space:
     """The logged range is no guide to the bounds: a careful driver never uses all of the pedal."""
+    if parts := [name for name in arrays if name.startswith("actions/")]:
+        raise InputError(f"Its actions have the parts {parts}, whose spaces need env.id.")
     rows = _rows(arrays, "actions")
+    masks = [_rows(arrays, x) for x in (_MASKS, f"observations/{ACTION_MASK}") if x in arrays]
     shape, kind = rows.shape[1:] or (1,), rows.dtype.kind
     if has_bounds:
         return spaces.Box(-np.inf, np.inf, shape, np.float32)
@@ -70,8 +73,10 @@ def _actions(arrays: Arrays, has_bounds: bool) -> Space:
         raise InputError(f"actions must hold numbers, not {rows.dtype} of the shape {rows.shape}.")
     low, high = rows.min(), rows.max()
     if kind != "f" and rows.size == len(rows) and low >= 0:
-        return spaces.Discrete(_rows(arrays, _MASKS)[0].size if _MASKS in arrays else int(high) + 1)
+        return spaces.Discrete(masks[0][0].size if masks else int(high) + 1)
     if kind != "f" and low >= 0:
+        if masks:
+            raise InputError("Its actions make several choices under a mask, so they need env.id.")
         return spaces.MultiDiscrete(rows.max(0).astype(np.int64) + 1)
     if np.isfinite([low, high]).all() and max(-float(low), float(high)) > 1 + _ROUNDING:
         raise InputError(

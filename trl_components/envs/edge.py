@@ -215,6 +215,11 @@ def _mask_places(entries: list[Entry], actions: ActionSpace | None) -> dict[Key,
     examples = {key: torch.ones(entries[i].space.shape or ()) for key, i in places.items()}
     if masks.legal_in(actions, examples, 0) is not None:
         return places
+    if places and not actions.is_one_choice:
+        shapes = [tuple(x.shape) for x in examples.values()]
+        raise InputError(
+            f"action_mask must be {masks.form_of(actions)}, and has the shape {shapes}."
+        )
     for entry in (entry for entry in entries if ACTION_MASK in entry.path):
         warnings.warn(
             f"The observation entry {entry.name!r}, of shape {entry.space.shape}, does not mask "

@@ -11,7 +11,7 @@ from trl_components.modules.q_network import action_values, gives_values
 from trl_components.objectives import weights
 from trl_components.objectives.base import Reduction
 from trl_components.objectives.masks import with_legal_moves
-from trl_components.objectives.q_learning import QLearningLoss
+from trl_components.objectives.q_learning import QLearningLoss, of_action
 
 
 class DQNLoss(QLearningLoss):
@@ -56,7 +56,7 @@ class DQNLoss(QLearningLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         target = self._target(tensordict)
-        value = self._value(tensordict, tensordict[self.tensor_keys.action])
+        value = self._value(tensordict, self._taken(tensordict))
         error = (value.detach() - target).abs()
         tensordict.set(self.tensor_keys.priority, error)
         loss = self.head.loss(value.unsqueeze(-1), target.unsqueeze(-1))
@@ -68,14 +68,14 @@ class DQNLoss(QLearningLoss):
 
     def _value(self, batch: TensorDictBase, action: Tensor) -> Tensor:
         values = action_values(self.value_network, batch)
-        return self._of_action(values.unsqueeze(-1), action).squeeze(-1)
+        return of_action(values.unsqueeze(-1), action).squeeze(-1)
 
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> Tensor:
         following = with_legal_moves(batch, self.choices)
         network = self.value_network
         with weights.frozen(network) if self.double_dqn else self.using_target("value_network"):
-            best = self._chosen(following, explore=False)
+            best = self._best(following, explore=False)
         with self.using_target("value_network"):
             value = self._value(following, best)
         return functional.td_target(*self.reward_and_discount(batch), value)

@@ -1,14 +1,18 @@
 """What DQN and Rainbow share."""
 
+import math
+
+import torch
 from tensordict import TensorDictBase, TensorDictParams
 from torch import Tensor, nn
 
 from trl_components.actions.choices import one_choice
 from trl_components.graphs.tracing import is_tracing
 from trl_components.modules.actors import act
+from trl_components.modules.q_network import action_values
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
-from trl_components.spaces import Key
+from trl_components.spaces import ACTION_MASK, Key
 from trl_components.training.convention import action_space_of
 from trl_components.training.roles import Roles
 
@@ -36,17 +40,31 @@ class QLearningLoss(BootstrapLoss):
     def in_keys(self) -> list[Key]:
         return self.transition_keys(self.value_network.in_keys)  # type: ignore[arg-type]
 
-    def _chosen(self, batch: TensorDictBase, explore: bool) -> Tensor:
-        return act(self.value_network, batch, explore)  # type: ignore[arg-type]
+    def _best(self, batch: TensorDictBase, explore: bool) -> Tensor:
+        """The number [...] of the best legal action."""
+        network = self.value_network
+        if hasattr(network, "q_values"):
+            return self._number(act(network, batch, explore), batch.shape)  # type: ignore[arg-type]
+        # TorchRL's actors obey a mask only if they were told its key.
+        values, mask = action_values(network, batch), batch.get(ACTION_MASK, None)
+        if mask is not None and mask.shape == values.shape:
+            values = values.masked_fill((mask == 0) & (mask != 0).any(-1, keepdim=True), -math.inf)
+        return values.argmax(-1)
 
-    def _of_action(self, outputs: Tensor, action: Tensor) -> Tensor:
-        """From `outputs` [..., actions, size], those [..., size] of stored actions."""
-        batch = outputs.shape[:-2]
+    def _taken(self, batch: TensorDictBase) -> Tensor:
+        return self._number(batch[self.tensor_keys.action], batch.shape)
+
+    def _number(self, action: Tensor, batch: torch.Size) -> Tensor:
         if self.choices is not None:
-            index = self.choices.chosen_in(action.reshape((*batch, *self.choices.shape)))
-        else:  # TorchRL's actors need no spec. They give numbers from 0, or one-hot flags.
-            index = action if action.numel() == batch.numel() else action.long().argmax(-1)
-        index = index.long().reshape(*batch, 1, 1)
-        if is_tracing():  # The compiler tries its kernels on zeros, which may not be actions.
-            index = index.clamp(0, outputs.shape[-2] - 1)
-        return outputs.gather(-2, index.expand(*batch, 1, outputs.shape[-1])).squeeze(-2)
+            return self.choices.chosen_in(action.reshape((*batch, *self.choices.shape)))[..., 0]
+        # TorchRL's actors need no spec. They give numbers from 0, or one-hot flags.
+        is_number = action.numel() == batch.numel()
+        return action.long().reshape(batch) if is_number else action.long().argmax(-1)
+
+
+def of_action(outputs: Tensor, number: Tensor) -> Tensor:
+    """From `outputs` [..., actions, size], those [..., size] of the action with this number."""
+    if is_tracing():  # The compiler tries its kernels on zeros, which may not be actions.
+        number = number.clamp(0, outputs.shape[-2] - 1)
+    index = number[..., None, None].expand(*number.shape, 1, outputs.shape[-1])
+    return outputs.gather(-2, index).squeeze(-2)

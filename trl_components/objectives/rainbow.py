@@ -13,7 +13,7 @@ from trl_components.modules.q_network import ACTION_VALUE
 from trl_components.objectives import weights
 from trl_components.objectives.base import Reduction
 from trl_components.objectives.masks import with_legal_moves
-from trl_components.objectives.q_learning import QLearningLoss
+from trl_components.objectives.q_learning import QLearningLoss, of_action
 
 
 class RainbowLoss(QLearningLoss):
@@ -64,7 +64,7 @@ class RainbowLoss(QLearningLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         target, diagnostics = self._target(tensordict)
-        logits = self._logits(tensordict, tensordict[self.tensor_keys.action])
+        logits = self._logits(tensordict, self._taken(tensordict))
         cross_entropy = self._head.loss(logits, target)
         tensordict.set(self.tensor_keys.priority, cross_entropy.detach())
         return self._outputs(
@@ -75,14 +75,14 @@ class RainbowLoss(QLearningLoss):
 
     def _logits(self, batch: TensorDictBase, action: Tensor) -> Tensor:
         if self._own_head is None:
-            return self._of_action(self.value_network.logits(batch, self.training), action)  # type: ignore[operator]
-        return self._of_action(self.value_network(batch.copy())[ACTION_VALUE].mT, action)
+            return of_action(self.value_network.logits(batch, self.training), action)  # type: ignore[operator]
+        return of_action(self.value_network(batch.copy())[ACTION_VALUE].mT, action)
 
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         following = with_legal_moves(batch, self.choices)
         with weights.frozen(self.value_network):
-            best = self._chosen(following, explore=self.training)
+            best = self._best(following, explore=self.training)
         with self.using_target("value_network"):
             logits = self._logits(following, best)
         reward, discount = (x.unsqueeze(-1) for x in self.reward_and_discount(batch))

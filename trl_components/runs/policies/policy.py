@@ -152,20 +152,7 @@ class Policy(TensorDictModuleBase):
         memory keeps its state from call to call, until `reset()`.
         """
         arrays, count = self._read(self._edge, observation, raw)
-        if action_mask is not None:
-            if not self._actions.sizes:
-                raise InputError("Only discrete actions have a mask.")
-            rows = [action_mask] if count is None else action_mask
-            arrays[ACTION_MASK] = np.array([masks.read_mask(self._actions, x) for x in rows])
-            given = {ACTION_MASK: torch.from_numpy(arrays[ACTION_MASK])}
-            if not masks.allows_an_action(self._actions, given, 1):
-                raise InputError("action_mask allows no action.")
-        elif self._has_info_mask:
-            warnings.warn(
-                "This policy was trained with masks, and may choose an illegal action without one. "
-                "Pass action_mask=info['action_mask'].",
-                stacklevel=2,
-            )
+        arrays |= self._mask(action_mask, count)
         source = ActionSource(
             self.actor, self.action_space, explore=not deterministic, count=count or 1
         )
@@ -182,14 +169,33 @@ class Policy(TensorDictModuleBase):
         is_discrete = isinstance(self.action_space, spaces.Discrete)
         return int(actions[0]) if is_discrete else self._actions.to_env(np.array(actions[0]))
 
+    def _mask(self, given: object, count: int | None) -> dict[Key, np.ndarray]:
+        if given is None:
+            if self._has_info_mask:
+                warnings.warn(
+                    "This policy was trained with masks, and may choose an illegal action without "
+                    "one. Pass action_mask=info['action_mask'].",
+                    stacklevel=3,
+                )
+            return {}
+        if not self._actions.sizes:
+            raise InputError("Only discrete actions have a mask.")
+        rows = [given] if count is None else masks.rows_of(given, count)
+        flags = np.array([masks.read_mask(self._actions, row) for row in rows])
+        if not masks.allows_an_action(self._actions, {ACTION_MASK: torch.from_numpy(flags)}, 1):
+            raise InputError("action_mask allows no action.")
+        return {ACTION_MASK: flags}
+
     @torch.no_grad()
-    def q_values(self, observation: Any, action: Any = None, *, raw: bool = False) -> np.ndarray:
+    def q_values(
+        self, observation: Any, action: Any = None, *, action_mask: Any = None, raw: bool = False
+    ) -> np.ndarray:
         """The values that the run learnt, in the units of the environment's rewards.
 
         If actions are one choice, there is one for each action, or that of `action`. Of several
         critics it is the lowest. Otherwise there is one for each critic, of `action` or by default
-        of the policy's own. For a batch of observations, a batch axis comes first. `raw` is as for
-        `act`.
+        of the policy's own. For a batch of observations, a batch axis comes first. `action_mask`
+        and `raw` are as for `act`.
         """
         if len(self.out_keys) > 1:
             raise InputError(
@@ -201,6 +207,8 @@ class Policy(TensorDictModuleBase):
             *(() if critics is not None and action is not None else self.in_keys),
         ]
         arrays, count = self._read(self._edge_for(keys), observation, raw)
+        if action is None and not self._actions.is_one_choice:
+            arrays |= self._mask(action_mask, count)
         batch = TensorDict({key: torch.from_numpy(x) for key, x in arrays.items()}, [count or 1])
         chosen = None if action is None else self._checked(action, count)
         if self._actions.is_one_choice:
