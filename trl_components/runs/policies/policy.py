@@ -180,6 +180,8 @@ class Policy(TensorDictModuleBase):
             return {}
         if not self._actions.sizes:
             raise InputError("Only discrete actions have a mask.")
+        if isinstance(given, tuple) and self._actions.is_one_choice:  # It has no parts.
+            given = list(given)
         rows = [given] if count is None else masks.rows_of(given, count)
         flags = np.array([masks.read_mask(self._actions, row) for row in rows])
         if not masks.allows_an_action(self._actions, {ACTION_MASK: torch.from_numpy(flags)}, 1):
