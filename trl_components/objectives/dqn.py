@@ -56,26 +56,24 @@ class DQNLoss(QLearningLoss):
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         target = self._target(tensordict)
-        value = self._value(tensordict, self._taken(tensordict))
-        error = (value.detach() - target).abs()
+        values = action_values(self.value_network, tensordict).unsqueeze(-1)
+        value = of_action(values, self._taken(tensordict))
+        error = (value.detach() - target).abs().squeeze(-1)
         tensordict.set(self.tensor_keys.priority, error)
-        loss = self.head.loss(value.unsqueeze(-1), target.unsqueeze(-1))
         return self._outputs(
-            {"loss_qvalue": self.reduced(loss, tensordict)},
-            {"q": value, "mean_td_error": error},
+            {"loss_qvalue": self.reduced(self.head.loss(value, target), tensordict)},
+            {"q": value.squeeze(-1), "mean_td_error": error},
             tensordict,
         )
 
-    def _value(self, batch: TensorDictBase, action: Tensor) -> Tensor:
-        values = action_values(self.value_network, batch)
-        return of_action(values.unsqueeze(-1), action).squeeze(-1)
-
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> Tensor:
-        following = with_legal_moves(batch, self.choices)
-        network = self.value_network
-        with weights.frozen(network) if self.double_dqn else self.using_target("value_network"):
-            best = self._best(following, explore=False)
+        """[..., 1]"""
+        network, following = self.value_network, with_legal_moves(batch, self.choices)
         with self.using_target("value_network"):
-            value = self._value(following, best)
-        return functional.td_target(*self.reward_and_discount(batch), value)
+            ranks = values = action_values(network, following)
+        if self.double_dqn:
+            with weights.frozen(network):
+                ranks = action_values(network, following)
+        value = of_action(values.unsqueeze(-1), self._best(ranks, following)).squeeze(-1)
+        return functional.td_target(*self.reward_and_discount(batch), value).unsqueeze(-1)

@@ -8,8 +8,6 @@ from torch import Tensor, nn
 
 from trl_components.actions.choices import one_choice
 from trl_components.graphs.tracing import is_tracing
-from trl_components.modules.actors import act
-from trl_components.modules.q_network import action_values
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
 from trl_components.spaces import ACTION_MASK, Key
@@ -40,14 +38,11 @@ class QLearningLoss(BootstrapLoss):
     def in_keys(self) -> list[Key]:
         return self.transition_keys(self.value_network.in_keys)  # type: ignore[arg-type]
 
-    def _best(self, batch: TensorDictBase, explore: bool) -> Tensor:
-        """The number [...] of the best legal action."""
-        network = self.value_network
-        if hasattr(network, "q_values"):
-            return self._number(act(network, batch, explore), batch.shape)  # type: ignore[arg-type]
-        # TorchRL's actors obey a mask only if they were told its key.
-        values, mask = action_values(network, batch), batch.get(ACTION_MASK, None)
-        if mask is not None and mask.shape == values.shape:
+    def _best(self, values: Tensor, batch: TensorDictBase) -> Tensor:
+        """The number [...] of the legal action with the highest of `values` [..., actions]."""
+        if self.choices is not None:
+            return self.choices.best(values, self.choices.legal(batch, batch.ndim))[..., 0]
+        if (mask := batch.get(ACTION_MASK, None)) is not None and mask.shape == values.shape:
             values = values.masked_fill((mask == 0) & (mask != 0).any(-1, keepdim=True), -math.inf)
         return values.argmax(-1)
 

@@ -7,9 +7,9 @@ from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
-from trl_components.modules.actors import Actor
+from trl_components.modules.actors import Actor, act
 from trl_components.modules.heads import CategoricalHead
-from trl_components.modules.q_network import ACTION_VALUE
+from trl_components.modules.q_network import ACTION_VALUE, action_values
 from trl_components.objectives import weights
 from trl_components.objectives.base import Reduction
 from trl_components.objectives.masks import with_legal_moves
@@ -78,11 +78,18 @@ class RainbowLoss(QLearningLoss):
             return of_action(self.value_network.logits(batch, self.training), action)  # type: ignore[operator]
         return of_action(self.value_network(batch.copy())[ACTION_VALUE].mT, action)
 
+    def _next_action(self, following: TensorDictBase) -> Tensor:
+        network = self.value_network
+        if self._own_head is None:
+            return self._number(act(network, following, self.training), following.shape)  # type: ignore[arg-type]
+        # TorchRL's actors obey a mask only if they were told its key.
+        return self._best(action_values(network, following), following)
+
     @torch.no_grad()
     def _target(self, batch: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
         following = with_legal_moves(batch, self.choices)
         with weights.frozen(self.value_network):
-            best = self._best(following, explore=self.training)
+            best = self._next_action(following)
         with self.using_target("value_network"):
             logits = self._logits(following, best)
         reward, discount = (x.unsqueeze(-1) for x in self.reward_and_discount(batch))

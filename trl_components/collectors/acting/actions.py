@@ -108,8 +108,7 @@ class ActionSource(PolicyCaller):
             given = given.float()
         inside = self._if_inside(given, count)
         actions = self._fitted(given.numpy(), observations, count) if inside is None else inside
-        if at_random:
-            rows = self.generator.random(count) < at_random
+        if at_random and (rows := self.generator.random(count) < at_random).any():
             actions[rows] = self._random(count, legal)[rows]
         if legal is not None and self._checks_moves:
             self._moves.note(torch.from_numpy(actions), legal)
@@ -128,15 +127,17 @@ class ActionSource(PolicyCaller):
 
     def _if_inside(self, actions: Tensor, count: int) -> np.ndarray | None:
         """A few numbers that need no change. Python checks those faster than NumPy."""
-        low, high = self._limits
-        if not 0 < count * len(low) <= _FEW_NUMBERS or actions.shape != (count, len(low)):
+        space, (low, high) = self.space, self._limits
+        if not 0 < count * len(low) <= _FEW_NUMBERS or actions.shape != (count, *space.shape):
+            return None
+        if space.sizes and actions.is_floating_point():
             return None
         rows = actions.tolist()
         for row in rows:
-            for place, value in enumerate(row):
+            for place, value in enumerate(row if space.shape else (row,)):
                 if not low[place] <= value <= high[place]:
                     return None
-        return np.array(rows, self.space.dtype)
+        return np.array(rows, space.dtype)
 
     def _fitted(
         self, actions: np.ndarray, observations: dict[Key, np.ndarray], count: int
@@ -155,7 +156,7 @@ class ActionSource(PolicyCaller):
 
 
 def _finite_limits(space: ActionSpace) -> tuple[list[float], list[float]]:
-    """The bounds of a vector of floats, with the largest numbers for infinite ones."""
-    if space.sizes or len(space.shape) != 1:
+    """The bounds of a number or a vector, with the largest numbers for infinite ones."""
+    if len(space.shape) > 1:
         return [], []
-    return np.nan_to_num(space.low).tolist(), np.nan_to_num(space.high).tolist()
+    return np.nan_to_num(space.low).ravel().tolist(), np.nan_to_num(space.high).ravel().tolist()
