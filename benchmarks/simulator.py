@@ -6,6 +6,7 @@ Both contestants sample from one actor. The bare loop stores nothing.
 """
 
 import argparse
+import os
 import sys
 from collections.abc import Callable
 
@@ -61,5 +62,7 @@ if __name__ == "__main__":
         timing.serve(lambda: timing.rate(play, COPIES * STEPS))
     else:
         print(timing.machine())
+        # Or glibc gives the bare loop's memory back at each step, which nearly halves its rate.
+        os.environ.update(MALLOC_TRIM_THRESHOLD_=str(2**30), MALLOC_MMAP_THRESHOLD_=str(2**25))
         timing.compare({name: [*sys.argv, "--worker", name] for name in ("ours", "bare")}, 9)
         replay_size()
