@@ -262,6 +262,11 @@ def space_from_json(data: dict[str, Any]) -> spaces.Space:
     return spaces.Box(low, high, dtype=data["dtype"])
 
 
+def same_actions(first: spaces.Space, second: spaces.Space) -> bool:
+    """Equal `Dict` spaces may differ in their order, which is that of a stored action."""
+    return first == second and [*leaf_spaces(first)] == [*leaf_spaces(second)]
+
+
 def same_spaces(
     first: tuple[spaces.Space, spaces.Space], second: tuple[spaces.Space, spaces.Space]
 ) -> bool:
@@ -271,4 +276,4 @@ def same_spaces(
         entries = observation_entries(space)
         return [(entry.key, entry.kind == "text" or entry.space.shape) for entry in entries]
 
-    return layout(first[0]) == layout(second[0]) and first[1] == second[1]
+    return layout(first[0]) == layout(second[0]) and same_actions(first[1], second[1])

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 
 from tests.chooser import SPACES, Chooser
 from tests.helpers import arguments, refusal, train
@@ -10,6 +11,7 @@ from trl_components import assembly, cli, load_policy, modules, settings
 from trl_components.datasets import load_dataset
 from trl_components.errors import InputError
 from trl_components.settings.loading import load_settings
+from trl_components.spaces import same_spaces
 
 ENV = "env.id=tests.chooser:Chooser"
 
@@ -62,6 +64,16 @@ def test_a_dataset_keeps_nested_actions_and_their_masks(tmp_path, monkeypatch):
     train("sac", tmp_path / "offline", offline)
     action = load_policy(tmp_path / "offline").act([0, 0], action_mask=[0, 1, 0, 1, 1, 1, 1])
     assert action["gear"] == 2
+
+
+def test_a_runs_actions_are_found_by_name_in_a_dict_of_another_order(tmp_path):
+    train("sac", tmp_path, ENV)
+    reordered, observed = spaces.Dict([*SPACES["mixed"].items()][::-1]), Chooser.observation_space
+    usual, other = (
+        load_dataset(tmp_path, observed, x)["action"] for x in (SPACES["mixed"], reordered)
+    )
+    assert torch.equal(other, usual.roll(-1, 1))
+    assert not same_spaces((observed, reordered), (observed, SPACES["mixed"]))
 
 
 def test_a_dataset_keeps_its_repeat(tmp_path, monkeypatch, capsys):

@@ -19,7 +19,7 @@ from trl_components.runs.policies.policy import load_policy, read_policy
 from trl_components.settings import Settings
 from trl_components.settings.loading import stored_settings
 from trl_components.settings.outside import announce_imports
-from trl_components.spaces import observation_entries
+from trl_components.spaces import observation_entries, same_actions
 
 
 def stored_policy(
@@ -92,7 +92,9 @@ def _check_fits(policy: Policy, env_id: str, observations: Space, actions: Space
         {(x.key, x.kind, None if x.kind == "text" else x.space.shape) for x in entries}
         for entries in (policy.entries, observation_entries(observations, policy.text_key))
     )
-    if actions != policy.action_space or any(x[1] != "info_mask" for x in needed - given):
+    if not same_actions(actions, policy.action_space) or any(
+        x[1] != "info_mask" for x in needed - given
+    ):
         raise InputError(
             f"{env_id} has the spaces {observations} and {actions}, and the policy has "
             f"{policy.observation_space} and {policy.action_space}."

@@ -58,6 +58,7 @@ def as_transitions(
         mistakes.check_filled(arrays, endings)
     else:
         endings.doubted = None
+    reader.split_actions(action_space if origin.logged_actions is None else origin.logged_actions)
     columns: Columns = {("action",): reader.actions(action_space, bounds)}
     columns["next", "reward"] = reader.numbers("rewards", (1,), np.float32)
     for entry in entries:

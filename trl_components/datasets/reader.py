@@ -79,16 +79,19 @@ class Reader:
         dtype = {"f": np.float32, "b": np.bool_}.get(array.dtype.kind, whole)
         return name, self.numbers(name, array.shape[1:], dtype)
 
+    def split_actions(self, space: Space) -> None:
+        """Give each part of nested actions its own array, if they are in `space`'s stored form."""
+        if (actions := ActionSpace(space)).is_nested and "actions" in self._arrays:
+            stored = self.numbers("actions", actions.shape, np.float32)
+            for name, part in _named_parts(actions).items():
+                self._arrays[name] = stored[:, part.columns].reshape(-1, *part.low.shape)
+
     def actions(self, space: Space, logged_in: spaces.Box | None) -> np.ndarray:
         """In their stored form. `logged_in` has the bounds to rescale them from."""
         actions = ActionSpace(space)
-        parts = {"/".join(("actions", *part.names)): part for part in actions.parts}
+        parts = _named_parts(actions)
         if not actions.is_nested:
             return self._part("actions", parts["actions"], logged_in)
-        if "actions" in self._arrays:
-            stored = self.numbers("actions", actions.shape, np.float32)
-            for name, part in parts.items():
-                self._arrays[name] = stored[:, part.columns].reshape(-1, *part.low.shape)
         each = [self._part(name, part, None) for name, part in parts.items()]
         return np.concatenate([x.reshape(len(x), -1) for x in each], 1, dtype=np.float32)
 
@@ -147,6 +150,10 @@ class Reader:
             x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct.tolist()
         ]
         return words, which
+
+
+def _named_parts(actions: ActionSpace) -> dict[str, Part]:
+    return {"/".join(("actions", *part.names)): part for part in actions.parts}
 
 
 def _refuse_outside(name: str, array: np.ndarray, low: ArrayLike, high: ArrayLike, of: str) -> None:
