@@ -59,7 +59,18 @@ class Jobs:
 
 def run_tests(jobs: Jobs) -> bool:
     """Side by side, since compiling takes most of their time."""
-    names = ["sac", "td3", "iql", "redq", "modern", "memory", "language", "rainbow"]
+    names = [
+        "sac",
+        "td3",
+        "iql",
+        "dqn",
+        "choices",
+        "redq",
+        "modern",
+        "memory",
+        "language",
+        "rainbow",
+    ]
     chosen = {**{name: name for name in names}, "others": f"not ({' or '.join(names)})"}
     started = {
         name: jobs.start(name, "pytest", "-q", "tests/test_cuda.py", "-k", words)
