@@ -90,6 +90,7 @@ RUNS = [
 
 
 @pytest.mark.parametrize(("recipe", "settings"), RUNS, ids=[name for name, _ in RUNS])
+@pytest.mark.slow
 @on_pretend
 def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
     settings += f" {SHORT} tasks=[{{}},{{}}]" if recipe == "continual" else f" {SHORT}"
@@ -158,6 +159,7 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
     ],
     ids=["uniform", "prioritised", "recent", "hard targets", "choices", "hindsight", "iql"],
 )
+@pytest.mark.slow
 @on_pretend
 def test_replayed_rounds_equal_eager_ones_and_resume(recipe, settings, tmp_path):
     """Meanwhile the ring wraps, and the rates, beta and the scales move."""

@@ -107,6 +107,7 @@ RECIPES = {
         ("sac", "env.id=tests.chooser:Chooser"),
     ],
 )
+@pytest.mark.slow
 def test_ranks_agree_on_everything_but_their_data(recipe, settings, tmp_path):
     run_ranks(cli.main, arguments(recipe, tmp_path, f"{settings} total_steps=200"))
     first, second = (newest_checkpoint(tmp_path, shard)["parts"] for shard in ("", "-rank1"))
