@@ -24,7 +24,7 @@ BETWEEN_OUR_PARTS = {
     *("get_extra_state", "set_extra_state", "standardize"),
     *(
         "drawn_outputs",
-        *("check_bounded", "check_size", "refusal", "never_empty", "value_of"),
+        *("check_bounded", "check_size", "never_empty"),
         "place",
         "random_slots",
         "tensors",

@@ -23,6 +23,7 @@ RECURRENT_STATE, HISTORY, IS_LOGGED = "recurrent_state", "history", ("collector"
 MASK, NOISE = ("collector", "mask"), ("collector", "noise")
 STEP_REWARDS, STEP_GAMMA = ("collector", "step_rewards"), ("collector", "gamma")
 INFO, STEP_INFO = ("next", "info"), ("collector", "step_info")
+EXACT_IN_FLOAT32 = 2**24
 _RESERVED = {"action", "next", "reward", "terminated", "truncated", "done", "collector", "info"}
 _RESERVED |= {"index", "one_step", "priority_weight", "steps_to_next_obs", "td_error", IS_INIT}
 

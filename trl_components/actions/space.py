@@ -12,9 +12,14 @@ from gymnasium import spaces
 from torch import Tensor
 
 from trl_components.errors import InputError, brief
-from trl_components.spaces import OneHotSpace, Path, Space, as_action_space, leaf_spaces
-
-_EXACT_IN_FLOAT32 = 2**24
+from trl_components.spaces import (
+    EXACT_IN_FLOAT32,
+    OneHotSpace,
+    Path,
+    Space,
+    as_action_space,
+    leaf_spaces,
+)
 
 
 @dataclass(frozen=True)
@@ -68,9 +73,9 @@ class ActionSpace:
         # A `Box` of whole numbers is a range, so a number in between is rounded.
         self.is_exact = self._joined(lambda part: not isinstance(part.space, spaces.Box))
         ends = np.abs([self.low, self.high])[:, self.is_whole] if self.is_nested else np.zeros(0)
-        if (ends >= _EXACT_IN_FLOAT32).any():
+        if (ends >= EXACT_IN_FLOAT32).any():
             raise InputError(
-                f"In a Dict or a Tuple, whole numbers must stay below {_EXACT_IN_FLOAT32:,} in "
+                f"In a Dict or a Tuple, whole numbers must stay below {EXACT_IN_FLOAT32:,} in "
                 f"size, and the actions are {brief(space)}."
             )
 
@@ -108,10 +113,10 @@ class ActionSpace:
         fitted = np.where(self.is_whole, whole, actions).clip(self.low, self.high)
         if (is_wrong := (fitted != actions) & self.is_exact).any():
             row = is_wrong.reshape(len(actions), -1).any(1).argmax()
-            raise InputError(self.refusal(actions[row].tolist()))
+            raise InputError(self._refusal(actions[row].tolist()))
         return self._clipped(fitted)
 
-    def refusal(self, action: object) -> str:
+    def _refusal(self, action: object) -> str:
         return (
             f"The policy chose {brief(action)}, but the choices of {brief(self.space)} are the "
             f"whole numbers from {brief(self.low.tolist())} to {brief(self.high.tolist())}."

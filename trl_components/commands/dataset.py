@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
         raise InputError("--sample, --seed, --step and --task are for rollouts: add --episodes.")
     else:
         arrays, *spaces = read_replay(options.run_dir)
-    repeat = RunFolder(options.run_dir).read_config().get("env", {}).get("action_repeat", 1)
+    repeat = RunFolder(options.run_dir).action_repeat()
     folder = write_arrays(options.id, arrays, spaces[0], spaces[1], repeat)
     rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
     print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")

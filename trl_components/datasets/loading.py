@@ -104,7 +104,7 @@ def read_source(
         arrays, *sides = read_replay(path, scaled)
         idle = [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]
         kept = {name: x for name, x in arrays.items() if name not in idle}
-        repeat = RunFolder(path).read_config().get("env", {}).get("action_repeat", 1)
+        repeat = RunFolder(path).action_repeat()
         return Logged(kept, sides[0], sides[1], repeat)
     for folder in (path, path / "data"):
         if (folder / "metadata.json").is_file():

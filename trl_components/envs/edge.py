@@ -20,6 +20,7 @@ from trl_components.actions.space import ActionSpace
 from trl_components.errors import InputError, brief
 from trl_components.spaces import (
     ACTION_MASK,
+    EXACT_IN_FLOAT32,
     Entry,
     Key,
     observation_entries,
@@ -32,7 +33,6 @@ Arrays = list[Any]
 Info = dict[tuple[str, ...], Any]
 
 REQUIRED, OPTIONAL = "required", "optional"
-_EXACT_IN_FLOAT32 = 2**24
 
 
 @dataclass(frozen=True)
@@ -173,7 +173,7 @@ class Edge:
         """Only at an episode's ends, since it costs more than all the rest of a step's checks."""
         for entry in self._finer:
             values = np.asarray(_numbers(_at(observation, entry.path)))
-            if (np.abs(values[np.isfinite(values)]) > _EXACT_IN_FLOAT32).any():
+            if (np.abs(values[np.isfinite(values)]) > EXACT_IN_FLOAT32).any():
                 _warn_of_rounding(entry)
 
     def _check_container(self, observation: Any, path: tuple, names: list) -> None:
@@ -280,7 +280,7 @@ def _is_finer_than_float32(entry: Entry) -> bool:
 
 def _warn_of_rounding(entry: Entry) -> None:
     warnings.warn(
-        f"The observation entry {entry.name!r} has numbers beyond {_EXACT_IN_FLOAT32:,}, where "
+        f"The observation entry {entry.name!r} has numbers beyond {EXACT_IN_FLOAT32:,}, where "
         "float32 rounds by whole units. If small differences matter, subtract an offset.",
         stacklevel=1,
     )

@@ -98,7 +98,7 @@ class CriticEnsemble(TensorDictModuleBase):
         outputs = self.option_outputs(tensordict, choices.rest(action, is_open), members)
         return (outputs * (choices.one_hot(action) & is_open).unsqueeze(-1)).sum(-2)
 
-    def value_of(self, outputs: Tensor) -> Tensor:
+    def _value_of(self, outputs: Tensor) -> Tensor:
         return outputs.squeeze(-1) if self.head is None else self.head.value(outputs)
 
     def values(self, tensordict: TensorDictBase, action: Tensor, members: int) -> Tensor:
@@ -107,9 +107,9 @@ class CriticEnsemble(TensorDictModuleBase):
         With several choices it is the mean over which of them is open.
         """
         if not isinstance(self.scale, Choices):
-            return self.value_of(self.outputs(tensordict, action, members))
+            return self._value_of(self.outputs(tensordict, action, members))
         each = [self._opening(x, tensordict, action, members) for x in range(self.scale.count)]
-        return self.value_of(torch.stack(each)).mean(0)
+        return self._value_of(torch.stack(each)).mean(0)
 
     def drawn_outputs(self, tensordict: Observation, action: Tensor, drawn: Tensor) -> Tensor:
         """What a loss trains, of the members `drawn`, and if possible without the others' work.

@@ -116,6 +116,10 @@ class RunFolder:
             del config["format_version"]
         return from_second_config(config) if version <= 2 else config
 
+    def action_repeat(self) -> int:
+        """A run without that setting held each action for one step."""
+        return self.read_config().get("env", {}).get("action_repeat", 1)
+
     def write_origins(self, origins: dict[str, str]) -> None:
         if origins:
             write_text(self.origins, json.dumps(origins, indent=2) + "\n")
