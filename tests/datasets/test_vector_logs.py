@@ -31,3 +31,15 @@ def test_no_step_across_a_reset_is_kept(mode, take_turns, tmp_path):
     # Gravity and the largest torque change the speed by 1.05 at most.
     assert (next_speed - speed).abs().max() <= 1.05 and logged["next", "reward"].all()
     assert len(logged) == 3 * (250 - (4 if mode == "NextStep" else 5))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_first_steps_that_jump_from_a_blank_observation_are_real(seed, tmp_path):
+    """They pay nothing, as a row that a vector environment spends on a reset does."""
+    places = np.random.default_rng(seed).uniform(0.5, 1, (20, 1, 1)) + np.arange(30)[:, None] / 100
+    places[:, 0] = 0
+    ends, zeros = np.arange(600) % 30 == 29, np.zeros((600, 1))
+    arrays = {"observations": places.reshape(600, 1), "actions": zeros, "rewards": zeros[:, 0]}
+    np.savez(tmp_path / "log.npz", **arrays, terminals=ends & False, timeouts=ends)
+    logged = load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-2, 2, (1,))] * 2)
+    assert (logged["observation"] == 0).sum() == 20 and logged["next", "observation"].all()

@@ -149,7 +149,9 @@ def _after_ends(
     suspects = np.roll(ends, 1)
     if ends.sum() < _FEWEST_RESETS or rewards[suspects].any():
         return suspects, False, False
-    jumps = _jumps(observed, ~(suspects | every))
+    jumps = _jumps(observed, ~(suspects | every) & (np.arange(len(ends)) > 0))
+    if jumps[0] and not rewards[0]:  # No reset comes before the first row, and it is like them.
+        return suspects, False, False
     is_odd = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
     return suspects, bool(jumps[suspects].mean() > max(0.5, jumps[ends].mean())), bool(is_odd)
 
