@@ -1,11 +1,14 @@
 import csv
 
+import gymnasium as gym
 import pytest
 import torch
 
 from tests.helpers import MODERN, arguments, assert_same_run, newest_checkpoint, refusal, train
 from trl_components import cli, load_policy
 from trl_components.methods.continual.measures import forward_transfer, measures
+from trl_components.settings import ContinualSettings
+from trl_components.settings.loading import load_settings
 
 SCENARIO = """
 env: {id: 'tests.toys:Mimic-v0'}
@@ -98,3 +101,19 @@ def test_a_warm_start_takes_the_networks_to_a_changed_environment(recipe, tmp_pa
         ("hidden=[8]", "other networks"),
     ):
         assert message in refusal(capsys, arguments(recipe, tmp_path / "c", f"{start} {change}"))
+
+
+def test_a_task_changes_only_its_part_of_a_nested_argument(tmp_path):
+    (tmp_path / "tasks.yaml").write_text(
+        f"env: {{id: '{__name__}:configured', kwargs: {{config: {{pay: 5}}}}}}\n"
+        "tasks: [{name: calm}, {name: windy, kwargs: {config: {wind: 1}}}]"
+    )
+    cfg = load_settings(ContinualSettings, {"scenario": str(tmp_path / "tasks.yaml")})
+    calm, windy = (cfg.env_factory(task)().unwrapped.config for task in (0, 1))
+    assert (calm, windy) == ({"pay": 5}, {"pay": 5, "wind": 1})
+
+
+def configured(config):
+    env = gym.make("Pendulum-v1")
+    env.unwrapped.config = config
+    return env

@@ -19,6 +19,7 @@ from trl_components.settings.base import (
     Positive,
     Section,
     Size,
+    updated,
 )
 from trl_components.settings.sources import CONFIGS, packaged
 from trl_components.yaml_files import Typed, read_yaml
@@ -111,7 +112,7 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
         if self.env.id is None:
             raise InputError("A sequence of tasks needs an environment. Give env.id.")
         changes = asdict(self.tasks[-1 if task is None else task])
-        kwargs = {**self.env.kwargs, **changes.pop("kwargs")}
+        kwargs = updated(self.env.kwargs, changes.pop("kwargs"))
         del changes["name"]
         return self.env.wrapping(functools.partial(_changed_env, self.env.id, changes, **kwargs))
 
