@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium import wrappers
-from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorObservationWrapper, VectorRewardWrapper, VectorWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 from tensordict import TensorDict
 from torch import Tensor
@@ -26,7 +26,7 @@ from trl_components.envs.statistics.records import (
 from trl_components.errors import InputError
 from trl_components.graphs.internals import tree_map, tree_map_only
 from trl_components.protocols import Learnt, RunningStatistics, ScalesObservations, Scaling
-from trl_components.spaces import observation_entries
+from trl_components.spaces import leaf_spaces, observation_entries
 from trl_components.tensordicts import path_of
 
 Values = dict[str, Any]
@@ -148,8 +148,18 @@ class _WithMoments(Keeper):
     """A wrapper that declares nothing, and holds Gymnasium's `RunningMeanStd`."""
 
     def _sources(self) -> list[Learnt]:
-        is_scalar = {not np.ndim(x.mean) for x in _moments_in(self.layer).values()}
-        return ["rewards" if x else "observations" for x in sorted(is_scalar)]
+        return sorted({self._source_of(x) for x in _moments_in(self.layer).values()})
+
+    def _source_of(self, moments: RunningMeanStd) -> Learnt:
+        layer, shape = self.layer, np.shape(moments.mean)
+        if isinstance(layer, gym.RewardWrapper | VectorRewardWrapper):
+            return "rewards"
+        if isinstance(layer, gym.ObservationWrapper | VectorObservationWrapper):
+            return "observations"
+        space = getattr(layer, "single_observation_space", layer.observation_space)
+        shapes = {x.shape for _, x in leaf_spaces(space)}
+        is_one_number = np.size(moments.mean) == 1 and (not shape or shape not in shapes)
+        return "rewards" if is_one_number else "observations"
 
     @property
     def frozen(self) -> bool:
@@ -160,6 +170,11 @@ class _WithMoments(Keeper):
             moments.update = _ignore if frozen else functools.partial(type(moments).update, moments)  # type: ignore[method-assign]
 
     def state(self) -> Values:
+        if self._sources() != self.learns_from:
+            raise InputError(
+                f"The RunningMeanStd of {self.name} began as one number, as for rewards, and has "
+                "changed its shape. Give it its shape when you make it."
+            )
         found = _moments_in(self.layer).items()
         return {name: {x: _plain(getattr(each, x)) for x in _MOMENTS} for name, each in found}
 
