@@ -16,7 +16,7 @@ from trl_components.collectors.players.base import Acting
 from trl_components.collectors.players.opening import EnvSource, is_open, open_envs
 from trl_components.collectors.players.runners import Runner
 from trl_components.collectors.players.tensor_player import TensorPlayer
-from trl_components.envs.edge import Wanted
+from trl_components.envs.edge import Arrays, Wanted
 from trl_components.envs.statistics.normalizers import Normalizing, holding
 from trl_components.envs.statistics.records import carried_by, layers_of
 from trl_components.errors import InputError, NonFiniteError
@@ -24,6 +24,9 @@ from trl_components.modules.encoders.base import text_use
 from trl_components.process.seeding import derive_seed, preserved_random_state
 from trl_components.process.signals import WATCH
 from trl_components.text import Vocabulary
+
+_UNLIKELY = 8
+"""So many episodes will hardly begin as their neighbours do by chance."""
 
 
 @dataclass(frozen=True)
@@ -147,9 +150,11 @@ def _play(
     playing = list(range(count))  # The number of each environment's current episode.
     returns, lengths = [0.0] * count, [0] * count
     results: dict[int, Episode] = {}
+    starts: dict[int, Arrays] = {}
     capped = 0
     while len(results) < episodes:
         WATCH.check()
+        starts = dict(zip(playing, runner.observations, strict=True)) | starts
         cut, observations = [], stack_observations(runner.entries, runner.observations, vocabulary)
         for index, step in enumerate(runner.step(actions.choose(observations, count, epsilon)[0])):
             if step is None:
@@ -174,6 +179,7 @@ def _play(
             for index in cut:
                 actions.forget(index)
     _warn_of_cap(capped, episodes, max_steps)
+    _warn_of_twins([starts[number] for number in range(episodes)], count)
     return [results[number] for number in range(episodes)]
 
 
@@ -199,6 +205,23 @@ def _play_tensors(
         raise NonFiniteError("The reward is not finite")
     _warn_of_cap(capped, episodes, max_steps)
     return results
+
+
+def _warn_of_twins(starts: list[Arrays], count: int) -> None:
+    """Of `count` copies that all go through one sequence of random starts."""
+
+    def are_equal(some: list[Arrays]) -> bool:
+        return all(all(map(np.array_equal, some[0], other)) for other in some[1:])
+
+    rounds = [starts[first : first + count] for first in range(0, len(starts), count)]
+    are_twins = all(map(are_equal, rounds)) and not are_equal(starts)
+    if are_twins and len(starts) - len(rounds) >= _UNLIKELY:
+        warnings.warn(
+            f"All {count} copies of the environment began the same episodes, under different "
+            "seeds. Evaluation then repeats a few, which training has probably played too. Draw "
+            "from self.np_random, after super().reset(seed=seed).",
+            stacklevel=4,
+        )
 
 
 def _warn_of_cap(capped: int, episodes: int, max_steps: int) -> None:

@@ -22,6 +22,7 @@ from trl_components.envs.batched.lending import close
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 from trl_components.graphs.internals import tree_map_only
 from trl_components.process import importing
+from trl_components.process.seeding import preserved_random_state
 
 gym.register(
     "trl/LanguageReach-v0", "trl_components.envs.toys.reach:LanguageReach", max_episode_steps=20
@@ -153,7 +154,8 @@ def wrapped(
 
 def _wrap(env: Any, name: str, arguments: Mapping[str, Any]) -> Any:
     try:
-        wrapper: Any = importing.resolve(name)
+        with preserved_random_state():
+            wrapper: Any = importing.resolve(name)
     except importing.NotFoundError as error:
         raise InputError(f"There is no wrapper {name!r}. {error}") from error
     try:
@@ -167,6 +169,7 @@ def own_copy(value: Any) -> Any:
     return tree_map_only(np.ndarray, np.copy, value)
 
 
+@preserved_random_state()  # A module may seed the generators, and only its first import would.
 def _imported(env_id: str, is_vector: bool = False) -> Any:
     """Import what the id needs, and return what it names in its module, if anything.
 

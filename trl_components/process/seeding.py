@@ -1,10 +1,12 @@
 """Independent seeds from one seed."""
 
 import contextlib
+import random
 import zlib
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torchrl.checkpoint import GlobalRNGState
 
 
@@ -23,3 +25,27 @@ def preserved_random_state() -> Iterator[None]:
         yield
     finally:
         generators.load_state_dict(state)
+
+
+@contextlib.contextmanager
+def outliving_seeds() -> Iterator[None]:
+    """Code inside may seed the global generators, and what follows still depends on the old seed.
+
+    A generator that it touched goes on from a seed that its earlier state gives. Putting that state
+    back would give each copy of an environment the same draws.
+    """
+    before = _global_states()
+    yield
+    for seed, old, new in zip(_SEEDERS, before, _global_states(), strict=True):
+        if old != new:
+            seed(derive_seed(old))
+
+
+_SEEDERS = random.seed, np.random.seed, torch.manual_seed
+
+
+def _global_states() -> list[int]:
+    """A checksum for each of `_SEEDERS`."""
+    _, words, position, *_ = np.random.get_state()
+    states = random.getstate()[1], np.append(words, position), torch.get_rng_state().numpy()
+    return [zlib.crc32(np.asarray(state).data) for state in states]

@@ -23,7 +23,7 @@ from trl_components.envs.edge import Wanted
 from trl_components.envs.statistics.layers import leaves_of
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError
-from trl_components.process.seeding import preserved_random_state
+from trl_components.process.seeding import outliving_seeds, preserved_random_state
 
 Env: TypeAlias = gym.Env | VectorEnv | EnvBase | RslRlEnv
 EnvSource: TypeAlias = str | Callable[[], Env] | Env
@@ -48,6 +48,7 @@ def open_envs(
     factory: Any = functools.partial(make_env, env) if isinstance(env, str) else env
     if not callable(factory):
         raise InputError(f"env must be an id, a factory or an environment, not {type(env)}.")
+    factory = functools.partial(_made, factory)
     if subprocesses:
         return ProcessRunner(factory, count, wanted)
     first = factory()
@@ -60,6 +61,11 @@ def open_envs(
     if len({id(getattr(env, "unwrapped", env)) for env in envs}) < count:
         raise InputError("The factory must make a new environment at each call.")
     return LocalRunner(envs, wanted)
+
+
+def _made(factory: Callable[[], Env]) -> Env:
+    with outliving_seeds():
+        return factory()
 
 
 def _opened(env: Any, wanted: Wanted, policy: protocols.Actor | None) -> Runner | TensorEnv:
