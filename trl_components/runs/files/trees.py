@@ -18,6 +18,7 @@ from trl_components.graphs.internals import tree_map_only
 from trl_components.runs.files.formats import FORMAT_VERSION, atomic, check_version
 
 _PIECE_BYTES = 16 << 20
+_LARGE_BYTES = 16 << 10
 
 
 class DamagedFileError(InputError):
@@ -29,6 +30,7 @@ def save_tree(path: Path, tree: Any, main: str = "") -> None:
 
     The nesting is JSON in the file's metadata. Contiguous CPU tensors are not copied. A tensor is
     named by its place, with dots, and those inside the place `main` by their place in there.
+    A large tensor that equals an earlier one, as copies of a frozen network do, is stored once.
     """
     tensors: dict[str, Tensor] = {}
     layout = json.dumps(_Encoder(tensors, main).encode(_on_host(tree, path.parent), ""))
@@ -83,7 +85,7 @@ def load_tree(path: Path) -> Any:
         raise DamagedFileError(f"{path} is damaged ({error}).") from error
     if not intact:
         raise DamagedFileError(f"{path} is damaged (its checksum does not match).")
-    return _decode(json.loads(metadata["tree"]), tensors)
+    return _decode(json.loads(metadata["tree"]), tensors, set())
 
 
 def stored_version(path: Path) -> int:
@@ -106,6 +108,7 @@ class _Encoder:
     def __init__(self, tensors: dict[str, Tensor], main: str = "") -> None:
         self._tensors, self._main = tensors, main
         self._storages: set[int] = set()
+        self._large: dict[tuple[torch.Size, torch.dtype], list[str]] = {}
 
     def encode(self, value: Any, place: str) -> Any:
         if isinstance(value, Tensor):
@@ -131,6 +134,13 @@ class _Encoder:
 
     def _add(self, value: Tensor, place: str) -> str:
         tensor = value.detach().cpu().contiguous()
+        alike = []
+        if tensor.nbytes >= _LARGE_BYTES:
+            alike = self._large.setdefault((tensor.shape, tensor.dtype), [])
+        # In `main`, each name stays unless two layers share the very tensor.
+        is_twin = Tensor.is_set_to if place.startswith(f".{self._main}.") else _same_bytes
+        if twin := next((x for x in alike if is_twin(self._tensors[x], tensor)), None):
+            return twin
         is_view = tensor.storage_offset() or 0 in tensor.stride()
         if tensor.untyped_storage().data_ptr() in self._storages or is_view:
             tensor = tensor.clone(memory_format=torch.contiguous_format)  # For safetensors.
@@ -140,16 +150,25 @@ class _Encoder:
         while name in self._tensors or name == "__metadata__":
             name += "_"
         self._tensors[name] = tensor
+        alike.append(name)
         return name
 
 
-def _decode(value: Any, tensors: Mapping[str, Tensor]) -> Any:
+def _same_bytes(this: Tensor, that: Tensor) -> bool:
+    these, those = (x.reshape(-1).view(torch.uint8).split(_LARGE_BYTES * 64) for x in (this, that))
+    return all(map(torch.equal, these, those))
+
+
+def _decode(value: Any, tensors: Mapping[str, Tensor], taken: set[str]) -> Any:
     if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
+        return [_decode(item, tensors, taken) for item in value]
     if not isinstance(value, dict):
         return value
-    if "tensor" in value:
-        return tensors[value["tensor"]]
+    if (name := value.get("tensor")) is not None:
+        if name in taken:  # Whoever loads it may change it in place.
+            return tensors[name].clone()
+        taken.add(name)
+        return tensors[name]
     if "tuple" in value:
-        return tuple(_decode(value["tuple"], tensors))
-    return dict(_decode(value["dict"], tensors))
+        return tuple(_decode(value["tuple"], tensors, taken))
+    return dict(_decode(value["dict"], tensors, taken))
