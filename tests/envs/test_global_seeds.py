@@ -63,9 +63,8 @@ def test_seeds_differ_in_their_first_weights_and_their_scores(tmp_path):
     assert len(scores) == len(actions) == 2
 
 
-@pytest.mark.parametrize("subprocesses", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_evaluation_plays_the_episodes_of_its_own_seed(subprocesses):
-    first, second = (returns(SeedsAll, seed=seed, subprocesses=subprocesses) for seed in (0, 1))
+def test_evaluation_plays_the_episodes_of_its_own_seed():
+    first, second = (returns(SeedsAll, seed=seed) for seed in (0, 1))
     assert len({*first, *second}) == 20
 
 

@@ -14,6 +14,7 @@ from trl_components.actions.choices import Choices
 from trl_components.actions.scale import ActionScale
 from trl_components.errors import InputError
 from trl_components.modules.critics import CriticEnsemble, CriticList
+from trl_components.modules.encoders.reuse import stacked
 from trl_components.modules.heads import LossFunction, ScalarHead, ValueHead
 from trl_components.objectives import weights
 from trl_components.objectives.base import BootstrapLoss, Reduction
@@ -163,7 +164,7 @@ class ActorCriticLoss(BootstrapLoss):
         if self.joint_batch:
             keys = [key for key in self.qvalue_network.in_keys if key != "action"]
             sides = [side.select(*keys, strict=False) for side in (batch, batch["next"])]
-            now = following = torch.stack(sides), torch.stack([action, next_action])
+            now = following = stacked(sides), torch.stack([action, next_action])
         with (
             torch.no_grad(),
             self.using_target("qvalue_network", batch_statistics=self.joint_batch),

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +13,8 @@ from torchrl.objectives import LossModule, ValueEstimators
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
+from trl_components.modules.encoders.base import encoders_in
+from trl_components.modules.encoders.reuse import reusing_features
 from trl_components.objectives import weights
 from trl_components.spaces import MASK, STEP_GAMMA, STEP_REWARDS, Key
 from trl_components.training.roles import Roles, roles_of
@@ -27,7 +29,15 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
     return values.masked_fill(~mask, 0).sum() / mask.sum().clamp(min=1)
 
 
-class TransitionLoss(LossModule):
+class _ReusingFeatures(LossModule):
+    def __call__(self, *arguments: object, **options: object) -> TensorDictBase:
+        encoders = [] if torch.compiler.is_compiling() else encoders_in(self)
+        reused = {x for x in encoders if (x.is_repeatable or x.is_frozen) and not x.carried}
+        with reusing_features(reused):
+            return super().__call__(*arguments, **options)
+
+
+class TransitionLoss(_ReusingFeatures):
     """A loss over a batch of transitions, of any batch shape."""
 
     @dataclass
@@ -46,10 +56,18 @@ class TransitionLoss(LossModule):
         super().__init__()
         check_choice("reduction", reduction, ("mean", "sum", "none"))
         self.reduction = reduction
+        self._current: dict[str, set[str]] = {}
+        self._frozen: dict[str, set[str]] = {}
 
-    def add_target(self, name: str) -> None:
-        """Keep target parameters for the child module `name`."""
+    def add_target(self, name: str, *, current: Iterable[Tensor] = ()) -> None:
+        """Keep target parameters for the child module `name`.
+
+        The target computes with the network's own values of the parameters `current`, and with
+        those of an encoder that is frozen now, for as long as it stays so.
+        """
         weights.check_initialized(network := self.get_submodule(name))
+        self._current[name] = weights.names_of(network, current)
+        self._frozen[name] = weights.in_frozen_encoders(network)
         setattr(self, f"target_{name}_params", weights.target_copy(network))
         self._has_update_associated[name] = False
 
@@ -80,7 +98,12 @@ class TransitionLoss(LossModule):
         Its norms use their running statistics, or the batch's. Either way they move none.
         """
         network, stored = self.get_submodule(name), getattr(self, f"target_{name}_params")
-        return weights.with_target(network, stored, batch_statistics=batch_statistics)
+        current = self._current.get(name, set())
+        if frozen := self._frozen.get(name):
+            current = current | (frozen & weights.in_frozen_encoders(network))
+        return weights.with_target(
+            network, stored, batch_statistics=batch_statistics, current=current
+        )
 
     def __getattr__(self, name: str) -> Any:
         # TorchRL's updaters find the source of `target_x_params` under `x_params`.
@@ -170,7 +193,7 @@ class BootstrapLoss(TransitionLoss):
         return reward, discount
 
 
-class WrappingLoss(LossModule):
+class WrappingLoss(_ReusingFeatures):
     """Base class of a loss that adds to another, `main`, and has its keys and its roles."""
 
     def __init__(self, main: nn.Module, *further_keys: str) -> None:

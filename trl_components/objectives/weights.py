@@ -6,7 +6,7 @@ statistics are always current, which `SoftUpdate` and `HardUpdate` would not see
 """
 
 import contextlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 from tensordict import TensorDict, TensorDictParams
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from trl_components.errors import InputError
 from trl_components.graphs.internals import has_buffers, on_copied_buffers, replaced_parameters
 from trl_components.modules import norms
+from trl_components.modules.encoders.base import encoders_in
+from trl_components.modules.encoders.reuse import detached
 from trl_components.modules.redrawing import redraw_layer
 
 
@@ -31,6 +33,16 @@ def _nested(tensors: dict[str, Tensor]) -> TensorDictParams:
     return TensorDictParams(tree, no_convert=True)
 
 
+def names_of(network: nn.Module, parameters: Iterable[Tensor]) -> set[str]:
+    wanted = set(parameters)
+    return {name for name, parameter in network.named_parameters() if parameter in wanted}
+
+
+def in_frozen_encoders(network: nn.Module) -> set[str]:
+    encoders = (x for x in encoders_in(network) if x.is_frozen)
+    return names_of(network, (p for encoder in encoders for p in encoder.parameters()))
+
+
 def check_initialized(*networks: nn.Module) -> None:
     if any(nn.parameter.is_lazy(p) for network in networks for p in network.parameters()):
         raise InputError("A network has lazy layers. Call it once on a batch, then build the loss.")
@@ -44,10 +56,20 @@ def redraw(network: nn.Module) -> None:
 
 
 def with_target(
-    network: nn.Module, target: TensorDictParams, *, batch_statistics: bool = False
+    network: nn.Module,
+    target: TensorDictParams,
+    *,
+    batch_statistics: bool = False,
+    current: Container[str] = (),
 ) -> contextlib.AbstractContextManager:
-    """Inside, `network` computes with the `target` parameters and its statistics stand still."""
-    by_id = {id(p): target.get(tuple(name.split("."))) for name, p in network.named_parameters()}
+    """Inside, `network` computes with the `target` parameters and its statistics stand still.
+
+    The parameters that `current` names keep their own values.
+    """
+    by_id = {
+        id(p): detached(p) if name in current else target.get(tuple(name.split(".")))
+        for name, p in network.named_parameters()
+    }
     return _held(network, lambda parameter: by_id[id(parameter)], batch_statistics)
 
 
@@ -56,7 +78,7 @@ def frozen(network: nn.Module) -> contextlib.AbstractContextManager:
 
     Its norms use their running statistics, and do not move them.
     """
-    return _held(network, Tensor.detach)
+    return _held(network, detached)
 
 
 def holding_statistics(network: nn.Module) -> contextlib.AbstractContextManager:
@@ -65,7 +87,7 @@ def holding_statistics(network: nn.Module) -> contextlib.AbstractContextManager:
 
 def partly_frozen(network: nn.Module, ids: Container[int]) -> contextlib.AbstractContextManager:
     """Inside, gradient does not reach the parameters whose `id` is listed."""
-    return replaced_parameters(network, lambda p: p.detach() if id(p) in ids else p)
+    return replaced_parameters(network, lambda p: detached(p) if id(p) in ids else p)
 
 
 @contextlib.contextmanager

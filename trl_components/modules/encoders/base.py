@@ -8,6 +8,7 @@ from tensordict.nn import TensorDictModuleBase
 from torch import Tensor, nn
 
 from trl_components.errors import InputError
+from trl_components.modules.encoders.reuse import origin, reusable
 from trl_components.spaces import Key, Observation
 from trl_components.text import Vocabulary
 
@@ -27,6 +28,15 @@ class Encoder(TensorDictModuleBase):
     ignores_padding = False
     carried: Sequence[Key] = ()
     """The keys of a recurrent encoder's state. `encode` writes each under `next`."""
+    is_repeatable = False
+    """Set it if a second call with the same inputs and weights would only repeat the first. A loss
+    then reuses the features, as it does those of a frozen encoder."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "encode" in vars(cls):
+            cls.encode = reusable(cls.encode)  # type: ignore[method-assign]
+            cls.is_repeatable = vars(cls).get("is_repeatable", False)
 
     def __init__(self, in_keys: Sequence[Key], out_features: int) -> None:
         super().__init__()
@@ -37,12 +47,22 @@ class Encoder(TensorDictModuleBase):
     def encode(self, observation: Observation) -> Tensor:
         raise NotImplementedError
 
+    @property
+    def is_frozen(self) -> bool:
+        """Whether it has weights, and none of them is trained."""
+        weights = [origin(parameter).requires_grad for parameter in self.parameters()]
+        return bool(weights) and not any(weights)
+
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.set("features", self.encode(tensordict))
 
     def sibling(self) -> "Encoder":
         """The encoder for a second network. By default it is this one, which the critics train."""
         return self
+
+
+def encoders_in(network: nn.Module) -> list[Encoder]:
+    return [module for module in network.modules() if isinstance(module, Encoder)]
 
 
 class TextUse(NamedTuple):
@@ -55,7 +75,7 @@ def text_use(policy: nn.Module | None) -> TextUse:
     """What a policy and its encoders declare about text."""
     if policy is None:
         return TextUse(None, None, False)
-    encoders = [module for module in policy.modules() if isinstance(module, Encoder)]
+    encoders = encoders_in(policy)
     # A policy that is not built on an `Encoder` may have the same attributes itself.
     keys, vocabularies = (
         {getattr(part, name, None) for part in (policy, *encoders)} - {None}

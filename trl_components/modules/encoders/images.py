@@ -122,6 +122,8 @@ class ImageEncoder(Encoder):
             height and width, or else two of one length, and refuses any other shape.
     """
 
+    is_repeatable = True
+
     def __init__(
         self,
         image_space: Space,
