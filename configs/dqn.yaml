@@ -3,7 +3,7 @@ defaults: [common, auxiliary, her, _self_]
 env: {id: CartPole-v1}
 total_steps: 60000
 batch_size: 128
-lr: 0.001
+lr: 0.0003
 updates_per_step: 0.5
 replay: {capacity: 100000}
 her: {strategy: none}
