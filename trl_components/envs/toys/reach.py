@@ -7,6 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from trl_components.envs.toys.wordings import WORDINGS
+from trl_components.errors import check_choice
+
 _COLOURS = {"red": (220, 50, 47), "green": (60, 160, 70), "blue": (38, 110, 210)}
 _SHAPES = ("circle", "square")
 _KINDS = list(itertools.product(_COLOURS, _SHAPES))
@@ -22,16 +25,23 @@ class LanguageReach(gym.Env):
 
     Args:
         blank: give an empty instruction, as a control.
+        wordings: "plain" always says "reach the red circle". "varied" draws among eight sentences,
+            and three names for each colour and shape. "new_sentences" has six other sentences with
+            the plain names, and "new_names" has those with names that no other set uses.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
 
-    def __init__(self, blank: bool = False, render_mode: str | None = None) -> None:
+    def __init__(
+        self, blank: bool = False, render_mode: str | None = None, wordings: str = "plain"
+    ) -> None:
+        check_choice("wordings", wordings, WORDINGS)
+        self._wordings = WORDINGS[wordings]
         self._blank, self.render_mode = blank, render_mode
         self.action_space = spaces.Box(-1, 1, (2,), np.float32)
         # The point's position, then each object's offset from it, its colour and its shape.
         size = 2 + _OBJECTS * (2 + len(_COLOURS) + len(_SHAPES))
-        text = spaces.Text(32, min_length=0, charset="abcdefghijklmnopqrstuvwxyz ")
+        text = spaces.Text(64, min_length=0, charset="abcdefghijklmnopqrstuvwxyz ")
         self.observation_space = spaces.Dict(
             observation=spaces.Box(-2, 2, (size,), np.float32), instruction=text
         )
@@ -46,6 +56,11 @@ class LanguageReach(gym.Env):
         self._looks = np.hstack([np.eye(len(_COLOURS))[colours], np.eye(len(_SHAPES))[shapes]])
         self._target = random.integers(_OBJECTS)
         self._point = random.uniform(-0.1, 0.1, 2)
+        # Last, so that a seed gives the same task in any wording.
+        self._sentence, self._name = (
+            random.choice(self._wordings.sentences),
+            random.integers(3, size=2),
+        )
         return self._observation(), {}
 
     def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict]:
@@ -58,7 +73,9 @@ class LanguageReach(gym.Env):
         return self._observation(), float(info["is_success"]), touched, False, info
 
     def _instruction(self, index: Any) -> str:
-        return "" if self._blank else "reach the {} {}".format(*_KINDS[self._kinds[index]])
+        options = (self._wordings.names[word] for word in _KINDS[self._kinds[index]])
+        names = (each[x % len(each)] for each, x in zip(options, self._name, strict=True))
+        return "" if self._blank else str(self._sentence).format(*names)
 
     def _observation(self) -> dict[str, Any]:
         objects = np.hstack([self._places - self._point, self._looks])
