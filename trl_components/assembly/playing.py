@@ -50,10 +50,12 @@ def build_collector(cfg: Settings, policy: nn.Module, **options: Any) -> GymColl
     """`options` go to `GymCollector`, and take the place of what the settings would give.
 
     The collector shows every workspace to the policy's normalisers, and to those of the loss once a
-    run tracks both. A function for `epsilon` is given the steps of all processes together.
+    run tracks both. A function for `epsilon` or `exploration_noise` is given the steps of all
+    processes together.
     """
-    if callable(epsilon := options.get("epsilon")):
-        options["epsilon"] = lambda frames: epsilon(frames * distributed.world_size())
+    for name in ("epsilon", "exploration_noise"):
+        if callable(given := options.get(name)):
+            options[name] = lambda frames, of=given: of(frames * distributed.world_size())
     if "env" not in options:
         _check_info_is_not_lost(cfg, options.get("info_keys", ()))
     schedule, declared = schedule_of(cfg), text_use(policy)

@@ -9,6 +9,7 @@ from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
 
 from trl_components.collectors.acting.calling import Call, check_policy
+from trl_components.collectors.acting.noise import Scale
 from trl_components.collectors.episodes import Episode
 from trl_components.collectors.players.array_player import ArrayPlayer
 from trl_components.collectors.players.base import Acting, Epsilon, Player
@@ -52,6 +53,7 @@ class GymCollector(BaseCollector):
         init_random_frames: steps of uniformly random actions at the start.
         exploration_noise: the standard deviation of Gaussian noise on the policy's actions, as a
             share of half the action range. With a pair, each episode draws its own between them.
+            A function gives it from the steps so far.
         hold_noise: a stochastic policy samples with the same noise for up to this many steps. It
             must have `takes_noise`, as `SquashedGaussianActor` does.
         epsilon: the chance of a random action, or a function that gives it from the steps so far.
@@ -79,7 +81,7 @@ class GymCollector(BaseCollector):
         num_envs: int = 1,
         seed: int | None = None,
         init_random_frames: int = 0,
-        exploration_noise: float | Sequence[float] = 0.0,
+        exploration_noise: Scale = 0.0,
         hold_noise: int = 1,
         epsilon: Epsilon = 0.0,
         subprocesses: bool = False,

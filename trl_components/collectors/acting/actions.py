@@ -67,23 +67,23 @@ class ActionSource(PolicyCaller):
         )
         self.space = space = ActionSpace(action_space)
         self._moves, self._checks_moves = Moves(space), checks_moves
-        self._noise = ActionNoise(noise, action_space)
+        self.noise = ActionNoise(noise, action_space)
         self._shares = np.ones((count, *[1] * len(space.shape)))
         self._held_noise = HeldNoise(hold_noise, action_space, count) if hold_noise > 1 else None
-        self._limits = ([], []) if self._noise.is_on else _finite_limits(space)
+        self._limits = ([], []) if self.noise.is_on else _finite_limits(space)
         self.generator = np.random.default_rng()
 
     def forget(self, index: int) -> None:
         super().forget(index)
-        if self._noise.varies:
-            self._shares[index] = self._noise.shares(self.generator, 1)[0]
+        if self.noise.varies:
+            self._shares[index] = self.noise.shares(self.generator, 1)[0]
 
     def noise_state(self) -> dict[str, Any]:
-        shares = {"shares": torch.tensor(self._shares)} if self._noise.varies else {}
+        shares = {"shares": torch.tensor(self._shares)} if self.noise.varies else {}
         return shares | ({"held": self._held_noise.state_dict()} if self._held_noise else {})
 
     def load_noise_state(self, state: Mapping[str, Any]) -> None:
-        if self._noise.varies and "shares" in state:
+        if self.noise.varies and "shares" in state:
             self._shares = state["shares"].numpy().copy()
         if self._held_noise and "held" in state:
             self._held_noise.load_state_dict(state["held"])
@@ -146,8 +146,8 @@ class ActionSource(PolicyCaller):
         if actions.shape != shape:
             self.space.check_size(actions.shape, count)
             actions = actions.reshape(shape)
-        if self._noise.is_on:
-            actions = actions + self._shares * self._noise.draw(self.generator, count)
+        if self.noise.is_on:
+            actions = actions + self._shares * self.noise.draw(self.generator, count)
         if not np.isfinite(actions).all():
             bad = [key for key, value in observations.items() if not np.isfinite(value).all()]
             culprit = f"The observation entry {bad[0]!r}" if bad else "The policy's action"

@@ -1,6 +1,6 @@
 """Exploration that a collector adds: noise on actions, and noise that a policy holds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,14 +10,17 @@ from torch import Tensor
 from trl_components.actions.scale import action_bounds
 from trl_components.errors import InputError
 
-Scale = float | Sequence[float]
-"""A deviation, or the least and the most from which each episode draws its own."""
+Scale = float | Sequence[float] | Callable[[int], float]
+"""A deviation, the least and the most from which each episode draws its own, or a function that
+gives it from the steps so far."""
 
 
 class ActionNoise:
     """Gaussian noise, in shares of half the action range."""
 
     def __init__(self, scale: Scale, space: Space) -> None:
+        self._schedule, self._factor = scale if callable(scale) else None, 1.0
+        scale = 1.0 if callable(scale) else scale
         ends = list(scale) if isinstance(scale, Sequence) else [scale, scale]
         if len(ends) != 2 or not 0 <= ends[0] <= ends[1]:
             raise InputError(
@@ -30,9 +33,16 @@ class ActionNoise:
             low, high = action_bounds(space)
             self._deviation = self._most * (high - low).numpy() / 2
 
+    def move_to(self, frames: int) -> None:
+        if self._schedule is not None:
+            self._factor = self._schedule(frames)
+            if not self._factor >= 0:
+                raise InputError(f"exploration_noise cannot be {self._factor}.")
+
     def draw(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """At the largest scale."""
-        return self._deviation * generator.standard_normal((count, *self._deviation.shape))
+        unit = generator.standard_normal((count, *self._deviation.shape))
+        return self._factor * self._deviation * unit
 
     def shares(self, generator: np.random.Generator, count: int) -> np.ndarray:
         """New episodes' scales, as factors of what `draw` gives."""

@@ -97,6 +97,7 @@ class ArrayPlayer:
         runner, shown = self._runner, self._runner.observations
         observations = stack_observations(runner.entries, shown, self.vocabulary)
         at_random = self._acting.chance_at(frames, warm_up)
+        self.caller.noise.move_to(frames)
         try:
             actions, stored, outputs = self.caller.choose(observations, self.count, at_random)
         except NonFiniteError as error:

@@ -89,9 +89,11 @@ class TensorPlayer:
         if self._env.turns.is_lost(lambda: bool(self._has_ended.all())):
             self._read()
             self.start(derive_seed(self._seed, "turn"))
+        steps = []
         with self.caller.acting():
-            times = range(frames, frames + length * self.count, self.count)
-            steps = [self.step(self._acting.chance_at(time, warm_up)) for time in times]
+            for time in range(frames, frames + length * self.count, self.count):
+                self._noise.move_to(time)
+                steps.append(self.step(self._acting.chance_at(time, warm_up)))
         tensors = _stacked(steps)
         observed = [(*side, *path_of(x.key)) for x in self.entries for side in ((), ("next",))]
         checked = [*observed, ("action",), ("next", "reward")]
