@@ -83,6 +83,19 @@ class Vocabulary:
             )
         return words
 
+    def scratch(self) -> "Vocabulary":
+        """An empty one that takes any instruction, for steps that are no part of training."""
+        return Vocabulary(max_length=1_000, max_words=1_000_000)
+
+    def go_on_from(self, state: dict[str, Any]) -> None:
+        """Give another run's words their ids. Words that data added after them stay."""
+        if "model" in state:
+            name = state["model"]["name"]
+            raise InputError(f"The run to start from read instructions with text.model={name}.")
+        ours = list(self._ids)
+        is_extended = ours[: len(state["words"])] == state["words"]
+        self.load_state_dict({**state, "words": ours} if is_extended else state)
+
     def state_dict(self) -> dict[str, Any]:
         limits = {"max_length": self.max_length, "max_words": self.max_words}
         return {**limits, "words": list(self._ids)}

@@ -8,12 +8,15 @@ from .encoders.images import ImageEncoder
 from .encoders.memory import MemoryEncoder
 from .encoders.normalizer import ObservationNormalizer
 from .encoders.observation import ObservationEncoder
+from .encoders.pretrained import PretrainedTrunk
+from .encoders.sentences import SentenceModel, SentenceVocabulary
 from .heads import CategoricalHead, QuantileHead, ScalarHead, ValueHead
 from .iql import GaussianActor, ValueNetwork
 from .kaixhin import import_kaixhin
 from .packnet import PackNet
 from .q_network import QActor, QNetwork
 from .rainbow import RainbowNetwork
+from .redrawing import draw_orthogonal
 from .td7 import EmbeddingBackbone
 
 __all__ = [
@@ -34,15 +37,19 @@ __all__ = [
     "ObservationNormalizer",
     "PackNet",
     "PlainBackbone",
+    "PretrainedTrunk",
     "QActor",
     "QNetwork",
     "QuantileHead",
     "RainbowNetwork",
     "ResidualBackbone",
     "ScalarHead",
+    "SentenceModel",
+    "SentenceVocabulary",
     "SquashedGaussianActor",
     "ValueHead",
     "ValueNetwork",
+    "draw_orthogonal",
     "import_kaixhin",
     "stochastic_actor",
 ]

@@ -6,6 +6,9 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from trl_components.modules.encoders.pretrained import PretrainedTrunk
+from trl_components.modules.layers import StackedLinear, StackedUnitLinear, UnitLinear
+
 
 @torch.no_grad()
 def redraw_layer(layer: nn.Module) -> None:
@@ -31,3 +34,21 @@ def redraw_layer(layer: nn.Module) -> None:
         elif f"{name}_v" in own and (size := own.get(f"{name}_g")) is not None:
             own[f"{name}_v"].copy_(weight)
             size.copy_(weight.square().sum_to_size(size.shape).sqrt())
+
+
+@torch.no_grad()
+def draw_orthogonal(network: nn.Module) -> None:
+    """Give linear layers and convolutions orthogonal weights, and biases of zero.
+
+    Convolutions get ReLU's gain. Frozen, pretrained and unit-norm layers stay as they are.
+    """
+    if isinstance(network, PretrainedTrunk | UnitLinear | StackedUnitLinear):
+        return
+    for child in network.children():
+        draw_orthogonal(child)
+    if isinstance(network, nn.Linear | nn.Conv2d | StackedLinear) and network.weight.requires_grad:
+        weight, gain = network.weight, 2**0.5 if isinstance(network, nn.Conv2d) else 1.0
+        for matrix in weight if isinstance(network, StackedLinear) else [weight]:
+            matrix.copy_(nn.init.orthogonal_(matrix.new_empty(matrix.shape), gain))
+        if network.bias is not None:
+            network.bias.zero_()

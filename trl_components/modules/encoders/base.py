@@ -35,7 +35,7 @@ class Encoder(TensorDictModuleBase):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "encode" in vars(cls):
-            cls.encode = reusable(cls.encode)  # type: ignore[method-assign]
+            cls.encode = reusable(cls.encode)  # type: ignore[method-assign,assignment]
             cls.is_repeatable = vars(cls).get("is_repeatable", False)
 
     def __init__(self, in_keys: Sequence[Key], out_features: int) -> None:

@@ -1,7 +1,7 @@
 """Convolutional trunks, and the layout of the images that they read."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from gymnasium import spaces
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trl_components.errors import InputError, check_choice
 from trl_components.graphs.tracing import is_tracing
 from trl_components.modules.encoders.base import Encoder
+from trl_components.modules.encoders.pretrained import EachFrame, PretrainedTrunk
 from trl_components.spaces import Key, Observation, Space, as_space
 
 # (channels, kernel, stride, padding) of each layer.
@@ -17,6 +18,7 @@ TRUNKS = {
     "data_efficient": [(32, 5, 5, 0), (64, 5, 5, 0)],
     "canonical": [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)],
     "canonical_padded": [(32, 8, 4, 1), (64, 4, 2, 0), (64, 3, 1, 0)],
+    "drqv2": [(32, 3, 2, 0), (32, 3, 1, 0), (32, 3, 1, 0), (32, 3, 1, 0)],
     "grid": [(16, 3, 1, 0)],
     "symbols": [(16, 1, 1, 0), (16, 2, 1, 0)],
 }
@@ -42,6 +44,9 @@ class ImageLayout:
         self._trailing = _axes_after_width(space.shape, channels)
         self.height, self.width = _sides(space.shape, self._trailing)
         self.channels = math.prod(space.shape) // (self.height * self.width)
+        others = space.shape if self._trailing else space.shape[:-2]
+        self.colours = 3 if others[-1:] == (3,) else 1
+        """It is RGB if the last of its other axes has the length 3."""
 
     def planes(self, images: Tensor) -> Tensor:
         """Any batch of images as [N, C, H, W]."""
@@ -116,6 +121,8 @@ class ImageEncoder(Encoder):
         trunk: "data_efficient" and "canonical" are Rainbow's. "canonical_padded" pads its first
             layer by one pixel. "grid" is for small boards, and "symbols" for those whose cells
             hold class numbers below 12, as MiniGrid's do. "auto" is "canonical" or "grid", by size.
+            "drqv2" is that method's, and scales to [-0.5, 0.5]. A `PretrainedTrunk` is given each
+            of the stacked frames apart.
         key: the entry to read.
         channels: where colours and stacked frames are: "first", "last", or the number of axes
             that follow the width. "auto" takes the two axes that are clearly the longest for
@@ -128,27 +135,20 @@ class ImageEncoder(Encoder):
         self,
         image_space: Space,
         *,
-        trunk: str = "auto",
+        trunk: str | PretrainedTrunk = "auto",
         key: Key = "pixels",
         channels: Channels = "auto",
     ) -> None:
-        check_choice("trunk", trunk, ["auto", *TRUNKS])
         image_space = as_space(image_space)
         if not isinstance(image_space, spaces.Box) or len(image_space.shape) < 2:
             raise InputError(f"An image needs a Box with two axes or more, not {image_space}.")
         layout = ImageLayout(image_space, channels)
         if trunk == "auto":
             trunk = "grid" if min(layout.height, layout.width) < SMALL_IMAGE else "canonical"
-        depth = layout.channels * (SYMBOLS if trunk == "symbols" else 1)
-        sides, layers = [layout.height, layout.width], list[Any]()
-        for width, kernel, stride, padding in TRUNKS[trunk]:
-            layers += [nn.Conv2d(depth, width, kernel, stride, padding), nn.ReLU()]
-            depth, sides = width, [(x + 2 * padding - kernel) // stride + 1 for x in sides]
-            if min(sides) < 1:
-                raise InputError(f"Images of {image_space.shape} are too small for trunk={trunk}.")
-        super().__init__([key], depth * math.prod(sides))
-        self.image_space, self.layout, self.trunk = image_space, layout, trunk
-        self.convs = nn.Sequential(*layers)
+        convs, features = _layers(trunk, layout)
+        super().__init__([key], features)
+        self.image_space, self.layout, self.convs = image_space, layout, convs
+        self.trunk = trunk if isinstance(trunk, str) else trunk.blueprint["name"]
 
     def encode(self, observation: Observation) -> Tensor:
         images = observation[self.in_keys[0]]
@@ -163,5 +163,26 @@ class ImageEncoder(Encoder):
             x = (planes.unsqueeze(2) == classes).flatten(1, 2).float()
         else:
             x = planes * (1 / self.layout.brightest)
+            x = x - 0.5 if self.trunk == "drqv2" else x
         batch = images.shape[: images.ndim - len(self.layout.shape)]
         return self.convs(x).reshape(*batch, self.out_features)
+
+
+def _layers(trunk: str | PretrainedTrunk, layout: ImageLayout) -> tuple[nn.Module, int]:
+    """With the number of features that they give."""
+    sides = [layout.height, layout.width]
+    if isinstance(trunk, PretrainedTrunk):
+        each, name = EachFrame(trunk, layout.colours), trunk.blueprint["name"]
+        try:
+            with torch.no_grad():
+                return each, each(trunk.mean.new_zeros(1, layout.channels, *sides)).numel()
+        except (RuntimeError, AssertionError) as error:
+            raise InputError(f"{name} cannot read images of {layout.shape}: {error}") from error
+    check_choice("trunk", trunk, ["auto", *TRUNKS])
+    depth, layers = layout.channels * (SYMBOLS if trunk == "symbols" else 1), list[nn.Module]()
+    for width, kernel, stride, padding in TRUNKS[trunk]:
+        layers += [nn.Conv2d(depth, width, kernel, stride, padding), nn.ReLU()]
+        depth, sides = width, [(x + 2 * padding - kernel) // stride + 1 for x in sides]
+        if min(sides) < 1:
+            raise InputError(f"Images of {layout.shape} are too small for trunk={trunk}.")
+    return nn.Sequential(*layers), depth * math.prod(sides)

@@ -34,6 +34,17 @@ class InstructionEncoder(nn.Module):
         return state
 
 
+class EmbeddingReader(nn.Module):
+    """A sentence's embedding [..., size], of length 1, to a few features [..., width]."""
+
+    def __init__(self, size: int, width: int = 32) -> None:
+        super().__init__()
+        self.out_features, self.linear = width, nn.Linear(size, width)
+
+    def forward(self, embedding: Tensor) -> Tensor:
+        return self.linear(embedding * self.linear.in_features**0.5).tanh()
+
+
 class InstructionWriter(nn.Module):
     """A GRU encoder-decoder from a sequence of states [B, T, S] to an instruction [B, L].
 

@@ -17,8 +17,10 @@ from trl_components.modules.encoders.images import (
     ImageEncoder,
     ImageLayout,
 )
-from trl_components.modules.encoders.instructions import InstructionEncoder
+from trl_components.modules.encoders.instructions import EmbeddingReader, InstructionEncoder
 from trl_components.modules.encoders.normalizer import ObservationNormalizer
+from trl_components.modules.encoders.pretrained import PretrainedTrunk
+from trl_components.modules.encoders.sentences import SentenceVocabulary, vocabulary_from
 from trl_components.spaces import Entry, Key, Observation, Space, as_space, observation_entries
 from trl_components.text import Vocabulary
 
@@ -31,13 +33,15 @@ class ObservationEncoder(Encoder):
 
     Args:
         normalizer: applied to the vectors.
-        trunk: the name of an `ImageEncoder` trunk. "auto" also takes a small image beside a
+        trunk: as for `ImageEncoder`. "auto" also takes a small image beside a
             text mission for MiniGrid's symbols.
-        vocabulary: for text. By default a new one.
+        vocabulary: for text. By default a new one. With a `SentenceVocabulary`, a linear layer
+            takes the place of the GRU.
         text_key: an entry that holds token ids, with 0 for padding.
         images: the keys of further entries to read as images. A uint8 or boolean `Box` with three
             axes or more always is one.
         channels: as for `ImageEncoder`.
+        neck: follow each trunk by a linear layer of this width, LayerNorm and tanh.
     """
 
     ignores_padding = True
@@ -52,18 +56,19 @@ class ObservationEncoder(Encoder):
         observation_space: Space,
         *,
         normalizer: ObservationNormalizer | None = None,
-        trunk: str = "auto",
+        trunk: str | PretrainedTrunk = "auto",
         vocabulary: Vocabulary | None = None,
         text_key: str | None = None,
         images: Sequence[Key] = (),
         channels: Channels = "auto",
+        neck: int | None = None,
     ) -> None:
         observation_space = as_space(observation_space)
         entries = observation_entries(observation_space, text_key)
         super().__init__([entry.key for entry in entries], 0)
         self.observation_space, self.entries, self.text_key = observation_space, entries, text_key
-        self.normalizer, self._trunk = normalizer, trunk
-        self._images, self._channels = list(images), channels
+        self.normalizer, self._images = normalizer, list(images)
+        self._reading: dict[str, Any] = {"trunk": trunk, "channels": channels}
         if unknown := [key for key in images if key not in self.in_keys]:
             raise InputError(
                 f"There is no entry {unknown[0]!r} to read as an image: {self.in_keys}."
@@ -72,39 +77,49 @@ class ObservationEncoder(Encoder):
         self.vocabulary = (vocabulary or Vocabulary()) if has_text else None
         parts = [self._part(entry) for entry in entries]
         self.parts: Any = nn.ModuleList(parts)
-        self.out_features = sum(part.out_features for part in parts)
+        widths, self.necks = [part.out_features for part in parts], nn.ModuleDict()
+        for place, part in enumerate(parts):
+            if neck is not None and isinstance(part, ImageEncoder):
+                layers = nn.Linear(part.out_features, neck), nn.LayerNorm(neck), nn.Tanh()
+                self.necks[str(place)], widths[place] = nn.Sequential(*layers), neck
+        self.out_features, self._neck = sum(widths), neck if self.necks else None
+        if isinstance(self.vocabulary, SentenceVocabulary):
+            self.ignores_padding = False
 
     def _part(self, entry: Entry) -> Any:
         if entry.kind == "vector" and entry.key not in self._images:
             return _Flatten(entry.space.shape)
         if entry.kind == "category":
             return OneHot(entry.space)
+        if entry.kind == "text" and isinstance(self.vocabulary, SentenceVocabulary):
+            return EmbeddingReader(self.vocabulary.width)
         if entry.kind == "text" and self.vocabulary is not None:
             return InstructionEncoder(self.vocabulary.size)
         if entry.kind == "tokens":
             return InstructionEncoder(token_count(entry))
-        layout = ImageLayout(entry.space, self._channels) if entry.kind == "image" else None
-        if layout and self._trunk == "auto" and min(layout.height, layout.width) < 3:
+        trunk, channels = self._reading["trunk"], self._reading["channels"]
+        layout = ImageLayout(entry.space, channels) if entry.kind == "image" else None
+        if layout and trunk == "auto" and min(layout.height, layout.width) < 3:
             return _Flatten(entry.space.shape, 1 / layout.brightest)  # No kernel fits.
         small = layout is not None and layout.height < SMALL_IMAGE
         is_minigrid = small and any(other.path == ("mission",) for other in self.entries)
-        trunk = "symbols" if self._trunk == "auto" and is_minigrid else self._trunk
-        return ImageEncoder(entry.space, trunk=trunk, key=entry.key, channels=self._channels)
+        trunk = "symbols" if trunk == "auto" and is_minigrid else trunk
+        return ImageEncoder(entry.space, trunk=trunk, key=entry.key, channels=channels)
 
     @property
     def images(self) -> list[ImageEncoder]:
         return [part for part in self.parts if isinstance(part, ImageEncoder)]
 
     def sibling(self) -> "ObservationEncoder":
-        """An encoder for a second network. It shares everything but the instruction's GRU."""
+        """An encoder for a second network. It shares the trunks, the normaliser and the words."""
         other = ObservationEncoder(
             self.observation_space,
             normalizer=self.normalizer,
-            trunk=self._trunk,
             vocabulary=self.vocabulary,
             text_key=self.text_key,
             images=self._images,
-            channels=self._channels,
+            neck=self._neck,
+            **self._reading,
         )
         for position, part in enumerate(self.parts):
             if isinstance(part, ImageEncoder):
@@ -113,9 +128,10 @@ class ObservationEncoder(Encoder):
 
     def encode(self, observation: Observation) -> Tensor:
         features = []
-        for entry, part in zip(self.entries, self.parts, strict=True):
+        for place, (entry, part) in enumerate(zip(self.entries, self.parts, strict=True)):
             if isinstance(part, ImageEncoder):
-                features.append(part.encode(observation))
+                seen = part.encode(observation)
+                features.append(seen if self._neck is None else self.necks[str(place)](seen))
             elif entry.kind == "vector" and self.normalizer is not None:
                 features.append(part(self.normalizer(entry.key, observation[entry.key])))
             else:
@@ -124,14 +140,19 @@ class ObservationEncoder(Encoder):
 
     def describe(self) -> dict[str, Any]:
         """The options as plain data, for saved policies."""
-        trunks = {image.trunk for image in self.images}
+        trunk, trunks = self._reading["trunk"], {image.trunk for image in self.images}
+        if isinstance(trunk, PretrainedTrunk):
+            trunk = trunk.blueprint
+        elif len(trunks) == 1:
+            trunk = trunks.pop()
         return {
             "normalizer_clip": None if self.normalizer is None else self.normalizer.clip,
-            "trunk": trunks.pop() if len(trunks) == 1 else self._trunk,
+            "trunk": trunk,
             "vocabulary": self.vocabulary and self.vocabulary.state_dict(),
             "text_key": self.text_key,
             "images": self._images,
-            "channels": self._channels,
+            "channels": self._reading["channels"],
+            "neck": self._neck,
         }
 
     def explain(self) -> list[str]:
@@ -142,6 +163,8 @@ class ObservationEncoder(Encoder):
             if isinstance(part, ImageEncoder):
                 size, channels = f"{part.layout.height} x {part.layout.width}", part.layout.channels
                 how = f"an image of {size} with {channels} channels, by the {part.trunk} trunk"
+            elif isinstance(part, EmbeddingReader):
+                how = "a sentence, by a pretrained model"
             elif isinstance(part, _Flatten) and len(entry.space.shape) > 1:
                 how = f"{part.out_features:,} flat numbers, not as an image"
             shape = f" {list(entry.space.shape)}" if entry.space.shape else ""
@@ -150,20 +173,19 @@ class ObservationEncoder(Encoder):
 
     @classmethod
     def from_description(cls, space: spaces.Space, options: dict[str, Any]) -> "ObservationEncoder":
-        clip, vocabulary = options["normalizer_clip"], Vocabulary()
-        if options["vocabulary"] is not None:
-            vocabulary.load_state_dict(options["vocabulary"])
+        clip, trunk, words = (options[x] for x in ("normalizer_clip", "trunk", "vocabulary"))
         normalizer = None
         if clip is not None:
             normalizer = ObservationNormalizer(space, clip=clip, text_key=options["text_key"])
         return cls(
             space,
             normalizer=normalizer,
-            trunk=options["trunk"],
-            vocabulary=vocabulary,
+            trunk=trunk if isinstance(trunk, str) else PretrainedTrunk(trunk),
+            vocabulary=words and vocabulary_from(words),
             text_key=options["text_key"],
             images=options.get("images", ()),
             channels=options["channels"],
+            neck=options.get("neck"),
         )
 
 

@@ -71,8 +71,9 @@ def reusable(encode: Callable[[E, Observation], Tensor]) -> Callable[[E, Observa
         passes = None if torch.compiler.is_compiling() else _PASSES.get()
         if passes is None or encoder not in passes.encoders or rest or options:
             return encode(encoder, observation, *rest, **options)
-        inputs = [observation.get(key, None) for key in encoder.in_keys]  # type: ignore[union-attr]
-        if not all(isinstance(x, Tensor) and not x.is_inference() for x in inputs):
+        found = [observation.get(key, None) for key in encoder.in_keys]  # type: ignore[union-attr]
+        inputs = [x for x in found if isinstance(x, Tensor) and not x.is_inference()]
+        if len(inputs) < len(found):
             return encode(encoder, observation)
         read = [*inputs, *encoder.parameters()]
         needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in read)
