@@ -65,7 +65,7 @@ def test_in_a_saved_policy(place):
 
 def test_made_up_masks_do_not_stop_a_policy_from_being_stored(place):
     collector, actor = GymCollector(Board(place), frames_per_batch=1), stubborn()
-    trial = record_trial(actor, collector.entries, collector.action_space, 1)
+    trial = record_trial(actor, collector.entries, collector.action_space, collector.vocabulary)
     assert trial["actions"].tolist() == [3] * 8
     check_trial(trial, actor, collector.action_space, "It")
 

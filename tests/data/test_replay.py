@@ -274,6 +274,6 @@ def test_short_episodes_grow_the_frames_without_a_second_pool_and_within_the_che
         assert collector.frames == 100 or not any(held[held_before:])
         assert torch.equal(buffer[slots]["pixels"], workspace[0]["pixels"])
     checked = sizing.step_bytes(
-        collector.entries, action_size=1, text_length=0, frames={"pixels": 4}
+        collector.entries, action_size=1, text_bytes=0, frames={"pixels": 4}
     )
     assert len(pool.frames) > 2_040 and storage.nbytes <= 2_000 * checked

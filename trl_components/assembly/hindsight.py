@@ -64,6 +64,6 @@ class _Recording(gym.Wrapper):
 
 def _first_step(env: gym.Env) -> tuple[Any, dict[str, Any]]:
     """The raw observation and info. A collector plays it, so it is checked and its move legal."""
-    recording, words = _Recording(env), Vocabulary(max_length=1_000, max_words=1_000_000)
+    recording, words = _Recording(env), Vocabulary().scratch()
     GymCollector(recording, frames_per_batch=1, seed=0, vocabulary=words).collect()
     return recording.latest[0], recording.latest[-1]

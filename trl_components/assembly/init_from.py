@@ -39,6 +39,7 @@ def take_networks(cfg: Settings, loss: nn.Module) -> None:
     if (folder := init_from(cfg)) is not None and roles.loss not in _started:
         _check_inputs(folder, roles)
         _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
+        take_words(folder, text_use(roles.actor).vocabulary)
         _load(folder, loss, roles)
     _started.add(roles.loss)
 
@@ -89,13 +90,9 @@ def _check_spaces(run_dir: str, interface: Tree | None) -> None:
 
 
 def take_words(run_dir: str, vocabulary: Vocabulary | None) -> None:
-    """Give the run's words their ids. Words that were added after them, as by data, stay."""
     stored = read_policy(run_dir)["interface"]
-    if vocabulary is None or not stored or not stored["vocabulary"]:
-        return
-    theirs, ours = stored["vocabulary"], vocabulary.state_dict()["words"]
-    is_extended = ours[: len(theirs["words"])] == theirs["words"]
-    vocabulary.load_state_dict({**theirs, "words": ours} if is_extended else theirs)
+    if vocabulary is not None and stored and stored["vocabulary"]:
+        vocabulary.go_on_from(stored["vocabulary"])
 
 
 def _take_reward_scale(
@@ -145,7 +142,6 @@ def _load(run_dir: str, loss: nn.Module, roles: Roles) -> None:
     done: list[nn.Module] = []
     if actor is not None and actor in roles.loss.modules():
         fill(actor, weights_of(policy["weights"], None), policy["layers"], what)
-        take_words(run_dir, text_use(actor).vocabulary)
         done.append(actor)
     if critics is not None and (kept := policy["critics"]) and kept["weights"]:
         kept = _freeing_support(kept, critics)

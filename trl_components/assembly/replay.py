@@ -80,7 +80,7 @@ def build_replay(
     step_bytes = sizing.step_bytes(
         collector.entries,
         action_size=math.prod(ActionSpace(collector.action_space).shape),
-        text_length=collector.vocabulary.max_length,
+        text_bytes=collector.vocabulary.encode("").nbytes,
         frames=frames,
     )
     if "observations" in scaled_kinds(collector.carried.now):  # Both are also kept raw.

@@ -21,7 +21,7 @@ class HeldOutValues:
     def __init__(self, env: EnvSource, network: QActor, *, seed: int, states: int = 500) -> None:
         self._network, text = network, text_use(network)
         # Words of its own, so that the run's vocabulary does not depend on these states.
-        self._words = Vocabulary(max_length=1_000, max_words=1_000_000)
+        self._words = (text.vocabulary or Vocabulary()).scratch()
         with preserved_random_state():
             np.random.seed(seed)
             env = env if isinstance(env, str) or is_open(env) else env()  # type: ignore[operator]

@@ -18,6 +18,7 @@ from trl_components.envs.statistics.records import (
     scaled_kinds,
 )
 from trl_components.errors import InputError
+from trl_components.modules.encoders.sentences import vocabulary_from
 from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.migrations import Tree, load_checkpoint
@@ -151,7 +152,7 @@ def _shard(file: Path, entries: list[Entry]) -> Arrays:
     check_room(sum(frames) + sum(column.nbytes for column in columns.values()), file)
     vocabulary = Vocabulary()
     if "collector" in parts:
-        vocabulary.load_state_dict(parts["collector"]["vocabulary"])
+        vocabulary = vocabulary_from(parts["collector"]["vocabulary"])
     arrays = from_columns(
         columns, np.roll(np.arange(storage["size"]), -storage["head"]), entries, vocabulary
     )

@@ -41,12 +41,12 @@ def stack_size(env: gym.Env) -> int:
 
 
 def step_bytes(
-    entries: Sequence[Entry], *, action_size: int, text_length: int, frames: Mapping[str, int]
+    entries: Sequence[Entry], *, action_size: int, text_bytes: int, frames: Mapping[str, int]
 ) -> int:
     total = 4 * action_size + 15  # Reward, flags and episode id.
     for entry in entries:
-        shape = [text_length] if entry.kind == "text" else entry.space.shape
-        size = math.prod(shape) * np.dtype(entry.dtype).itemsize
+        is_text, itemsize = entry.kind == "text", np.dtype(entry.dtype).itemsize
+        size = text_bytes if is_text else math.prod(entry.space.shape) * itemsize
         stack = frames.get(entry.key)  # type: ignore[arg-type]
         total += 2 * size if stack is None else round(_SPARE_FRAMES * size / stack) + 16 * stack
     return total

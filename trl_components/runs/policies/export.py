@@ -75,7 +75,7 @@ def export_policy(policy: Policy, path: str | Path, *, raw: bool = True) -> list
             "the outermost wrapper gives, add --as-wrapped, or in Python raw=False."
         ) from None
     module = _Positional(policy, [entry.key for entry in entries], scalings).eval()
-    rows = trial_rows(entries, _TRIAL_ROWS, policy.vocabulary.max_length)
+    rows = trial_rows(entries, _TRIAL_ROWS, policy.vocabulary)
     for layer in policy.modules():  # MiniGrid's space goes up to 255, and its classes do not.
         if isinstance(layer, ImageEncoder) and layer.trunk == "symbols":
             rows[layer.in_keys[0]] %= SYMBOLS

@@ -38,6 +38,7 @@ from trl_components.modules.description import build_network, stock_layers
 from trl_components.modules.encoders.base import text_use
 from trl_components.modules.encoders.normalizer import normalizers_in
 from trl_components.modules.encoders.scaling import FixedScalings
+from trl_components.modules.encoders.sentences import vocabulary_from
 from trl_components.modules.packnet import weights_of
 from trl_components.modules.q_network import action_values, gives_values
 from trl_components.runs.files.folder import RunFolder
@@ -71,7 +72,7 @@ class Policy(TensorDictModuleBase):
         self.text_key: str | None = interface.get("text_key")
         self.vocabulary = text_use(actor).vocabulary or Vocabulary()
         if interface.get("vocabulary"):
-            self.vocabulary.load_state_dict(interface["vocabulary"])
+            self.vocabulary = vocabulary_from(interface["vocabulary"])
         self._has_info_mask = interface.get("has_info_mask", False)
         self._statistics = statistics or []
         self.observation_statistics = [

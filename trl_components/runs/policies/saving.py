@@ -46,8 +46,7 @@ def save_policy(
     }
     if stored["actor"] is None and weights is None and collector is not None:
         entries = observation_entries(collector.observation_space, collector.text_key)
-        length = collector.vocabulary.max_length
-        stored["trial"] = record_trial(actor, entries, collector.action_space, length)
+        stored["trial"] = record_trial(actor, entries, collector.action_space, collector.vocabulary)
     save_tree(path, stored, main="weights.own.0" if len(packed["own"]) == 1 else "")
 
 

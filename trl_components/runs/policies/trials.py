@@ -14,15 +14,19 @@ from trl_components.collectors.acting.actions import ActionSource
 from trl_components.errors import InputError
 from trl_components.process.seeding import preserved_random_state
 from trl_components.spaces import Entry, Key
+from trl_components.text import Vocabulary
 
 _STORED_ROWS = 8
 
 
-def trial_rows(entries: Sequence[Entry], count: int, text_length: int) -> dict[Key, np.ndarray]:
+def trial_rows(
+    entries: Sequence[Entry], count: int, vocabulary: Vocabulary
+) -> dict[Key, np.ndarray]:
     rows = {}
     for entry in entries:
         if entry.kind == "text":
-            rows[entry.key] = np.random.default_rng(0).integers(3, size=(count, text_length))
+            blank, random = vocabulary.encode(""), np.random.default_rng(0)
+            rows[entry.key] = random.integers(3, size=(count, len(blank))).astype(blank.dtype)
         else:
             if isinstance(space := deepcopy(entry.space), Box) and space.dtype == np.int64:
                 # Gymnasium cannot draw up to the largest integer, which bounds a count of steps.
@@ -41,10 +45,10 @@ def _actions(actor: nn.Module, space: Space, rows: dict[Key, np.ndarray]) -> np.
 
 
 def record_trial(
-    actor: nn.Module, entries: Sequence[Entry], space: Space, text_length: int
+    actor: nn.Module, entries: Sequence[Entry], space: Space, vocabulary: Vocabulary
 ) -> dict[str, Any] | None:
     """None for an actor that does not take such observations, or that acts at random."""
-    rows = trial_rows(entries, _STORED_ROWS, text_length)
+    rows = trial_rows(entries, _STORED_ROWS, vocabulary)
     try:
         with preserved_random_state():
             first, second = _actions(actor, space, rows), _actions(actor, space, rows)
