@@ -1,6 +1,6 @@
 """Pure tensor maths, with no state and no TensorDicts."""
 
-from trl_components.functional.augment import random_shift
+from trl_components.functional.augment import random_intensity, random_shift
 from trl_components.functional.categorical import project_categorical
 from trl_components.functional.expectiles import advantage_weights, expectile_loss
 from trl_components.functional.quantiles import quantile_huber_loss
@@ -17,6 +17,7 @@ __all__ = [
     "n_step_return",
     "project_categorical",
     "quantile_huber_loss",
+    "random_intensity",
     "random_shift",
     "smoothed_action",
     "squashed_gaussian",

@@ -22,6 +22,14 @@ def random_shift(images: Tensor, limit: int) -> Tensor:
     return shift_images(images, offsets)
 
 
+def random_intensity(images: Tensor, deviation: float) -> Tensor:
+    """Multiply each image by its own factor near 1, which is within two deviations of it."""
+    if deviation == 0:
+        return images
+    noise = torch.randn((len(images), 1, 1, 1), device=images.device)
+    return images * (1 + deviation * noise.clamp(-2, 2))
+
+
 def rotate_images(images: Tensor, turns: Tensor) -> Tensor:
     """Turn each of the square `images` [N, C, H, H] anticlockwise by its `turns` [N] quarters."""
     turns = turns.view(-1, 1, 1, 1)

@@ -1,6 +1,8 @@
+from .augmented import AugmentedLoss
 from .auxiliary import AuxiliaryLoss, CombinedLoss
 from .base import BootstrapLoss
 from .dqn import DQNLoss
+from .drqv2 import DrQV2Loss
 from .finetune import FinetuneLoss
 from .imitation import ImitationLoss
 from .iql import IQLLoss
@@ -14,6 +16,7 @@ from .vaml import CriticValues, VAMLLoss
 from .weights import frozen
 
 __all__ = [
+    "AugmentedLoss",
     "AutoencoderLoss",
     "AuxiliaryLoss",
     "BYOLLoss",
@@ -21,6 +24,7 @@ __all__ = [
     "CombinedLoss",
     "CriticValues",
     "DQNLoss",
+    "DrQV2Loss",
     "FinetuneLoss",
     "FutureLoss",
     "IQLLoss",

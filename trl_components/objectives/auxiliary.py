@@ -12,6 +12,7 @@ from trl_components import functional
 from trl_components.errors import InputError
 from trl_components.modules import Encoder, ImageEncoder
 from trl_components.modules.encoders.images import ImageLayout
+from trl_components.objectives.augmented import on_changed_images
 from trl_components.objectives.base import Reduction, TransitionLoss, WrappingLoss
 from trl_components.spaces import Key
 from trl_components.training.roles import Roles, roles_of
@@ -112,6 +113,7 @@ class CombinedLoss(WrappingLoss):
         main: any LossModule.
         auxiliary: the weight of each `AuxiliaryLoss`. They are fixed, and zero drops a loss.
         shift_main: also shift the images that the main loss sees, as DrQ does.
+        intensity: with `shift_main`, as for `AugmentedLoss`.
     """
 
     def __init__(
@@ -120,6 +122,7 @@ class CombinedLoss(WrappingLoss):
         auxiliary: Mapping[AuxiliaryLoss, float],
         *,
         shift_main: bool = False,
+        intensity: float = 0.0,
     ) -> None:
         super().__init__(main, *(f"loss_{x.name}" for x, weight in auxiliary.items() if weight))
         if len({loss.name for loss in auxiliary}) < len(auxiliary):
@@ -129,7 +132,8 @@ class CombinedLoss(WrappingLoss):
         self.auxiliary: Any = nn.ModuleDict({x.name: x for x, w in auxiliary.items() if w != 0})
         self._weights = {loss.name: weight for loss, weight in auxiliary.items()}
         first = next(iter(auxiliary)) if shift_main else None
-        self._shift = first and (first.encoder.in_keys[0], first.layout, first.shift)
+        self._shift = first and {first.encoder.in_keys[0]: (first.layout, first.shift)}
+        self._intensity = intensity
 
     def roles(self) -> Roles:
         roles = super().roles()
@@ -170,10 +174,4 @@ class CombinedLoss(WrappingLoss):
     def _main_outputs(self, batch: TensorDictBase) -> TensorDictBase:
         if not self._shift:
             return self.main(batch)
-        (key, layout, limit), shifted = self._shift, batch.copy()
-        for side in (shifted, shifted["next"]):
-            planes = functional.random_shift(layout.planes(side[key]), limit)
-            side[key] = layout.images(planes).reshape(side[key].shape)
-        outputs, priority = self.main(shifted), getattr(self.tensor_keys, "priority", "td_error")
-        batch.update(shifted.select(priority, strict=False))
-        return outputs
+        return on_changed_images(self.main, batch, self._shift, self._intensity)
