@@ -21,7 +21,7 @@ lint: $(VENV)/.dev
 unit: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
 
-slow: $(VENV)/.dev
+slow: $(VENV)/.dev $(VENV)/timm
 	$(BIN)/pytest --quiet --numprocesses 2 -m slow
 
 wheel: $(VENV)/.dev
@@ -47,3 +47,8 @@ $(VENV)/.dev: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --editable ".[dev]"
 	touch $@ $(VENV)/.core
+
+# Apart from the rest, since a torchvision that was built for another torch also breaks transformers.
+$(VENV)/timm: $(VENV)/.dev
+	rm -rf $@
+	$(INSTALL) --no-deps --target $@ timm torchvision

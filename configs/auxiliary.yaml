@@ -8,3 +8,4 @@ auxiliary:
   rotation: 0.0         # tell by how much the image was turned
   shift: null           # the largest random shift; null: 4 pixels, or 1 on a small board
   shift_main: false     # also shift what the main loss sees (DrQ)
+  intensity: 0.0        # with shift_main, the deviation of a random factor on their brightness

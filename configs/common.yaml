@@ -10,6 +10,9 @@ env:
   single_instance: false  # only one may be open, so evaluation takes turns with training
   action_bounds: null   # for actions that have none: b for -b to b, or [low, high]
   action_repeat: 1      # steps of the environment for each action, which count as one
+  pixels: false         # observe what it renders, in place of its state; auto: unless it gives an image
+  pixel_size: 84        # the height and width of that picture
+  frames: 1             # stack this many of the latest frames of each image
 seed: 0                 # of the networks, the environments and the draws from replay
 total_steps: 100000     # warm-up included; 0 trains offline, on data.source
 max_seconds: null       # also stop after this much wall time
@@ -30,12 +33,16 @@ lr_schedule:
 gamma: 0.99             # the discount
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support
-trunk: auto             # for images: auto, data_efficient, canonical, grid or symbols
+trunk: auto             # for images: auto, data_efficient, canonical, drqv2, grid or symbols
 images:
   entries: auto         # to read as images beside arrays of bytes; auto: with a trunk and no such array, all with 2 axes or more
   channels: auto        # where colours and stacked frames are: first, last, or the number of axes after the width
+  neck: null            # each network follows the trunk by a linear layer of this width, LayerNorm and tanh
+  model: null           # a pretrained model as the trunk, such as timm/resnet18.a1_in1k, or its folder
+  fine_tune: false      # train that model too
 text:
   key: instruction      # the entry that holds token ids; a string is found under any name
+  model: null           # read strings with a pretrained model, such as sentence-transformers/all-MiniLM-L6-v2, or its folder
   float_ids: false      # take that entry for ids even if it holds floats
   max_length: 32        # words in one instruction
   max_words: 256        # distinct words

@@ -18,6 +18,7 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
     """`loss`, joined by the auxiliary losses that have a weight."""
     values = dataclasses.asdict(settings)
     coefficient, shift, shift_main = (values.pop(x) for x in ("coefficient", "shift", "shift_main"))
+    intensity = values.pop("intensity")
     weights = {
         name: coefficient * weight for name, weight in values.items() if coefficient * weight
     }
@@ -28,6 +29,11 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
     layers = list(nn.ModuleList(x for x in networks if x is not None).modules())
     layers = [x for x in layers if roles.followers.isdisjoint(x.parameters())]
     images = [x for x in layers if isinstance(x, Encoder) and hasattr(x, "image_space")]
+    if any(getattr(x, "trunk", None) == "symbols" for x in images) and intensity:
+        raise InputError("auxiliary.intensity would change the classes that trunk=symbols reads.")
+    if images and not weights:
+        shifts = {x.in_keys[0]: _shifted(x, shift) for x in images}
+        return objectives.AugmentedLoss(loss, shifts, intensity=intensity)
     if len(images) != 1:
         raise InputError(f"The auxiliary settings need one image to observe, not {len(images)}.")
     (image,) = images
@@ -38,8 +44,12 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
         "autoencoder": objectives.AutoencoderLoss,
         "rotation": objectives.RotationLoss,
     }
-    if shift is None:
-        layout = image.layout if isinstance(image, ImageEncoder) else ImageLayout(image.image_space)
-        shift = 4 if layout.height >= SMALL_IMAGE else 1
-    losses = {makers[n](image, shift=shift): w for n, w in (weights or {"reward": 0.0}).items()}
-    return objectives.CombinedLoss(loss, losses, shift_main=shift_main)
+    shift = _shifted(image, shift)[1]
+    losses = {makers[name](image, shift=shift): weight for name, weight in weights.items()}
+    return objectives.CombinedLoss(loss, losses, shift_main=shift_main, intensity=intensity)
+
+
+def _shifted(image: Encoder, shift: int | None) -> tuple[ImageLayout, int]:
+    layout = image.layout if isinstance(image, ImageEncoder) else ImageLayout(image.image_space)
+    usual = 4 if layout.height >= SMALL_IMAGE else 1
+    return layout, usual if shift is None else shift

@@ -1,6 +1,6 @@
 """The three slots of a network, from settings."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from gymnasium.spaces import Box, Space
@@ -8,17 +8,23 @@ from gymnasium.spaces import Box, Space
 from trl_components import modules
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import env_spaces
+from trl_components.assembly.init_from import init_from
 from trl_components.assembly.inputs import Network, inputs_of
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
-from trl_components.modules.encoders.images import Channels
+from trl_components.modules.encoders.pretrained import Blueprint
+from trl_components.modules.encoders.sentences import SentenceModel, SentenceVocabulary
+from trl_components.modules.packnet import weights_of
 from trl_components.process import distributed
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import read_policy
+from trl_components.runs.policies.saving import Tree
 from trl_components.settings import ActorCriticSettings, RainbowSettings, Settings
+from trl_components.settings.usage import unnoted
 from trl_components.spaces import INSTRUCTION, Entry, Key, as_space, observation_entries, part_of
 from trl_components.text import Vocabulary
 
+_NECK = 50
 RETURN_LIMIT = 5.0
 """What `normalize_rewards=bounded` keeps returns within, unless the support has a fixed end."""
 
@@ -28,7 +34,13 @@ def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
 
     It is the actor's, and reads `actor.inputs`.
     """
-    return _encoder_of(cfg, "actor", observation_space)
+    entries = observation_entries(observation_space, text_key(cfg, observation_space))
+    if cfg.text.model is not None and not any(entry.kind == "text" for entry in entries):
+        raise InputError("text.model needs an instruction as a string, and none is observed.")
+    has_image = _further_images(cfg, entries) or any(entry.kind == "image" for entry in entries)
+    if cfg.images.model is not None and not has_image:
+        raise InputError("images.model needs an image, and none is observed. Set env.pixels=true.")
+    return _encoder_of(cfg, "actor", observation_space, build_vocabulary(cfg))
 
 
 def build_critic_encoder(
@@ -41,7 +53,8 @@ def build_critic_encoder(
     keys = inputs_of(cfg, "critic", observation_space, text_key(cfg, observation_space))
     if keys == actor.in_keys:
         return actor.sibling()
-    encoder = _encoder_of(cfg, "critic", observation_space)
+    vocabulary = actor.vocabulary or build_vocabulary(cfg)
+    encoder = _encoder_of(cfg, "critic", observation_space, vocabulary)
     trunks = {x.in_keys[0]: x for x in actor.modules() if isinstance(x, modules.ImageEncoder)}
     for own in (x for x in encoder.modules() if isinstance(x, modules.ObservationEncoder)):
         for place, entry in enumerate(own.entries):
@@ -49,7 +62,9 @@ def build_critic_encoder(
     return encoder
 
 
-def _encoder_of(cfg: Settings, network: Network, whole: Space) -> modules.Encoder:
+def _encoder_of(
+    cfg: Settings, network: Network, whole: Space, vocabulary: Vocabulary
+) -> modules.Encoder:
     key, normalizer = text_key(cfg, whole), None
     entries, inputs = observation_entries(whole, key), inputs_of(cfg, network, whole, key)
     space, unread = part_of(as_space(whole), inputs, key), {x.key for x in entries} - {*inputs}
@@ -59,31 +74,56 @@ def _encoder_of(cfg: Settings, network: Network, whole: Space) -> modules.Encode
     encoder = modules.ObservationEncoder(
         space,
         normalizer=normalizer,
-        trunk=cfg.trunk,
-        vocabulary=build_vocabulary(cfg),
+        trunk=_trunk(cfg),
+        vocabulary=vocabulary,
         text_key=key,
         images=[x for x in _further_images(cfg, entries) if x not in unread],
-        channels=_channels(cfg),
+        channels=_stored_reading(cfg).get("channels", cfg.images.channels),
+        neck=_neck(cfg),
     )
     if cfg.memory.cell is None:
         return encoder
     return modules.MemoryEncoder(encoder, env_spaces(cfg)[1], size=cfg.memory.size)
 
 
-def _channels(cfg: Settings) -> Channels:
+def _stored(cfg: Settings) -> Tree:
+    """The policy of a run that resumes. Its models then need no download."""
+    folder = cfg.run_dir or ""
+    return read_policy(folder) if cfg.has_checkpoint and RunFolder(folder).policy.is_file() else {}
+
+
+def _stored_reading(cfg: Settings) -> Tree:
     """A run that resumes reads its images as its weights were trained to."""
-    given, folder = cfg.images.channels, cfg.run_dir or ""
-    if not cfg.has_checkpoint or not RunFolder(folder).policy.is_file():
-        return given
-    actor = read_policy(folder)["actor"]
-    return given if actor is None else actor["encoder"]["channels"]
+    return (_stored(cfg).get("actor") or {}).get("encoder", {})
+
+
+def _neck(cfg: Settings) -> int | None:
+    """Without one, a critic is slow to see how the action's worth depends on the image."""
+    if cfg.images.neck != "auto":
+        return cfg.images.neck
+    folder = init_from(unnoted(cfg))
+    if not (earlier := _stored(cfg) if folder is None else read_policy(folder)):
+        return _NECK
+    critics = (earlier["critics"] or {}).get("weights") or {}
+    weights = {**critics, **weights_of(earlier["weights"], None)}
+    return next((len(x) for name, x in weights.items() if ".necks." in name), None)
+
+
+def _trunk(cfg: Settings) -> str | modules.PretrainedTrunk:
+    trunk, name, fine_tune = cfg.trunk, cfg.images.model, cfg.images.fine_tune
+    if name is None:
+        return trunk
+    if isinstance(blueprint := _stored_reading(cfg).get("trunk"), dict):
+        return modules.PretrainedTrunk(cast("Blueprint", blueprint))
+    return modules.PretrainedTrunk.load(name, fine_tune=fine_tune)
 
 
 def _further_images(cfg: Settings, entries: list[Entry]) -> list[Key]:
     names, keys = cfg.images.entries, {entry.name: entry.key for entry in entries}
     if names != "auto":
         return [keys.get(name, name) for name in names]
-    if cfg.trunk == "auto" or any(entry.kind == "image" for entry in entries):
+    is_wanted = cfg.trunk != "auto" or cfg.images.model is not None
+    if not is_wanted or any(entry.kind == "image" for entry in entries):
         return []
     boxes = [entry for entry in entries if isinstance(entry.space, Box) and entry.kind == "vector"]
     return [
@@ -96,7 +136,11 @@ def _further_images(cfg: Settings, entries: list[Entry]) -> list[Key]:
 def build_vocabulary(cfg: Settings) -> Vocabulary:
     vocabulary = Vocabulary(max_length=cfg.text.max_length, max_words=cfg.text.max_words)
     vocabulary.agree = _words_of_all_processes
-    return vocabulary
+    if cfg.text.model is None:
+        return vocabulary
+    stored = ((_stored(cfg).get("interface") or {}).get("vocabulary") or {}).get("model")
+    model = SentenceModel(**stored) if stored else SentenceModel.load(cfg.text.model)
+    return SentenceVocabulary(model)
 
 
 def _words_of_all_processes(words: set[str]) -> set[str]:

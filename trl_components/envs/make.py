@@ -19,6 +19,7 @@ from trl_components.envs.actions import Bounds, with_actions
 from trl_components.envs.batched import mjlab
 from trl_components.envs.batched.interfaces import Batch, as_batch
 from trl_components.envs.batched.lending import close
+from trl_components.envs.pixels import Camera, Rendered, StackedFrames
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 from trl_components.graphs.internals import tree_map_only
 from trl_components.process import importing
@@ -136,16 +137,23 @@ def wrapped(
     make: Callable[..., Any],
     bounds: Bounds | None,
     repeat: int,
+    camera: Camera,
     wrappers: Sequence[tuple[str, Mapping[str, Any]]],
+    frames: int,
+    /,
     **options: Any,
 ) -> Any:
-    """What `make` gives, with its actions changed, and then inside each `module:Name` in turn."""
-    env = make(**options)
+    """What `make` gives, changed in the order of these arguments."""
+    env, is_rendered = camera.open(make, **options)
     try:
         if bounds is not None or repeat > 1:
             env = with_actions(env, bounds, repeat)
+        if is_rendered:
+            env = Rendered(env, camera.size)
         for name, arguments in wrappers:
             env = _wrap(env, name, arguments)
+        if frames > 1:
+            env = StackedFrames(env, frames)
     except Exception:
         close(env)
         raise

@@ -3,6 +3,7 @@ from ..methods.language.settings import LanguageSACSettings
 from ..methods.model_based.settings import VAMLSettings
 from .actor_critic import (
     ActorCriticSettings,
+    DrQV2Settings,
     GoalSACSettings,
     SACSettings,
     TD3Settings,
@@ -16,6 +17,7 @@ __all__ = [
     "ActorCriticSettings",
     "ContinualSettings",
     "DQNSettings",
+    "DrQV2Settings",
     "GoalSACSettings",
     "IQLSettings",
     "LanguageSACSettings",

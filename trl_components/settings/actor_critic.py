@@ -20,6 +20,7 @@ from trl_components.settings.base import (
     OptimizerSettings,
     Positive,
     PositiveShare,
+    RampSettings,
     Section,
     Settings,
     Widths,
@@ -216,3 +217,20 @@ class GoalSACSettings(SACSettings):
     recipe: ClassVar[str] = "goal_sac"
 
     her: HERSettings
+
+
+@dataclass(kw_only=True)
+class DrQV2Settings(ActorCriticSettings):
+    """The settings of `drqv2`, which configs/drqv2.yaml explains."""
+
+    recipe: ClassVar[str] = "drqv2"
+
+    noise: RampSettings
+    noise_clip: NonNegative
+
+    def loss_options(self) -> dict[str, Any]:
+        noise = {"policy_noise": self.noise.start, "noise_clip": self.noise_clip}
+        return {**ActorCriticSettings.loss_options(self), **noise}
+
+    def collector_options(self) -> dict[str, Any]:
+        return {"exploration_noise": self.noise.schedule()}

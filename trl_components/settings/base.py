@@ -24,7 +24,14 @@ MakeEnv = Callable[..., Any]
 """Gives a Gymnasium environment, which with `env.native_vector` is a vector environment."""
 _EVALUATION_ENVS = 5
 _MJLAB = "mjlab/"
-_FOR_PLAYING = ("eval.every", "eval.episodes", "eval.max_steps", "env.num_envs")
+_FOR_PLAYING = (
+    "eval.every",
+    "eval.episodes",
+    "eval.max_steps",
+    "env.num_envs",
+    "env.pixels",
+    "env.frames",
+)
 
 
 def _not_boolean(value: Any) -> Any:
@@ -86,6 +93,9 @@ class EnvSettings(Section):
     single_instance: bool
     action_bounds: Positive | Annotated[list[Number | list[Number]], _PAIR] | None
     action_repeat: Annotated[Count, Field(le=1_000)]
+    pixels: bool | Literal["auto"]
+    pixel_size: Annotated[Count, Field(le=2_048)]
+    frames: Annotated[Count, Field(le=64)]
 
     @property
     def is_batch(self) -> bool:
@@ -93,14 +103,15 @@ class EnvSettings(Section):
         return self.native_vector or (self.id or "").startswith(_MJLAB)
 
     def wrapping(self, make: MakeEnv) -> MakeEnv:
-        """`make`, with the actions' bounds and repeats, and the wrappers, around what it gives."""
+        """`make`, with the actions' bounds and repeats, pixels, wrappers and stacked frames."""
         actions = self.action_bounds, self.action_repeat
-        if not self.wrappers and actions == (None, 1):
+        if not (self.wrappers or self.pixels) and (*actions, self.frames) == (None, 1, 1):
             return make
-        from trl_components.envs.make import wrapped  # Its package imports torch.
+        from trl_components.envs.make import Camera, wrapped  # Its package imports torch.
 
         wrappers = [_name_and_arguments(x) for x in self.wrappers]
-        return functools.partial(wrapped, make, *actions, wrappers)
+        camera = Camera.of(self.id or "", self.kwargs, self.pixels, self.pixel_size)
+        return functools.partial(wrapped, make, *actions, camera, wrappers, self.frames)
 
     def check(self, prefix: str = "env") -> None:
         most = 65_536 if self.is_batch else 256 if self.subprocesses else 4_096
@@ -173,6 +184,7 @@ class ReplaySettings(Section):
 @dataclass(kw_only=True)
 class TextSettings(Section):
     key: str
+    model: str | None
     float_ids: bool
     max_length: Annotated[int, Field(ge=1, le=1000), _NUMBER]
     max_words: Annotated[int, Field(ge=1, le=1_000_000), _NUMBER]
@@ -182,6 +194,9 @@ class TextSettings(Section):
 class ImageSettings(Section):
     entries: list[str] | Literal["auto"]
     channels: Literal["auto", "first", "last"] | CountOrZero
+    neck: Annotated[Count, Field(le=16_384)] | Literal["auto"] | None
+    model: str | None
+    fine_tune: bool
 
 
 @dataclass(kw_only=True)
@@ -212,6 +227,7 @@ class AuxiliarySettings(Section):
     rotation: NonNegative
     shift: CountOrZero | None
     shift_main: bool
+    intensity: Share
 
     @property
     def needs_one_step(self) -> bool:
@@ -247,6 +263,18 @@ class RateSettings(Section):
 
 
 @dataclass(kw_only=True)
+class RampSettings(Section):
+    start: NonNegative
+    end: NonNegative
+    steps: Count
+
+    def schedule(self) -> Callable[[int], float]:
+        """The value after a number of steps."""
+        start, end, steps = self.start, self.end, self.steps
+        return lambda done: end + (start - end) * max(0.0, 1 - done / steps)
+
+
+@dataclass(kw_only=True)
 class Settings(Section):
     """What every recipe has. A subclass may add fields and change defaults."""
 
@@ -271,7 +299,9 @@ class Settings(Section):
     gamma: Share
     normalize: bool
     normalize_rewards: Literal["none", "std", "bounded"]
-    trunk: Literal["auto", "data_efficient", "canonical", "canonical_padded", "grid", "symbols"]
+    trunk: Literal[
+        "auto", "data_efficient", "canonical", "canonical_padded", "drqv2", "grid", "symbols"
+    ]
     images: ImageSettings
     text: TextSettings
     replay: ReplaySettings
@@ -313,7 +343,13 @@ class Settings(Section):
         "log",
     )
 
-    input_paths: ClassVar[tuple[str, ...]] = ("data.source", "init_from", "kaixhin_weights")
+    input_paths: ClassVar[tuple[str, ...]] = (
+        "data.source",
+        "init_from",
+        "kaixhin_weights",
+        "images.model",
+        "text.model",
+    )
     """The settings that may name a file or a folder to read, in any recipe that has them."""
 
     def imports(self) -> Iterator[tuple[str, str]]:
@@ -405,6 +441,7 @@ class Settings(Section):
         drawn = "replay.prioritized=true", self.replay.prioritized
         remembered = "memory.cell", self.memory.cell is not None
         relabelled = "a her.strategy", self._has_her
+        auxiliary = group_of(self, AuxiliarySettings)
         her = (f"her.{x.name}" for x in dataclasses.fields(HERSettings) if x.name != "strategy")
         return {
             **dict.fromkeys(her, relabelled),
@@ -429,6 +466,16 @@ class Settings(Section):
             ),
             **dict.fromkeys(("replay.alpha", "replay.beta", "replay.beta_updates"), drawn),
             "replay.unit_weight": drawn,
+            "trunk": ("images.model=null", self.images.model is None),
+            "images.fine_tune": ("images.model", self.images.model is not None),
+            **dict.fromkeys(
+                ("text.max_length", "text.max_words"), ("text.model=null", self.text.model is None)
+            ),
+            "auxiliary.intensity": (
+                "auxiliary.shift_main=true",
+                auxiliary is None or auxiliary.shift_main,
+            ),
+            "env.pixel_size": ("env.pixels", bool(self.env.pixels)),
         }
 
     @property

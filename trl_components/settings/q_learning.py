@@ -1,6 +1,6 @@
 """Settings of DQN and Rainbow."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -15,6 +15,7 @@ from trl_components.settings.base import (
     NonNegative,
     Number,
     OptimizerSettings,
+    RampSettings,
     Section,
     Settings,
     Share,
@@ -54,15 +55,9 @@ class QLearningSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class EpsilonSettings(Section):
+class EpsilonSettings(RampSettings):
     start: Share
     end: Share
-    steps: Count
-
-    def schedule(self) -> Callable[[int], float]:
-        """The chance of a random action after a number of steps."""
-        start, end, steps = self.start, self.end, self.steps
-        return lambda done: end + (start - end) * max(0.0, 1 - done / steps)
 
 
 @dataclass(kw_only=True)

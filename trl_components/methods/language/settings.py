@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from trl_components.errors import InputError
 from trl_components.settings.actor_critic import SACSettings
 from trl_components.settings.base import Count, Number, PositiveShare, Section, Share
 
@@ -36,6 +37,13 @@ class LanguageSACSettings(SACSettings):
             **{f"hindsight.{x}": relabelled for x in ("share", "horizon", "success_reward")},
             **{f"hindsight.{x}": written for x in ("threshold", "fit_every", "fit_updates")},
         }
+
+    def check(self) -> None:
+        super().check()
+        if self.hindsight.method == "hipss" and self.text.model is not None:
+            raise InputError(
+                "hindsight.method=hipss writes words, and text.model keeps none. Use heir or none."
+            )
 
     def _against_memory(self) -> Iterator[str]:
         yield from super()._against_memory()

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
+from trl_components.envs.pixels import rendered_frame
 from trl_components.envs.statistics.normalizers import Normalizers, holding
 from trl_components.envs.statistics.records import carried_by
-from trl_components.errors import InputError, import_extra, missing_extra
+from trl_components.errors import InputError, import_extra
 from trl_components.process.seeding import derive_seed
 from trl_components.runs.files.formats import atomic
 from trl_components.runs.policies.policy import Policy
@@ -38,24 +37,9 @@ def record_video(make: Callable[..., gym.Env], policy: Policy, path: Path, seed:
         frames, done = 0, False
         with imageio.get_writer(partial, **options) as writer:
             while not done and frames < MAX_FRAMES:
-                writer.append_data(_frame(env))
+                writer.append_data(rendered_frame(env))
                 mask = info.get(ACTION_MASK) if policy.entries[-1].kind == "info_mask" else None
                 action = policy.act(observation, action_mask=mask)
                 observation, _, terminated, truncated, info = env.step(action)
                 frames, done = frames + 1, terminated or truncated
     return frames
-
-
-def _frame(env: gym.Env) -> np.ndarray:
-    try:
-        frame: Any = env.render()
-    except gym.error.DependencyNotInstalled as error:
-        raise missing_extra("Rendering", "video") from error
-    except Exception as error:
-        raise InputError(
-            f"The environment cannot render ({error!r}). For MuJoCo without a display, set "
-            "MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-        ) from error
-    if not isinstance(frame, np.ndarray):
-        raise InputError("The environment gives no picture in render_mode='rgb_array'.")
-    return frame if frame.dtype == np.uint8 else (255 * frame.clip(0, 1)).astype(np.uint8)
