@@ -62,6 +62,7 @@ def run_tests(jobs: Jobs) -> bool:
     names = [
         "sac",
         "td3",
+        "drqv2",
         "iql",
         "dqn",
         "choices",

@@ -20,6 +20,7 @@ TINY += " replay.capacity=300 device=cpu compile=false"
 SMALL = "actor.hidden=[16] critic.hidden=[16]"
 MODERN = "actor.backbone=batch_norm critic.backbone=batch_norm critic.head=categorical"
 MODERN += " critic.atoms=21 unit_norm=true normalize_rewards=bounded"
+LAMP = "env.id=tests.toys:Lamp env.pixel_size=16 images.neck=8"
 PENDULUM_LOGS = f"data.source={Path(__file__).parent}/fixtures/format-2/steps.npz data.updates=5"
 
 

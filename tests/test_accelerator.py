@@ -114,6 +114,7 @@ def test_every_recipe_trains_as_on_the_cpu(recipe, settings, tmp_path):
         ("sac", "normalize=true normalize_rewards=std lr_schedule.kind=linear"),
         ("td3", "replay.n_step=3 env.num_envs=2"),
         ("td7", "target_delay=5"),
+        ("drqv2", helpers.LAMP),
         ("iql", "data.updates=0"),
         ("rainbow", ""),
         (
@@ -155,9 +156,19 @@ STEADY = "optim.actor.kwargs={eps:1e-4} optim.critic.kwargs={eps:1e-4}"
         ("rainbow", "target_period=12 atoms=11"),
         ("sac", "env.id=tests.chooser:Chooser env.kwargs.masked=true"),
         ("goal_sac", "env.id=tests.odd_envs:Walk"),
+        ("drqv2", helpers.LAMP),
         ("iql", "data.updates=0"),
     ],
-    ids=["uniform", "prioritised", "recent", "hard targets", "choices", "hindsight", "iql"],
+    ids=[
+        "uniform",
+        "prioritised",
+        "recent",
+        "hard targets",
+        "choices",
+        "hindsight",
+        "drqv2",
+        "iql",
+    ],
 )
 @pytest.mark.slow
 @on_pretend

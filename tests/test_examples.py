@@ -43,7 +43,7 @@ def test_the_plain_loop_clones_its_teacher():
 
 
 @pytest.mark.parametrize(
-    "name", ["sac", "td3", "td7", "iql", "dqn", "rainbow", "model", "vaml", "finetune"]
+    "name", ["sac", "td3", "td7", "drqv2", "iql", "dqn", "rainbow", "model", "vaml", "finetune"]
 )
 def test_examples_in_docstrings_run(name):
     result = doctest.testmod(importlib.import_module(f"trl_components.objectives.{name}"))

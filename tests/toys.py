@@ -175,3 +175,50 @@ class Corridor(gym.Env):
         is_there = bool(self.place[0] >= 1)
         reward = is_there - 0.01 * float(action[0])
         return self.place, reward, is_there, self.time == 12, {"is_success": is_there}
+
+
+class Lamp(gym.Env):
+    """A lamp is lit on the left or the right, and pushing towards it pays. It renders 20 x 40."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 1}
+
+    def __init__(self, render_mode=None, sees="state", length=7):
+        self.render_mode, self.sees, self.length = render_mode, sees, length
+        self.action_space, picture = (
+            spaces.Box(-1, 1, (1,)),
+            spaces.Box(0, 255, (20, 40, 3), np.uint8),
+        )
+        self.observation_space = {
+            "state": self.action_space,
+            "pixels": picture,
+            "cameras": spaces.Dict(
+                front=picture, rear=spaces.Dict(view=picture), clock=spaces.Box(0, 999)
+            ),
+            "orders": spaces.Dict(side=self.action_space, order=spaces.Text(99)),
+        }[sees]
+
+    def render(self):
+        picture = np.full((20, 40, 3), self.time % 100, np.uint8)
+        picture[:, 10 + 10 * self.side :][:, :20, 0] = 255
+        picture[0, 0, 1:] = self.speck
+        return picture
+
+    def _shown(self):
+        self.side, self.speck = self.np_random.choice([-1, 1]), self.np_random.integers(256, size=2)
+        side, picture = np.array([self.side], np.float32), self.render()
+        cameras = {
+            "front": picture,
+            "rear": {"view": picture[::-1]},
+            "clock": np.full(1, self.time),
+        }
+        orders = {"side": side, "order": "Push left!" if self.side < 0 else "Push right!"}
+        return {"state": side, "pixels": picture, "cameras": cameras, "orders": orders}[self.sees]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self._shown(), {}
+
+    def step(self, action):
+        reward, self.time = float(action[0] * self.side), self.time + 1
+        return self._shown(), reward, False, self.time == self.length, {}

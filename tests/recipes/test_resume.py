@@ -27,6 +27,7 @@ RUNS = {
     "sac": "replay.n_step=3 replay.prioritized=true env.num_envs=2",
     "td3": "env.kwargs.max_episode_steps=70 control.every=100 control.episodes=1",
     "td7": "target_delay=30 control.every=100 control.episodes=1 replay.n_step=2",
+    "drqv2": f"{helpers.LAMP} noise.steps=300 updates_per_step=0.2",
     "iql": f"{helpers.PENDULUM_LOGS} env.id=Pendulum-v1 replay.n_step=2 policy_delay=2",
     "goal_sac": "env.kwargs.max_episode_steps=30",
     "language_sac": "hindsight.success_reward=1",

@@ -88,6 +88,7 @@ RECIPES = {
     "sac": "replay.prioritized=true",
     "td3": "control.every=100 control.episodes=1",
     "td7": "target_delay=25",
+    "drqv2": helpers.LAMP,
     "iql": f"{helpers.PENDULUM_LOGS} env.id=Pendulum-v1",
     "goal_sac": "env.id=tests.toys:PointGoal-v0",
     "language_sac": "env.num_envs=1 round_steps=2 hindsight.method=hipss",

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.helpers import MODERN, assert_same
+from tests.helpers import LAMP, MODERN, assert_same
 from trl_components import assembly, modules, objectives
 from trl_components.settings import (
     DQNSettings,
+    DrQV2Settings,
     IQLSettings,
     LanguageSACSettings,
     RainbowSettings,
@@ -25,6 +26,7 @@ ALL_FIVE = " ".join(
 UPDATES = {
     "sac": (SACSettings, ""),
     "td3": (TD3Settings, ""),
+    "drqv2": (DrQV2Settings, f"{LAMP} auxiliary.intensity=0.05"),
     "iql": (IQLSettings, "data.updates=0 total_steps=1000"),
     "redq": (
         SACSettings,
@@ -61,7 +63,11 @@ def build(name, extra=""):
         }
         encoder, members = actor.encoder.sibling(), cfg.critic.members
         critics = modules.CriticEnsemble(encoder, spaces[1], members=members, **slots)
-        make = {"td3": objectives.TD3Loss, "iql": objectives.IQLLoss}.get(kind.recipe)
+        make = {
+            "td3": objectives.TD3Loss,
+            "drqv2": objectives.DrQV2Loss,
+            "iql": objectives.IQLLoss,
+        }.get(kind.recipe)
         value = [modules.ValueNetwork(encoder.sibling(), hidden=[16])] if name == "iql" else []
         loss = (make or objectives.SACLoss)(actor, critics, *value, **cfg.loss_options())
     learner = assembly.build_learner(cfg, loss)

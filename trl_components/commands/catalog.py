@@ -16,6 +16,7 @@ RECIPES = {
     "sac": "soft actor-critic, for any action space",
     "td3": "TD3, for continuous actions",
     "td7": "TD7, which is TD3 with learned embeddings and priorities",
+    "drqv2": "DrQ-v2, for continuous actions from pixels",
     "iql": "implicit Q-learning from logged data, for continuous actions",
     "goal_sac": "SAC with hindsight goals, for goal environments",
     "language_sac": "SAC with hindsight instructions, for tasks given in words",

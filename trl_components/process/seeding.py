@@ -3,7 +3,7 @@
 import contextlib
 import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -41,7 +41,7 @@ def outliving_seeds() -> Iterator[None]:
             seed(derive_seed(old))
 
 
-_SEEDERS = random.seed, np.random.seed, torch.manual_seed
+_SEEDERS: list[Callable[[int], object]] = [random.seed, np.random.seed, torch.manual_seed]
 
 
 def _global_states() -> list[int]:
