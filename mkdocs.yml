@@ -52,6 +52,7 @@ nav:
       - dqn.md
       - iql.md
       - rainbow.md
+      - pixels.md
       - memory.md
       - goals_language.md
       - vaml.md
