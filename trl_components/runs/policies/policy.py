@@ -70,9 +70,8 @@ class Policy(TensorDictModuleBase):
         self._memory: Memory | None = None
         self._load_critics, interface = load_critics, interface or {}
         self.text_key: str | None = interface.get("text_key")
-        self.vocabulary = text_use(actor).vocabulary or Vocabulary()
-        if interface.get("vocabulary"):
-            self.vocabulary = vocabulary_from(interface["vocabulary"])
+        own, words = text_use(actor).vocabulary, interface.get("vocabulary")
+        self.vocabulary: Vocabulary = own or (vocabulary_from(words) if words else Vocabulary())
         self._has_info_mask = interface.get("has_info_mask", False)
         self._statistics = statistics or []
         self.observation_statistics = [
