@@ -83,3 +83,14 @@ def test_a_compiled_learner_follows_pruning_as_an_eager_one_does():
         return losses + [packnet.policy(k)(batches[k])["loss"] for k in range(2)]
 
     torch.testing.assert_close(outputs(True), outputs(False))
+
+
+def test_a_frozen_layer_stays_whole_for_every_task():
+    network = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3)))
+    pretrained = network[0].requires_grad_(False).weight.clone()
+    packnet = PackNet(network, tasks=2)
+    for _ in range(2):
+        for phase in (packnet.start_task, packnet.prune, packnet.finish_task):
+            phase()
+    assert all(torch.equal(packnet.policy(task)[0].weight, pretrained) for task in (0, 1))
+    assert (packnet.policy(0)[1].weight == 0).sum() == 8

@@ -76,7 +76,9 @@ class PackNet:
         return len(self._own)
 
     def _masks(self) -> list[tuple[Any, Any]]:
-        return [(layer, layer.parametrizations.weight[0]) for layer in self._layers.values()]
+        """A frozen layer is not shared out. Every task has all of it."""
+        chains = [(layer, layer.parametrizations.weight) for layer in self._layers.values()]
+        return [(layer, chain[0]) for layer, chain in chains if chain.original.requires_grad]
 
     def _advance(self, expected: str, following: str) -> None:
         if self._phase != expected:
@@ -126,7 +128,13 @@ class PackNet:
     @torch.no_grad()
     def packed(self) -> dict[str, Any]:
         """All that the tasks need, an unfinished one included. `unpack` reads it."""
-        owners = [torch.where(m.trainable, len(self._own), m.owner) for _, m in self._masks()]
+        shared_out = {
+            x: torch.where(m.trainable, len(self._own), m.owner) for x, m in self._masks()
+        }
+        owners = [
+            shared_out.get(x, torch.zeros_like(x.weight, dtype=torch.uint8))
+            for x in self._layers.values()
+        ]
         return {
             "shared": {name: layer.weight for name, layer in self._layers.items()},
             "owners": dict(zip(self._layers, owners, strict=True)),
