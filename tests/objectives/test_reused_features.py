@@ -99,6 +99,8 @@ def test_an_encoder_that_is_thawed_or_frozen_later_has_a_target(is_frozen_at_fir
 
 def test_features_follow_an_observation_that_a_loss_changes_in_place():
     class Twice(objectives.BootstrapLoss):
+        reuses_features = True
+
         def forward(self, batch):
             first = self.encoder.encode(batch)
             batch["pixels"].zero_()
@@ -108,3 +110,17 @@ def test_features_follow_an_observation_that_a_loss_changes_in_place():
     loss.encoder = Own().requires_grad_(False)
     first, second = loss(batch_for("sac"))
     assert (second == loss.encoder.layer.bias).all() and (first != second).any()
+
+
+@pytest.mark.parametrize("reuses", [True, False])
+def test_a_loss_of_ones_own_says_whether_it_reuses_and_gets_separate_tensors(reuses):
+    class Twice(objectives.BootstrapLoss):
+        reuses_features = reuses
+
+        def forward(self, batch):
+            return self.encoder.encode(batch) - self.encoder.encode(batch).add_(1)
+
+    loss, batch = Twice(), batch_for("sac")
+    loss.encoder = Own().requires_grad_(False)
+    assert images_through(loss.encoder.layer, loss, batch) == (5 if reuses else 10)
+    torch.testing.assert_close(loss(batch), -torch.ones(5, 4))

@@ -35,6 +35,7 @@ class ActorCriticLoss(BootstrapLoss):
         state_action_value: Key = "state_action_value"
 
     default_keys = _AcceptedKeys
+    reuses_features = True
     reward_scale: Tensor
 
     def __init__(

@@ -13,7 +13,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
-from trl_components.modules.encoders.base import encoders_in
+from trl_components.modules.encoders.base import encoders_in, is_frozen
 from trl_components.modules.encoders.reuse import reusing_features
 from trl_components.objectives import weights
 from trl_components.spaces import MASK, STEP_GAMMA, STEP_REWARDS, Key
@@ -30,9 +30,14 @@ def masked_mean(values: Tensor, mask: Tensor | None) -> Tensor:
 
 
 class _ReusingFeatures(LossModule):
+    reuses_features = False
+    """Whether one pass of a frozen or repeatable encoder may serve all calls on an observation."""
+
     def __call__(self, *arguments: object, **options: object) -> TensorDictBase:
-        encoders = [] if torch.compiler.is_compiling() else encoders_in(self)
-        reused = {x for x in encoders if (x.is_repeatable or x.is_frozen) and not x.carried}
+        if not self.reuses_features or torch.compiler.is_compiling():
+            return super().__call__(*arguments, **options)
+        encoders = encoders_in(self)
+        reused = {x for x in encoders if (x.is_repeatable or is_frozen(x)) and not x.carried}
         with reusing_features(reused):
             return super().__call__(*arguments, **options)
 

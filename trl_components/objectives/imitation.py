@@ -43,6 +43,7 @@ class ImitationLoss(WrappingLoss):
     """
 
     _schedulable_buffers = frozenset({"weight"})
+    reuses_features = True
     weight: Tensor
 
     def __init__(

@@ -45,6 +45,7 @@ class IQLLoss(BootstrapLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"] + out["loss_value"]).backward()
     """
 
+    reuses_features = True
     expectile: Tensor
     beta: Tensor
     max_weight: Tensor

@@ -18,6 +18,8 @@ from trl_components.training.roles import Roles
 class QLearningLoss(BootstrapLoss):
     """Holds one network that values every action and acts by that, and its target."""
 
+    reuses_features = True
+
     def __init__(self, value_network: nn.Module, gamma: float, reduction: Reduction) -> None:
         weights.check_initialized(value_network)
         super().__init__(gamma, reduction, device := next(value_network.parameters()).device)

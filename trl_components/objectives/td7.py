@@ -53,6 +53,7 @@ class TD7Loss(BootstrapLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"] + out["loss_embedding"]).backward()
     """
 
+    reuses_features = True
     policy_noise: Tensor
     noise_clip: Tensor
     low: Tensor

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from trl_components.errors import InputError
 from trl_components.graphs.internals import has_buffers, on_copied_buffers, replaced_parameters
 from trl_components.modules import norms
-from trl_components.modules.encoders.base import encoders_in
+from trl_components.modules.encoders.base import encoders_in, is_frozen
 from trl_components.modules.encoders.reuse import detached
 from trl_components.modules.redrawing import redraw_layer
 
@@ -39,7 +39,7 @@ def names_of(network: nn.Module, parameters: Iterable[Tensor]) -> set[str]:
 
 
 def in_frozen_encoders(network: nn.Module) -> set[str]:
-    encoders = (x for x in encoders_in(network) if x.is_frozen)
+    encoders = (x for x in encoders_in(network) if is_frozen(x))
     return names_of(network, (p for encoder in encoders for p in encoder.parameters()))
 
 

@@ -30,13 +30,13 @@ class Encoder(TensorDictModuleBase):
     """The keys of a recurrent encoder's state. `encode` writes each under `next`."""
     is_repeatable = False
     """Set it if a second call with the same inputs and weights would only repeat the first. A loss
-    then reuses the features, as it does those of a frozen encoder."""
+    then reuses the features, as it does those of a frozen encoder. It is not inherited."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if "encode" in vars(cls):
             cls.encode = reusable(cls.encode)  # type: ignore[method-assign,assignment]
-            cls.is_repeatable = vars(cls).get("is_repeatable", False)
+        cls.is_repeatable = vars(cls).get("is_repeatable", False)
 
     def __init__(self, in_keys: Sequence[Key], out_features: int) -> None:
         super().__init__()
@@ -46,12 +46,6 @@ class Encoder(TensorDictModuleBase):
 
     def encode(self, observation: Observation) -> Tensor:
         raise NotImplementedError
-
-    @property
-    def is_frozen(self) -> bool:
-        """Whether it has weights, and none of them is trained."""
-        weights = [origin(parameter).requires_grad for parameter in self.parameters()]
-        return bool(weights) and not any(weights)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDictBase:
         return tensordict.set("features", self.encode(tensordict))
@@ -63,6 +57,12 @@ class Encoder(TensorDictModuleBase):
 
 def encoders_in(network: nn.Module) -> list[Encoder]:
     return [module for module in network.modules() if isinstance(module, Encoder)]
+
+
+def is_frozen(encoder: Encoder) -> bool:
+    """Whether it has weights, and none of them is trained."""
+    weights = [origin(parameter).requires_grad for parameter in encoder.parameters()]
+    return bool(weights) and not any(weights)
 
 
 class TextUse(NamedTuple):

@@ -67,10 +67,11 @@ def stacked(sides: Sequence[TensorDictBase]) -> TensorDictBase:
 
 def reusable(encode: Callable[[E, Observation], Tensor]) -> Callable[[E, Observation], Tensor]:
     @functools.wraps(encode)
-    def reusing(encoder: E, observation: Observation, *rest: object, **options: object) -> Tensor:
+    def reusing(encoder: E, *given: Observation, **options: object) -> Tensor:
         passes = None if torch.compiler.is_compiling() else _PASSES.get()
-        if passes is None or encoder not in passes.encoders or rest or options:
-            return encode(encoder, observation, *rest, **options)
+        if passes is None or encoder not in passes.encoders or len(given) != 1 or options:
+            return encode(encoder, *given, **options)
+        (observation,) = given
         found = [observation.get(key, None) for key in encoder.in_keys]  # type: ignore[union-attr]
         inputs = [x for x in found if isinstance(x, Tensor) and not x.is_inference()]
         if len(inputs) < len(found):
@@ -85,7 +86,7 @@ def reusable(encode: Callable[[E, Observation], Tensor]) -> Callable[[E, Observa
         key = encode, encoder, *modes, *map(id, tensors), *map(writes_to, tensors)
         known = passes.made.get(key)
         if known is not None and not needs_gradient and writes_to(known.features) == known.writes:
-            return known.features.detach()
+            return known.features.detach().clone()
         features = encode(encoder, observation)
         passes.made[key] = _Pass(tensors, features, writes_to(features))
         return features
