@@ -277,3 +277,11 @@ def test_short_episodes_grow_the_frames_without_a_second_pool_and_within_the_che
         collector.entries, action_size=1, text_bytes=0, frames={"pixels": 4}
     )
     assert len(pool.frames) > 2_040 and storage.nbytes <= 2_000 * checked
+
+
+def test_a_replay_that_was_stored_with_whole_images_goes_on_so():
+    old, new = ReplayStorage(8), ReplayStorage(8, frames={"observation": 1})
+    ReplayBuffer(old).extend(episode([1, 2, 3]))
+    new.load_state_dict(old.state_dict())
+    ReplayBuffer(new).extend(episode([4], traj=1, start=7))
+    assert new[:]["observation"].flatten().tolist() == [0, 1, 2, 7]

@@ -148,7 +148,7 @@ def _shard(file: Path, entries: list[Entry]) -> Arrays:
         )
     columns = {tuple(path): column.numpy() for path, column in storage["columns"]}
     pools = [(x, storage["frames"][x.key]) for x in entries if x.key in storage["frames"]]
-    frames = [2 * columns[x.key,].size * pool["frames"][0].nbytes for x, pool in pools]
+    frames = [2 * columns[path_of(x.key)].size * pool["frames"][0].nbytes for x, pool in pools]
     check_room(sum(frames) + sum(column.nbytes for column in columns.values()), file)
     vocabulary = Vocabulary()
     if "collector" in parts:

@@ -12,8 +12,8 @@ from trl_components.data.storage.episode_index import EpisodeIndex
 from trl_components.data.storage.frames import FramePool
 from trl_components.data.storage.links import Links
 from trl_components.errors import InputError
-from trl_components.spaces import ACTION_MASK, INSTRUCTION, IS_INIT
-from trl_components.tensordicts import moved
+from trl_components.spaces import ACTION_MASK, INSTRUCTION, IS_INIT, Key
+from trl_components.tensordicts import moved, path_of
 
 Path = tuple[str, ...]
 Draw = Callable[[int], np.ndarray]
@@ -33,7 +33,7 @@ class Columns:
         self,
         capacity: int,
         allocator: Allocator,
-        frames: Mapping[str, int],
+        frames: Mapping[Key, int],
         order: Literal["index", "links"] | None,
         padded: str | None,
     ) -> None:
@@ -80,10 +80,11 @@ class Columns:
             self._link(self.links, where, entries)
         self._overwriting = slots
         for name, stack in self._stacks.items():
-            images = torch.stack([entries[name,], entries["next", name]], 1)
+            now, after = _sides(name)
+            images = torch.stack([entries[now], entries[after]], 1)
             ids = self._pools[name].add(images.flatten(0, 1 if stack == 1 else 2))
             shape = (len(slots), 2) if stack == 1 else (len(slots), 2, stack)
-            entries[name,], entries["next", name] = ids.view(shape).unbind(1)
+            entries[now], entries[after] = ids.view(shape).unbind(1)
             self._frame_ids[name][slots] = ids.view(len(slots), -1).amin(1).numpy()
         if not self.tensors:
             self._allocate(entries, adopt and len(slots) == self.capacity)
@@ -154,13 +155,13 @@ class Columns:
 
     def _check(self, entries: dict[Path, Tensor]) -> None:
         needed: list[Path] = [TRAJ_IDS, DONE, REWARD, TERMINATED] if self._order else []
-        needed += [path for name in self._stacks for path in ((name,), ("next", name))]
+        needed += [path for name in self._stacks for path in _sides(name)]
         if missing := [path for path in needed if path not in entries]:
             raise InputError(f"This replay needs the entries {missing}, and the data lacks them.")
         for name, stack in self._stacks.items():
-            if stack > 1 and entries[name,].shape[1] != stack:
+            if stack > 1 and entries[path_of(name)].shape[1] != stack:
                 raise InputError(
-                    f"{name} is {tuple(entries[name,].shape[1:])}, not {stack} frames."
+                    f"{name} is {tuple(entries[path_of(name)].shape[1:])}, not {stack} frames."
                 )
         if self.tensors and (odd := sorted(entries.keys() ^ self.tensors.keys())):
             raise InputError(f"These transitions and the stored ones differ in the keys {odd}.")
@@ -197,13 +198,14 @@ class Columns:
             for path, value in sorted(entries.items())
         }
 
-    def _oldest(self, name: str) -> int:
+    def _oldest(self, name: Key) -> int:
         kept = np.ones(self.capacity, bool)
         kept[self.size :] = kept[self._overwriting] = False
         return int(self._frame_ids[name][kept].min(initial=2**62))
 
     def _pool_of(self, path: Path) -> FramePool | None:
-        return self._pools.get(path[-1]) if path[:-1] in ((), ("next",)) else None
+        path = path[1:] if path[0] == "next" else path
+        return self._pools.get(path[0] if len(path) == 1 else path)
 
     def index(self, slots: np.ndarray) -> Tensor:
         flat = torch.from_numpy(np.ascontiguousarray(slots).reshape(-1))
@@ -232,8 +234,9 @@ class Columns:
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state["capacity"] != self.capacity or state["frames"].keys() != self._pools.keys():
+        if state["capacity"] != self.capacity or state["frames"].keys() - self._pools.keys():
             raise InputError("The stored replay has another capacity, or stores other frames once.")
+        self._stacks = {name: x for name, x in self._stacks.items() if name in state["frames"]}
         self.clear()
         columns = {tuple(path): rows for path, rows in state["columns"]}
         self._allocate(columns)
@@ -246,7 +249,7 @@ class Columns:
         if not self.size:
             return
         for name, oldest in self._frame_ids.items():
-            both = torch.stack([columns[name,], columns["next", name]], 1)
+            both = torch.stack([columns[path] for path in _sides(name)], 1)
             oldest[: self.size] = _host(both.reshape(self.size, -1).amin(1))
         order = np.roll(np.arange(self.size), -self.head)
         if self._order == "index":
@@ -255,6 +258,10 @@ class Columns:
             slots = self.index(order)
             ids, done = (self.read(path, slots).view(-1) for path in (TRAJ_IDS, DONE))
             self.links.add(slots, ids, done, torch.zeros_like(done))
+
+
+def _sides(key: Key) -> tuple[Path, Path]:
+    return path_of(key), ("next", *path_of(key))
 
 
 def _host(values: Tensor) -> np.ndarray:

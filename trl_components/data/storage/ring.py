@@ -18,7 +18,7 @@ from trl_components.data.storage.allocation import Allocator
 from trl_components.data.storage.columns import DONE, REWARD, TERMINATED, Columns
 from trl_components.data.storage.windows import as_windows, window_rows
 from trl_components.errors import InputError
-from trl_components.spaces import STEP_GAMMA, STEP_REWARDS
+from trl_components.spaces import STEP_GAMMA, STEP_REWARDS, Key
 from trl_components.tensordicts import Leaves, leaves, moved, nested
 
 _OBSERVED_AT_ONCE = 4_096
@@ -70,7 +70,7 @@ class ReplayStorage(TensorStorage):
         recent_draws: float = 0.0,
         one_step: bool = False,
         hindsight: Hindsight | None = None,
-        frames: Mapping[str, int] | None = None,
+        frames: Mapping[Key, int] | None = None,
         padded: str | None = None,
         window: int | None = None,
         burn_in: int = 0,

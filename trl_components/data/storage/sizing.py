@@ -23,7 +23,7 @@ _SPARE_FRAMES = 1.08
 
 def frame_stacks(
     entries: Sequence[Entry], *, stack: int, images: Collection[Key] = ()
-) -> dict[str, int]:
+) -> dict[Key, int]:
     """`ReplayStorage`'s `frames`, for an environment that stacks `stack` observations.
 
     `images` are entries that are read as images, though they are stored as vectors.
@@ -31,7 +31,7 @@ def frame_stacks(
     return {
         entry.key: stack if entry.space.shape[0] == stack else 1
         for entry in entries
-        if (entry.kind == "image" or entry.key in images) and isinstance(entry.key, str)
+        if entry.kind == "image" or entry.key in images
         if math.prod(entry.space.shape) >= _SMALLEST_SHARED_FRAME
     }
 
@@ -41,13 +41,13 @@ def stack_size(env: gym.Env) -> int:
 
 
 def step_bytes(
-    entries: Sequence[Entry], *, action_size: int, text_bytes: int, frames: Mapping[str, int]
+    entries: Sequence[Entry], *, action_size: int, text_bytes: int, frames: Mapping[Key, int]
 ) -> int:
     total = 4 * action_size + 15  # Reward, flags and episode id.
     for entry in entries:
         is_text, itemsize = entry.kind == "text", np.dtype(entry.dtype).itemsize
         size = text_bytes if is_text else math.prod(entry.space.shape) * itemsize
-        stack = frames.get(entry.key)  # type: ignore[arg-type]
+        stack = frames.get(entry.key)
         total += 2 * size if stack is None else round(_SPARE_FRAMES * size / stack) + 16 * stack
     return total
 
