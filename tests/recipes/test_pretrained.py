@@ -75,7 +75,7 @@ def test_each_frame_gets_the_models_own_features(shape, frames, timm, tmp_path):
     mean, std = (torch.tensor(model.pretrained_cfg[x]).view(3, 1, 1) for x in ("mean", "std"))
     found = encoder.encode({"pixels": images}).unflatten(1, (frames, -1))
     torch.testing.assert_close(found[:, -1], pooled(model, (last[frames] / 255 - mean) / std))
-    assert encoder.is_frozen and found.std(0).max() > 1e-3
+    assert not any(p.requires_grad for p in encoder.parameters()) and found.std(0).max() > 1e-3
 
 
 def test_a_model_of_one_size_gets_resized_images(timm, tmp_path):
@@ -132,6 +132,7 @@ def test_a_run_with_a_sentence_model_goes_on_without_its_files(tmp_path, capsys)
     assert_same_run(whole, parts)
     assert_stored_once(model, parts)
 
+    cli.main(["eval", str(parts)])
     policy, texts = load_policy(parts), ["shove left", "push left", "[UNK] left"]
     actions = policy.act([{"side": np.ones(1), "order": text} for text in texts])
     assert len(np.unique(actions)) == 3
@@ -160,3 +161,13 @@ def test_a_wrong_model_and_a_missing_extra_are_named(
     assert f"model '{tmp_path}'" in refusal(capsys, argv)
     monkeypatch.setitem(sys.modules, module, None)
     assert f'pip install ".[{extra}]"' in refusal(capsys, argv)
+
+
+def test_a_run_starts_only_from_one_with_the_same_image_model(timm, tmp_path, capsys):
+    settings = f"{LAMP} env.pixels=true total_steps=10 images.model={tmp_path}"
+    for name in "ab":
+        image_model(timm, tmp_path / name)
+    train("sac", tmp_path / "first", f"{settings}/a")
+    train("sac", tmp_path / "second", f"{settings}/a init_from={tmp_path}/first")
+    other = arguments("sac", tmp_path / "third", f"{settings}/b init_from={tmp_path}/first")
+    assert f"has images.model={tmp_path}/a" in refusal(capsys, other)

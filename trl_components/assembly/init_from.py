@@ -3,6 +3,7 @@
 import math
 import warnings
 import weakref
+from pathlib import PurePath
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from trl_components.envs.statistics.records import Statistics, is_partial, names
 from trl_components.errors import InputError
 from trl_components.modules import CategoricalHead
 from trl_components.modules.encoders.base import text_use
+from trl_components.modules.encoders.pretrained import PretrainedTrunk
 from trl_components.modules.packnet import weights_of
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.migrations import load_checkpoint, returned_weights
@@ -38,6 +40,7 @@ def take_networks(cfg: Settings, loss: nn.Module) -> None:
     roles = roles_of(loss)
     if (folder := init_from(cfg)) is not None and roles.loss not in _started:
         _check_inputs(folder, roles)
+        _check_image_model(folder, roles)
         _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
         take_words(folder, text_use(roles.actor).vocabulary)
         _load(folder, loss, roles)
@@ -71,6 +74,20 @@ def _check_inputs(run_dir: str, roles: Roles) -> None:
                 f"In init_from={run_dir} the {name} reads {theirs}, and here it reads {ours}. "
                 f"Leave out {name}.inputs."
             )
+
+
+def _check_image_model(run_dir: str, roles: Roles) -> None:
+    """Two models of one architecture would take each other's weights."""
+    policy = read_policy(run_dir)
+    if policy["actor"] is None:
+        return
+    networks = filter(None, (policy["actor"], (policy["critics"] or {}).get("network")))
+    trunks = (network["encoder"]["trunk"] for network in networks)
+    theirs = [trunk["name"] for trunk in trunks if isinstance(trunk, dict)]
+    ours = [x.blueprint["name"] for x in roles.loss.modules() if isinstance(x, PretrainedTrunk)]
+    if {PurePath(name).name for name in ours} != {PurePath(name).name for name in theirs}:
+        name = next(iter(theirs), "null")
+        raise InputError(f"init_from={run_dir} has images.model={name}. Give the same here.")
 
 
 def _check_spaces(run_dir: str, interface: Tree | None) -> None:
