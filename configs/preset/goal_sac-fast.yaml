@@ -1,0 +1,3 @@
+# @package _global_
+# The fast preset of sac, with hindsight.
+defaults: [sac-fast, _self_]
