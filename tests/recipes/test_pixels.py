@@ -1,21 +1,38 @@
 """Runs that observe pictures."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
-from tests.helpers import LAMP, arguments, metrics, newest_checkpoint, refusal, train
-from trl_components import cli, load_policy
+from tests.helpers import (
+    LAMP,
+    arguments,
+    assert_same_run,
+    metrics,
+    newest_checkpoint,
+    refusal,
+    train,
+)
+from tests.toys import Lamp
+from trl_components import assembly, cli, load_policy
 from trl_components.collectors import GymCollector
-from trl_components.modules import DeterministicActor
+from trl_components.datasets import load_dataset
+from trl_components.envs.pixels import Rendered
+from trl_components.modules import CriticEnsemble, DeterministicActor
+from trl_components.objectives import DrQV2Loss
 from trl_components.settings import DrQV2Settings
 from trl_components.settings.arguments import parse_arguments
 from trl_components.settings.loading import load_settings
 
 
-def opened(settings):
+def settings_of(settings):
     overrides = parse_arguments(DrQV2Settings, f"{LAMP} {settings}".split()).overrides
-    return load_settings(DrQV2Settings, overrides).env_factory()()
+    return load_settings(DrQV2Settings, overrides)
+
+
+def opened(settings):
+    return settings_of(settings).env_factory()()
 
 
 def test_frames_are_rendered_after_each_repeat_and_the_first_fills_the_stack():
@@ -43,8 +60,8 @@ def test_a_picture_replaces_the_state_and_keeps_the_instruction():
 
 
 def test_wrappers_see_single_frames():
-    env = opened("env.wrappers=[gymnasium.wrappers:GrayscaleObservation] env.frames=1")
-    assert env.reset(seed=0)[0].shape == (16, 16)
+    env = opened("env.wrappers=[gymnasium.wrappers:GrayscaleObservation] env.frames=2")
+    assert env.reset(seed=0)[0].shape == (2, 16, 16)
 
 
 @pytest.mark.parametrize(
@@ -54,6 +71,9 @@ def test_wrappers_see_single_frames():
         ("sac", "env.pixels=true env.id=tests.toys:Counter", "render_mode"),
         ("drqv2", "env.id=trl/Pendulums-v0 env.native_vector=true", "prepare its own images"),
         ("sac", "images.model=timm/resnet18.a1_in1k", "images.model needs an image"),
+        ("dqn", "env.id=ALE/Pong-v5 env.frames=2", "stacks its frames already"),
+        ("drqv2", "env.id=Pendulum-v1 env.pixels=false env.frames=1", "no image to shift"),
+        ("continual", "images.model=any images.fine_tune=true", "no images.fine_tune"),
         ("sac", "text.model=any", "text.model needs an instruction"),
         ("language_sac", "text.model=any hindsight.method=hipss", "Use heir or none"),
     ],
@@ -92,9 +112,43 @@ def test_replay_keeps_each_frame_once_and_the_noise_falls(tmp_path):
     assert metrics(tmp_path)[-1]["noise"] == pytest.approx(1 - 0.9 * 290 / 400)
 
 
-def test_two_cameras_each_get_a_neck(tmp_path):
-    assert train("drqv2", tmp_path, f"{LAMP} env.kwargs.sees=cameras total_steps=60")["updates"]
-    assert len(load_policy(tmp_path).actor.encoder.necks) == 2
+def test_nested_cameras_are_stored_once_and_resume(tmp_path):
+    settings = f"{LAMP} env.kwargs.sees=cameras batch_size=2"
+    train("drqv2", tmp_path / "whole", f"{settings} total_steps=70")
+    train("drqv2", tmp_path / "parts", f"{settings} total_steps=60")
+    cli.main(["resume", str(tmp_path / "parts"), "total_steps=70"])
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+    pools = newest_checkpoint(tmp_path / "whole")["parts"]["replay"]["storage"]["frames"]
+    assert len(pools["rear", "view"]["frames"]) == len(pools["front"]["frames"]) == 70 + 18
+    policy = load_policy(tmp_path / "whole")
+    logged = load_dataset(tmp_path / "whole", policy.observation_space, policy.action_space)
+    assert torch.equal(logged["next", "rear", "view"], logged["next", "front"].flip(2))
+
+
+def test_an_image_that_only_the_actor_reads_is_shifted():
+    cfg = settings_of(
+        "env.kwargs.sees=cameras actor.inputs=[front] critic.inputs=[clock] hidden=[4]"
+    )
+    space, actions = assembly.env_spaces(cfg)
+    actor = DeterministicActor(assembly.build_encoder(cfg, space), actions)
+    critics = CriticEnsemble(assembly.build_critic_encoder(cfg, actor.encoder, space), actions)
+    assert list(assembly.build_learner(cfg, DrQV2Loss(actor, critics)).loss.images) == ["front"]
+
+
+def test_only_the_string_of_a_nested_entry_stays_beside_the_picture():
+    def nest(x, kind=dict):
+        return kind({"task": x})
+
+    env = Lamp("rgb_array", "orders")
+    env = gym.wrappers.TransformObservation(env, nest, nest(env.observation_space, gym.spaces.Dict))
+    assert Rendered(env, 8).reset(seed=0)[0].keys() == {"task_order", "pixels"}
+
+
+def test_a_saved_policy_that_reads_words_is_evaluated(tmp_path, capsys):
+    score = train("sac", tmp_path, "env.id=tests.toys:Lamp env.kwargs.sees=orders")["eval_return"]
+    capsys.readouterr()
+    cli.main(["eval", str(tmp_path)])
+    assert f"Return {score:.2f}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("neck", ["null", "8", "auto"])

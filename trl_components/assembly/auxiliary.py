@@ -25,13 +25,18 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
     if not weights and not shift_main:
         return loss
     roles = roles_of(loss)
-    networks = [roles.loss, roles.actor] if roles.critics is None else [roles.critics]
+    is_of_critics = weights and roles.critics is not None
+    networks = [roles.critics] if is_of_critics else [roles.loss, roles.actor]
     layers = list(nn.ModuleList(x for x in networks if x is not None).modules())
     layers = [x for x in layers if roles.followers.isdisjoint(x.parameters())]
     images = [x for x in layers if isinstance(x, Encoder) and hasattr(x, "image_space")]
     if any(getattr(x, "trunk", None) == "symbols" for x in images) and intensity:
         raise InputError("auxiliary.intensity would change the classes that trunk=symbols reads.")
-    if images and not weights:
+    if not weights:
+        if not images:
+            raise InputError(
+                "There is no image to shift. Set env.pixels=true, or auxiliary.shift_main=false."
+            )
         shifts = {x.in_keys[0]: _shifted(x, shift) for x in images}
         return objectives.AugmentedLoss(loss, shifts, intensity=intensity)
     if len(images) != 1:

@@ -260,7 +260,7 @@ def _register(env_id: str, name: str) -> None:
         if re.match(pattern, name):
             if extra == "dm_control":  # Without it, Shimmy would register nothing, in silence.
                 import_extra("dm_control", env_id, extra)
-            with warnings.catch_warnings():  # dm_control would turn on every library's deprecations.
+            with warnings.catch_warnings():  # dm_control turns on all deprecations.
                 imported = import_extra(module, env_id, extra)
             if extra == "minatar" and "MinAtar/Breakout-v1" not in gym.registry:
                 imported.register_envs()

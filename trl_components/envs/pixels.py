@@ -15,7 +15,7 @@ from gymnasium import spaces
 from trl_components.envs.batched.lending import close
 from trl_components.errors import InputError, brief, missing_extra
 from trl_components.protocols import Scaling
-from trl_components.spaces import ACTION_MASK, Key, Path, observation_entries
+from trl_components.spaces import ACTION_MASK, INSTRUCTION, Key, Path, observation_entries
 
 
 def rendered_frame(env: gym.Env) -> np.ndarray:
@@ -73,17 +73,19 @@ class Camera(NamedTuple):
 
 
 class Rendered(gym.ObservationWrapper):
-    """The picture takes the place of the observation, but for its strings and its action mask."""
+    """The picture takes the place of the observation, but for instructions and an action mask."""
 
     def __init__(self, env: gym.Env, size: int) -> None:
         super().__init__(_single(env, "env.pixels=false"))
         old, picture = env.observation_space, spaces.Box(0, 255, (size, size, 3), np.uint8)
-        entries = observation_entries(old) if isinstance(old, spaces.Dict) else []
-        names = [str(x.path[0]) for x in entries if x.kind == "text" or x.path[0] == ACTION_MASK]
-        self._size, self._kept = size, {name: old[name] for name in names}  # type: ignore[index]
-        self.observation_space = (
-            spaces.Dict({**self._kept, "pixels": picture}) if names else picture
-        )
+        told = [
+            x.path for x in observation_entries(old) if x.kind == "text" or x.key == INSTRUCTION
+        ]
+        is_masked = isinstance(old, spaces.Dict) and ACTION_MASK in old.spaces
+        paths = [*told, *[(ACTION_MASK,)] * is_masked]
+        self._size, self._kept = size, {"_".join(map(str, x)) or INSTRUCTION: x for x in paths}
+        kept = {name: _at(old, path) for name, path in self._kept.items()}
+        self.observation_space = spaces.Dict({**kept, "pixels": picture}) if kept else picture
 
     def observation(self, observation: Any) -> Any:
         frame = rendered_frame(self.env)
@@ -93,7 +95,8 @@ class Rendered(gym.ObservationWrapper):
                 planes, self._size, mode="bilinear", antialias=True
             )
             frame = resized[0].movedim(0, -1).numpy()
-        return {**{x: observation[x] for x in self._kept}, "pixels": frame} if self._kept else frame
+        kept = {name: _at(observation, path) for name, path in self._kept.items()}
+        return {**kept, "pixels": frame} if kept else frame
 
 
 class StackedFrames(gym.ObservationWrapper):
@@ -101,6 +104,8 @@ class StackedFrames(gym.ObservationWrapper):
 
     def __init__(self, env: gym.Env, stack_size: int) -> None:
         super().__init__(_single(env, "env.frames=1"))
+        if env.has_wrapper_attr("stack_size"):
+            raise InputError("This environment stacks its frames already. Set env.frames=1.")
         space, self.stack_size = env.observation_space, stack_size
         self._latest = {x: collections.deque[np.ndarray](maxlen=stack_size) for x in _images(space)}
         if not self._latest:
@@ -134,7 +139,13 @@ def _single(env: object, way_out: str) -> gym.Env:
 
 
 def _images(space: spaces.Space) -> list[Path]:
-    return [entry.path for entry in observation_entries(space) if entry.kind == "image"]
+    """Grey ones too, which a stack turns into what networks read as an image."""
+    return [
+        x.path
+        for x in observation_entries(space)
+        if x.kind == "image"
+        or (x.space.dtype == np.uint8 and len(x.space.shape) == 2 and x.path[:1] != (ACTION_MASK,))
+    ]
 
 
 def _at(tree: Any, path: Path) -> Any:

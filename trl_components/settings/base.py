@@ -489,7 +489,9 @@ class Settings(Section):
             yield "hindsight, which gives each step its own goal. Set her.strategy=none"
         if (auxiliary := group_of(self, AuxiliarySettings)) is not None:
             weights = (auxiliary.future, auxiliary.reward, auxiliary.byol, auxiliary.autoencoder)
-            if auxiliary.shift_main or auxiliary.coefficient * (sum(weights) + auxiliary.rotation):
+            if auxiliary.shift_main:
+                yield "shifting images, which takes single steps. Set auxiliary.shift_main=false"
+            if auxiliary.coefficient * (sum(weights) + auxiliary.rotation):
                 yield "the auxiliary losses, which take single steps"
 
     def _needing_env(self) -> Iterator[str]:

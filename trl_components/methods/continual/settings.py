@@ -95,6 +95,10 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
                 "continual takes neither data.source, which is of one task, nor memory.cell, as "
                 "its methods anchor and prune networks of single states."
             )
+        if self.images.fine_tune:
+            raise InputError(
+                "continual draws trained layers anew, so it takes no images.fine_tune."
+            )
         if self.env.is_batch:
             raise InputError("continual changes single environments, so it takes no native_vector.")
         if self.init_from is not None and self.method in ("packnet", "scratch"):
