@@ -11,7 +11,8 @@ from trl_components.errors import InputError, check_choice
 from trl_components.reports import sequences, tables
 from trl_components.reports.curves import Axis, Curve, env_curves, overall_curves
 from trl_components.reports.grouping import Group, group_runs, implied_settings
-from trl_components.reports.reading import NO_ENV, read_runs
+from trl_components.reports.reading import read_runs
+from trl_components.reports.records import NO_ENV
 from trl_components.reports.scales import References, scale_of
 from trl_components.reports.tables import Row
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from trl_components.reports.grouping import Group
-from trl_components.reports.reading import Series, StoredRun
+from trl_components.reports.records import Series, StoredRun
 from trl_components.reports.scales import Scale, scaled
 from trl_components.reports.statistics import interquartile_mean, stratified_interval
 

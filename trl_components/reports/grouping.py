@@ -5,7 +5,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from trl_components.reports.reading import StoredRun
+from trl_components.reports.records import StoredRun
 
 
 @dataclass(frozen=True)

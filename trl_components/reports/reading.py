@@ -1,101 +1,23 @@
 """Finding run folders, and reading what a report needs of them."""
 
 import contextlib
-import functools
 import hashlib
-import math
 import os
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trl_components.errors import InputError, suggest
+from trl_components.reports.records import INCIDENTAL, NO_ENV, USUAL_COLUMNS, Series, StoredRun
 from trl_components.runs.files.folder import RunFolder, flatten
-from trl_components.runs.files.metrics import Row, parse_metrics
+from trl_components.runs.files.metrics import parse_metrics
 from trl_components.settings.sources import is_packaged, packaged, preset, presets
 
-# These say where and how a run was made, not what was learnt.
-_INCIDENTAL = {
-    *("seed", "compile", "cuda_graphs", "threads", "rank_timeout", "device", "act_device"),
-    *("replay.device", "replay.memmap", "env.subprocesses", "eval.env.subprocesses", "eval.every"),
-    *("log.every", "log.logger", "log.project"),
-    *("checkpoint.every", "checkpoint.keep", "checkpoint.policy_every"),
-}
 # A user's setting that is named as one of the report's own columns is shown as "setting NAME".
 _OWN_COLUMNS = ("label", "seeds", "status", "processes", "script_hash")
 _NEEDED = ("seed", "recipe", "env.id")
-NO_ENV = "no environment"
-_USUAL_COLUMNS = ("env_steps", "updates", "eval_return", "eval_success")
-
-
-@dataclass(frozen=True)
-class Series:
-    """The rows of metrics.csv in which one column was measured. A value may be NaN."""
-
-    steps: np.ndarray
-    updates: np.ndarray
-    seconds: np.ndarray
-    values: np.ndarray
-
-    @classmethod
-    def of(cls, rows: list[Row], name: str) -> "Series":
-        measured = [row for row in rows if name in row]
-        columns = ("env_steps", "updates", "wall_s", name)
-        return cls(*(np.array([row.get(x, math.nan) for row in measured], float) for x in columns))
-
-    @property
-    def progress(self) -> np.ndarray:
-        """It rises with every row: updates before the first step count as tiny parts of one."""
-        return np.where(self.steps == 0, self.updates * 2.0**-40, self.steps)
-
-
-@dataclass(frozen=True)
-class StoredRun:
-    path: Path
-    label: str | None
-    config: dict[str, Any]
-    """Under dotted names."""
-    summary: dict[str, Any] | None
-    """None if it is unfinished."""
-    series: dict[str, Series]
-    given: dict[str, object]
-    """The settings of its recipe and its preset."""
-    origins: dict[str, str]
-    """What its settings stood for, each under a setting's name and one more word, and its code."""
-    version: int
-    """That of the folder's format."""
-
-    @property
-    def seed(self) -> int | str:
-        return self.config["seed"]
-
-    @property
-    def has_rows(self) -> bool:
-        return bool(len(self.series["env_steps"].values))
-
-    @functools.cached_property
-    def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in self.config.items() if name not in _INCIDENTAL}
-
-    @property
-    def has_matrix(self) -> bool:
-        """Whether it is a finished sequence of tasks. Any recipe may have a result `returns`."""
-        return (self.summary or {}).keys() >= {"tasks", "returns", "random_returns"}
-
-    def last(self, name: str, progress: float = math.inf) -> float | None:
-        """The last value of a column, up to `progress`."""
-        if name not in self.series:
-            return None
-        values = self.series[name].values[self.series[name].progress <= progress]
-        return float(values[-1]) if len(values) else None
-
-    def result(self, name: str) -> Any:
-        """The summary's entry, or else the last value of that column, or None."""
-        return (self.summary or {}).get(name, self.last(name))
 
 
 def read_runs(
@@ -151,7 +73,7 @@ def _tell_origins_apart(runs: list[StoredRun]) -> None:
 def _under(run: StoredRun, setting: str) -> dict[str, Any]:
     """That setting, or those of that group."""
     names = (x for x in run.config if f"{x}.".startswith(f"{setting}.") and x not in run.origins)
-    return {name: run.config[name] for name in names if name not in _INCIDENTAL}
+    return {name: run.config[name] for name in names if name not in INCIDENTAL}
 
 
 def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:
@@ -210,7 +132,7 @@ def _read(
         warnings.warn(f"{folder.metrics} is missing or empty, so it has no curve.", stacklevel=1)
     known.update(dict.fromkeys(name for row in rows for name in row))
     rows.sort(key=lambda row: (row.get("env_steps", 0), row.get("updates", 0)))
-    series = {name: Series.of(rows, name) for name in {*_USUAL_COLUMNS, metric or "eval_return"}}
+    series = {name: Series.of(rows, name) for name in {*USUAL_COLUMNS, metric or "eval_return"}}
     if digest := (summary or {}).get("data_digest"):
         origins["data.source.digest"] = digest[:8]
     return StoredRun(folder.path, label, config, summary, series, usual, origins, folder.version())

@@ -8,7 +8,7 @@ import numpy as np
 
 from trl_components.methods.continual.measures import forward_transfer
 from trl_components.reports.grouping import Group
-from trl_components.reports.reading import StoredRun
+from trl_components.reports.records import StoredRun
 from trl_components.reports.statistics import interquartile_mean
 
 # Only in these may a run differ from the `scratch` run that is its reference.
