@@ -77,10 +77,12 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument("--metric", metavar="COLUMN", help="any column of metrics.csv")
         axes = ("steps", "updates", "seconds", "cpu_minutes")
         parser.add_argument("--x", choices=axes, default="steps", help="the curves' x axis")
-        labelled = "the runs under PATH are the method NAME"
+        labelled = "the runs under PATH, ours or another library's, are the method NAME"
         parser.add_argument(
             "--label", action="append", default=[], metavar="NAME=PATH", help=labelled
         )
+        unnamed = "the environment of other libraries' runs whose files do not name it"
+        parser.add_argument("--env", action="append", default=[], metavar="ID", help=unnamed)
         scale = "a YAML file with the scores that count as 0 and 1 in each environment"
         parser.add_argument("--references", type=_path, metavar="FILE", help=scale)
     if command == "export":

@@ -15,7 +15,12 @@ def run(options: argparse.Namespace) -> None:
     if len(labels) < len(options.label):
         raise InputError("Each label can have one path. Put its runs, or links, in one folder.")
     references = options.references and as_declared(read_yaml(options.references), Any, "")
-    chosen = {"metric": options.metric, "x": options.x, "ignore": options.ignore}
+    chosen = {
+        "metric": options.metric,
+        "x": options.x,
+        "ignore": options.ignore,
+        "envs": options.env,
+    }
     report = compare(options.run_dir, labels=labels, references=references, **chosen)
     print(write_report(report, options.out))
     print(f"\nWrote the report to {options.out}.")
@@ -24,6 +29,6 @@ def run(options: argparse.Namespace) -> None:
 def _label(text: str) -> tuple[str, str]:
     """Both the name and the path may hold an equals sign."""
     for place in (place for place, letter in enumerate(text) if letter == "=" and place):
-        if text[place + 1 :] and Path(text[place + 1 :]).expanduser().is_dir():
+        if text[place + 1 :] and Path(text[place + 1 :]).expanduser().exists():
             return text[:place], text[place + 1 :]
-    raise InputError(f"--label {text} should be NAME=PATH, with a folder that exists.")
+    raise InputError(f"--label {text} should be NAME=PATH, with a folder or a file that exists.")

@@ -10,6 +10,7 @@ from typing import get_args
 from trl_components.errors import InputError, check_choice
 from trl_components.reports import sequences, tables
 from trl_components.reports.curves import Axis, Curve, env_curves, overall_curves
+from trl_components.reports.fairness import check_comparable
 from trl_components.reports.grouping import Group, group_runs, implied_settings
 from trl_components.reports.reading import read_runs
 from trl_components.reports.records import NO_ENV
@@ -42,26 +43,31 @@ def compare(
     x: Axis = "steps",
     references: References | None = None,
     ignore: Collection[str] = (),
+    envs: Collection[str] = (),
 ) -> Report:
     """The data behind every table and figure of `trl-components report`.
 
     Args:
-        paths: run folders, or folders that hold some.
+        paths: run folders, or folders that hold some. They may also be or hold the logs of
+            Stable-Baselines3 or CleanRL, or CSV files.
         labels: further paths, each under the name of the method that its runs are.
         metric: a column of metrics.csv. By default success where it is reported, or else return.
         x: "cpu_minutes" spreads each run's total evenly over its steps and updates.
         references: for each environment, the returns that count as 0 and 1 across tasks, or the
             values of `metric` if that is given.
         ignore: settings that are not to tell runs apart.
+        envs: the environment of logs that name none. Of several, each run's path must name one.
     """
     check_choice("x", x, get_args(Axis))
     paths = [paths] if isinstance(paths, str | Path) else paths
     ignore = [ignore] if isinstance(ignore, str) else ignore
-    if not (runs := read_runs(paths, labels or {}, ignore, metric)):
+    envs = [envs] if isinstance(envs, str) else envs
+    if not (runs := read_runs(paths, labels or {}, ignore, metric, envs)):
         raise InputError("Name a run folder, or a folder that holds some.")
     metric = metric or (None if references is None else "eval_return")
     sequences.add_transfer(runs)
     groups = group_runs(runs)
+    check_comparable(groups, metric or "eval_return", x)
     curves = []
     for env in dict.fromkeys(group.env for group in groups):
         members = [group for group in groups if group.env == env]

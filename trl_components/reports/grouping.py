@@ -41,7 +41,7 @@ def group_runs(runs: list[StoredRun]) -> list[Group]:
             )
     members = [sorted(by_seed.values(), key=_by_seed) for by_seed in groups.values()]
     for group in (group for group in members if len({run.version for run in group}) > 1):
-        oldest = min(group, key=lambda run: run.version)
+        oldest = min(group, key=lambda run: run.version or 0)
         warnings.warn(
             f"{oldest.path} is pooled with runs of a later release. The changelog lists the "
             "results that change from one to the next.",

@@ -1,15 +1,17 @@
-"""Finding run folders, and reading what a report needs of them."""
+"""Reading what a report needs of its runs."""
 
 import contextlib
 import hashlib
-import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from trl_components.errors import InputError, suggest
+from trl_components.reports.finding import find
+from trl_components.reports.foreign.adopting import foreign_runs
 from trl_components.reports.records import INCIDENTAL, NO_ENV, USUAL_COLUMNS, Series, StoredRun
 from trl_components.runs.files.folder import RunFolder, flatten
 from trl_components.runs.files.metrics import parse_metrics
@@ -25,23 +27,23 @@ def read_runs(
     labels: Mapping[str, str | Path],
     ignore: Collection[str],
     metric: str | None,
+    envs: Collection[str] = (),
 ) -> list[StoredRun]:
     """The runs in or under `paths` and the paths of `labels`, without the settings in `ignore`."""
-    folders: dict[Path, tuple[RunFolder, str | None]] = {}
-    named = [*((None, path) for path in paths), *labels.items()]
-    for label, path in named:
-        if not (found := list(_folders(Path(path).expanduser(), set()))):
-            raise InputError(f"There is no run folder in or under {path}.")
-        for folder in found:
-            _, earlier = folders.get(folder.path.resolve(), (None, None))
-            if earlier is not None:
-                raise InputError(f"{folder.path} has two labels, {earlier!r} and {label!r}.")
-            folders[folder.path.resolve()] = folder, label
     known: dict[str, None] = {}
-    runs = [_read(folder, label, metric, known) for folder, label in folders.values()]
+    runs, logs = [], defaultdict(list)
+    for path, source in find(paths, labels).items():
+        if source.kind == "ours":
+            runs.append(_read(RunFolder(path), source.label, metric, known))
+        else:
+            logs[source].append(path)
+    others = foreign_runs(logs, runs, metric, envs)
+    known |= {name: None for run in others for name, x in run.series.items() if len(x.values)}
+    runs += others
     if metric is not None and metric not in known:
+        logged = ", ".join(known) or "nothing"
         raise InputError(
-            f"No run has logged {metric!r}.{suggest(metric, known)} They have: {', '.join(known)}."
+            f"No run has logged {metric!r}.{suggest(metric, known)} They have: {logged}."
         )
     _tell_origins_apart(runs)
     settings = {name for run in runs for name in run.config} - {*_NEEDED}
@@ -74,21 +76,6 @@ def _under(run: StoredRun, setting: str) -> dict[str, Any]:
     """That setting, or those of that group."""
     names = (x for x in run.config if f"{x}.".startswith(f"{setting}.") and x not in run.origins)
     return {name: run.config[name] for name in names if name not in INCIDENTAL}
-
-
-def _folders(path: Path, seen: set[Path]) -> Iterator[RunFolder]:
-    """It follows links, each once."""
-    if not path.is_dir() or path.resolve() in seen:
-        return
-    seen.add(path.resolve())
-    folder = RunFolder(path)
-    has_results = any(x.exists() for x in (folder.metrics, folder.summary, folder.checkpoints))
-    if folder.config.exists() and (has_results or (path / ".lock").exists()):
-        yield folder
-    elif folder.summary.exists() or folder.policy.exists():
-        warnings.warn(f"{path} has no config.yaml, and is left out.", stacklevel=1)
-    for inner in sorted(path.iterdir()) if os.access(path, os.R_OK) else ():
-        yield from _folders(inner, seen)
 
 
 def _read(

@@ -39,7 +39,7 @@ class Series:
     @property
     def progress(self) -> np.ndarray:
         """It rises with every row: updates before the first step count as tiny parts of one."""
-        return np.where(self.steps == 0, self.updates * 2.0**-40, self.steps)
+        return np.where(self.steps == 0, np.nan_to_num(self.updates) * 2.0**-40, self.steps)
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,12 @@ class StoredRun:
     """The settings of its recipe and its preset."""
     origins: dict[str, str]
     """What its settings stood for, each under a setting's name and one more word, and its code."""
-    version: int
-    """That of the folder's format."""
+    version: int | None
+    """That of the folder's format. None if another library logged the run."""
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.version is None
 
     @property
     def seed(self) -> int | str:
