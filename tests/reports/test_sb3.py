@@ -202,3 +202,18 @@ def test_the_zoo_s_settings_tell_its_runs_apart(tmp_path):
         ("Stable-Baselines3 sac", "0.5", 1, "finished"),
         ("Stable-Baselines3 td3", "0.9", 1, "unfinish"),
     ]
+
+
+def test_a_monitor_that_counts_skipped_frames_gives_no_axis(tmp_path):
+    monitor(tmp_path / "monitor.csv", "1,40,1 2,40,2")
+    evaluations(tmp_path)
+    with pytest.warns(UserWarning, match="adds up to 80 steps, and the evaluations end at 20"):
+        assert points(tmp_path) == ([10, 20], [2, 6])
+        with pytest.raises(InputError, match="train_return"):
+            points(tmp_path, metric="train_return")
+
+
+def test_the_monitor_of_an_atari_game_is_refused_alone(tmp_path):
+    monitor(tmp_path / "monitor.csv", "1,40,1 2,40,2", env="PongNoFrameskip-v4")
+    with pytest.raises(InputError, match="may count frames and not actions"):
+        points(tmp_path, metric="train_return")

@@ -86,13 +86,35 @@ def _read_run(root: Path, files: list[Path]) -> Log | None:
             return None
     if copies:
         _check_copies(copies)
-        series = training_series(copies)
+        if doubt := _doubt_of_steps(copies, steps if archives else None):
+            if not archives:
+                raise InputError(doubt)
+            _warn(f"{doubt} Its training returns and its seconds are left out.")
+            copies = []
+        series = training_series(copies) if copies else {}
     if archives:
         if (seconds := seconds_at(steps, copies)) is None:
             seconds = np.full(len(steps), np.nan)
         series |= {name: series_of(steps, seconds, x.mean(1)) for name, x in scores.items()}
     env = envs[0] if envs else None
     return with_zoo_settings(Log(path, "Stable-Baselines3", series, env, episodes_of=len(copies)))
+
+
+def _doubt_of_steps(copies: list[Monitor], evaluated: np.ndarray | None) -> str | None:
+    """A Monitor inside a wrapper that skips frames counts those, and not the agent's steps."""
+    total, first = sum(x.lengths.sum() for x in copies), copies[0]
+    if evaluated is None:
+        from trl_components.envs.make import is_atari  # Its package imports torch.
+
+        cause = "is of an Atari game" if is_atari(first.env or "") else None
+    elif total > evaluated[-1] + np.diff(evaluated, prepend=0).max():
+        cause = f"adds up to {total:,.0f} steps, and the evaluations end at {evaluated[-1]:,.0f}"
+    else:
+        cause = None
+    return cause and (
+        f"{first.path} {cause}, so it may count frames and not actions. For a comparison, put a "
+        "Monitor outside the wrapper that skips frames, or give the curve as CSV."
+    )
 
 
 def _warn(message: str) -> None:
