@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from trl_components.collectors import evaluate
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError
 
@@ -35,3 +36,16 @@ def test_one_number_that_grows_into_an_observation_is_refused():
     env.moments.update(np.zeros((1, 3)))
     with pytest.raises(InputError, match="began as one number"):
         normalizers.statistics()
+
+
+def test_moments_that_copies_share_learn_again_after_an_evaluation():
+    pooled = RunningMeanStd(shape=(3,))
+
+    def make():
+        env = holding(gym.Wrapper, ())
+        env.moments = pooled
+        return env
+
+    evaluate(make, None, episodes=2, num_envs=2)
+    pooled.update(np.ones((5, 3)))
+    assert pooled.count == pytest.approx(5, abs=0.01)

@@ -140,7 +140,9 @@ class EachNormalizers:
         self._ask(self._runner.count, "hold", statistics)
 
     def release(self) -> None:
-        self._ask(self._runner.count, "release")
+        # In reverse, since copies may share their statistics.
+        last_first = reversed(range(self._runner.count))
+        self._runner.call("ask_normalizers", dict.fromkeys(last_first, ("release",)))
 
     def check_reach(self) -> None:
         """These are single environments, so they have no workers."""
