@@ -103,7 +103,7 @@ def test_a_warm_start_takes_the_networks_to_a_changed_environment(recipe, tmp_pa
         assert message in refusal(capsys, arguments(recipe, tmp_path / "c", f"{start} {change}"))
 
 
-def test_a_task_changes_only_its_part_of_a_nested_argument(tmp_path):
+def test_a_task_and_then_evaluation_change_their_parts_of_a_nested_argument(tmp_path):
     (tmp_path / "tasks.yaml").write_text(
         f"env: {{id: '{__name__}:configured', kwargs: {{config: {{pay: 5}}}}}}\n"
         "tasks: [{name: calm}, {name: windy, kwargs: {config: {wind: 1}}}]"
@@ -111,6 +111,11 @@ def test_a_task_changes_only_its_part_of_a_nested_argument(tmp_path):
     cfg = load_settings(ContinualSettings, {"scenario": str(tmp_path / "tasks.yaml")})
     calm, windy = (cfg.env_factory(task)().unwrapped.config for task in (0, 1))
     assert (calm, windy) == ({"pay": 5}, {"pay": 5, "wind": 1})
+    cfg.eval.env.kwargs = {"config": {"wind": 9}}
+    scored, chosen_by = (
+        cfg.for_evaluation(as_in_training=x).env_factory(1)() for x in (False, True)
+    )
+    assert (scored.unwrapped.config, chosen_by.unwrapped.config) == ({"pay": 5, "wind": 9}, windy)
 
 
 def configured(config):

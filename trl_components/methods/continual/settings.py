@@ -1,9 +1,9 @@
 """Settings of a run over a sequence of tasks."""
 
 import functools
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator
 
@@ -110,6 +110,13 @@ class ContinualSettings(SACSettings, NoisyActorSettings):
     def collector_options(self) -> dict[str, Any]:
         method = SACSettings if self.algorithm == "sac" else NoisyActorSettings
         return method.collector_options(self)
+
+    def for_evaluation(self, episodes: int | None = None, as_in_training: bool = False) -> Self:
+        """`eval.env.kwargs` also override those of a task."""
+        settings = super().for_evaluation(episodes, as_in_training)
+        last = {} if as_in_training else self.eval.env.kwargs
+        settings.tasks = [replace(task, kwargs=updated(task.kwargs, last)) for task in self.tasks]
+        return settings
 
     def env_factory(self, task: int | None = None) -> MakeEnv:
         """Makes the environment of `task`, by default the last."""
