@@ -70,9 +70,10 @@ def _check_inputs(run_dir: str, roles: Roles) -> None:
         both = stored.get("inputs"), getattr(network, "in_keys", None)
         theirs, ours = ([x for x in keys or () if x in every] for keys in both)
         if theirs and ours and theirs != ours:
+            reorder = "Give the entries of the environment's observation space that order."
             raise InputError(
                 f"In init_from={run_dir} the {name} reads {theirs}, and here it reads {ours}. "
-                f"Leave out {name}.inputs."
+                + (reorder if set(theirs) == set(ours) else f"Give {name}.inputs as that run did.")
             )
 
 
