@@ -1,7 +1,7 @@
 # Settings that SAC and TD3 share.
 defaults: [common, auxiliary, _self_]
 
-images: {neck: auto}    # 50, or that of the run that this one resumes or starts from
+images: {neck: auto}    # 50 from 36 pixels a side, or that of the run that this one resumes or starts from
 init_from: null         # a run folder to take the networks from
 tau: 0.005              # how far targets move at each of their updates
 policy_delay: 1         # update the actor at every n-th update

@@ -153,10 +153,10 @@ def test_a_saved_policy_that_reads_words_is_evaluated(tmp_path, capsys):
 
 @pytest.mark.parametrize("neck", ["null", "8", "auto"])
 def test_a_run_takes_its_neck_from_the_one_that_it_starts_from(neck, tmp_path):
-    settings = "env.id=tests.toys:Lamp env.kwargs.sees=pixels total_steps=10"
+    settings = "env.id=tests.toys:Lamp env.pixels=true env.pixel_size=36 total_steps=10"
     train("td3", tmp_path / "a", f"{settings} images.neck={neck}")
     train("td3", tmp_path / "b", f"{settings} init_from={tmp_path}/a")
-    width = {"null": 16 * 18 * 38, "8": 8, "auto": 50}[neck]
+    width = {"null": 64, "8": 8, "auto": 50}[neck]
     assert load_policy(tmp_path / "b").actor.encoder.out_features == width
 
 

@@ -12,6 +12,7 @@ from trl_components.assembly.init_from import init_from
 from trl_components.assembly.inputs import Network, inputs_of
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
+from trl_components.modules.encoders.images import SMALL_IMAGE
 from trl_components.modules.encoders.pretrained import Blueprint
 from trl_components.modules.encoders.sentences import SentenceModel, SentenceVocabulary
 from trl_components.modules.packnet import weights_of
@@ -79,7 +80,7 @@ def _encoder_of(
         text_key=key,
         images=[x for x in _further_images(cfg, entries) if x not in unread],
         channels=_stored_reading(cfg).get("channels", cfg.images.channels),
-        neck=_neck(cfg),
+        neck=_neck(cfg, entries),
     )
     if cfg.memory.cell is None:
         return encoder
@@ -97,13 +98,17 @@ def _stored_reading(cfg: Settings) -> Tree:
     return (_stored(cfg).get("actor") or {}).get("encoder", {})
 
 
-def _neck(cfg: Settings) -> int | None:
-    """Without one, a critic is slow to see how the action's worth depends on the image."""
+def _neck(cfg: Settings, entries: list[Entry]) -> int | None:
+    """Without one, a critic is slow to see how an action's worth depends on a camera's picture.
+
+    A small board is learnt faster without.
+    """
     if cfg.images.neck != "auto":
         return cfg.images.neck
     folder = init_from(unnoted(cfg))
     if not (earlier := _stored(cfg) if folder is None else read_policy(folder)):
-        return _NECK
+        shapes = (sorted(x.space.shape) for x in entries if isinstance(x.space, Box))
+        return _NECK if any(len(x) > 1 and x[-2] >= SMALL_IMAGE for x in shapes) else None
     critics = (earlier["critics"] or {}).get("weights") or {}
     weights = {**critics, **weights_of(earlier["weights"], None)}
     return next((len(x) for name, x in weights.items() if ".necks." in name), None)
