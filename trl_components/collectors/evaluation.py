@@ -154,7 +154,8 @@ def _play(
     capped = 0
     while len(results) < episodes:
         WATCH.check()
-        starts = dict(zip(playing, runner.observations, strict=True)) | starts
+        for number, shown in zip(playing, runner.observations, strict=True):
+            starts.setdefault(number, shown)
         cut, observations = [], stack_observations(runner.entries, runner.observations, vocabulary)
         for index, step in enumerate(runner.step(actions.choose(observations, count, epsilon)[0])):
             if step is None:
