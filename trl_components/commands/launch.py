@@ -2,18 +2,16 @@
 
 import contextvars
 import dataclasses
-import random
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 
 from trl_components.assembly.devices import learner_device
 from trl_components.assembly.envs import close_kept
 from trl_components.commands.scripts import Script
 from trl_components.process import distributed, working_folder
-from trl_components.process.seeding import derive_seed
+from trl_components.process.seeding import derive_seed, seed_globals
 from trl_components.process.threads import THREADS
 from trl_components.runs.files.loggers import check_logger
 from trl_components.settings import Settings, usage
@@ -61,7 +59,4 @@ def launch(function: Callable[[S], object], script: Script, cfg: S) -> dict[str,
 
 
 def seed_process(cfg: Settings) -> None:
-    seed = derive_seed(cfg.seed, "process", distributed.rank())
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
+    seed_globals(derive_seed(cfg.seed, "process", distributed.rank()))

@@ -9,11 +9,19 @@ import numpy as np
 import torch
 from torchrl.checkpoint import GlobalRNGState
 
+_SEEDERS: list[Callable[[int], object]] = [random.seed, np.random.seed, torch.manual_seed]
+
 
 def derive_seed(seed: int, *purpose: int | str) -> int:
     """A 31-bit seed, which every simulator takes. Unlike seed + i, runs do not share them."""
     path = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in purpose]
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0]) >> 1
+
+
+def seed_globals(seed: int) -> None:
+    """Python's, NumPy's and torch's generators."""
+    for start in _SEEDERS:
+        start(seed)
 
 
 @contextlib.contextmanager
@@ -39,9 +47,6 @@ def outliving_seeds() -> Iterator[None]:
     for seed, old, new in zip(_SEEDERS, before, _global_states(), strict=True):
         if old != new:
             seed(derive_seed(old))
-
-
-_SEEDERS: list[Callable[[int], object]] = [random.seed, np.random.seed, torch.manual_seed]
 
 
 def _global_states() -> list[int]:

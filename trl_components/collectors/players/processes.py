@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import pickle
-import random
 import signal
 import time
 import traceback
@@ -16,15 +15,13 @@ from typing import Any
 
 import cloudpickle
 import gymnasium as gym
-import numpy as np
-import torch
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from trl_components.collectors.players.runners import EachNormalizers, SeededRunner
 from trl_components.envs.edge import Arrays, Wanted
 from trl_components.envs.played import PlayedEnv
 from trl_components.errors import InputError, RunError
-from trl_components.process.seeding import derive_seed
+from trl_components.process.seeding import derive_seed, seed_globals
 from trl_components.process.signals import STOP_SIGNALS
 
 
@@ -75,9 +72,7 @@ class _InWorkers(EachNormalizers):
 class _InWorker(PlayedEnv):
     def begin(self, seed: int) -> Arrays:
         """An environment may draw from the global generators, which each process has anew."""
-        own = derive_seed(seed, "worker", self._index)
-        for start in (random.seed, np.random.seed, torch.manual_seed):
-            start(own)
+        seed_globals(derive_seed(seed, "worker", self._index))
         return super().begin(seed)
 
 
