@@ -39,8 +39,9 @@ def take_networks(cfg: Settings, loss: nn.Module) -> None:
     """Only once for a loss, so that new optimisers do not undo its training."""
     roles = roles_of(loss)
     if (folder := init_from(cfg)) is not None and roles.loss not in _started:
-        _check_inputs(folder, roles)
-        _check_image_model(folder, roles)
+        policy = read_policy(folder)
+        _check_inputs(folder, policy, roles)
+        _check_image_model(folder, policy, roles)
         _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
         take_words(folder, text_use(roles.actor).vocabulary)
         _load(folder, loss, roles)
@@ -59,8 +60,7 @@ def take_rest(cfg: Settings, parts: Parts) -> None:
         )
 
 
-def _check_inputs(run_dir: str, roles: Roles) -> None:
-    policy = read_policy(run_dir)
+def _check_inputs(run_dir: str, policy: Tree, roles: Roles) -> None:
     if not (interface := policy["interface"]):
         return
     space = space_from_json(interface["observation_space"])
@@ -77,9 +77,8 @@ def _check_inputs(run_dir: str, roles: Roles) -> None:
             )
 
 
-def _check_image_model(run_dir: str, roles: Roles) -> None:
+def _check_image_model(run_dir: str, policy: Tree, roles: Roles) -> None:
     """Two models of one architecture would take each other's weights."""
-    policy = read_policy(run_dir)
     if policy["actor"] is None:
         return
     networks = filter(None, (policy["actor"], (policy["critics"] or {}).get("network")))

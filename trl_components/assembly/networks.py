@@ -72,15 +72,18 @@ def _encoder_of(
     key = None if INSTRUCTION in unread else key
     if cfg.normalize:
         normalizer = modules.ObservationNormalizer(space, text_key=key)
+    stored = _stored(cfg)
+    # A run that resumes reads its images as its weights were trained to.
+    reading = (stored.get("actor") or {}).get("encoder", {})
     encoder = modules.ObservationEncoder(
         space,
         normalizer=normalizer,
-        trunk=_trunk(cfg),
+        trunk=_trunk(cfg, reading),
         vocabulary=vocabulary,
         text_key=key,
         images=[x for x in _further_images(cfg, entries) if x not in unread],
-        channels=_stored_reading(cfg).get("channels", cfg.images.channels),
-        neck=_neck(cfg, entries),
+        channels=reading.get("channels", cfg.images.channels),
+        neck=_neck(cfg, entries, stored),
     )
     if cfg.memory.cell is None:
         return encoder
@@ -93,12 +96,7 @@ def _stored(cfg: Settings) -> Tree:
     return read_policy(folder) if cfg.has_checkpoint and RunFolder(folder).policy.is_file() else {}
 
 
-def _stored_reading(cfg: Settings) -> Tree:
-    """A run that resumes reads its images as its weights were trained to."""
-    return (_stored(cfg).get("actor") or {}).get("encoder", {})
-
-
-def _neck(cfg: Settings, entries: list[Entry]) -> int | None:
+def _neck(cfg: Settings, entries: list[Entry], stored: Tree) -> int | None:
     """Without one, a critic is slow to see how an action's worth depends on a camera's picture.
 
     A small board is learnt faster without.
@@ -106,7 +104,7 @@ def _neck(cfg: Settings, entries: list[Entry]) -> int | None:
     if cfg.images.neck != "auto":
         return cfg.images.neck
     folder = init_from(unnoted(cfg))
-    if not (earlier := _stored(cfg) if folder is None else read_policy(folder)):
+    if not (earlier := stored if folder is None else read_policy(folder)):
         shapes = (sorted(x.space.shape) for x in entries if isinstance(x.space, Box))
         return _NECK if any(len(x) > 1 and x[-2] >= SMALL_IMAGE for x in shapes) else None
     critics = (earlier["critics"] or {}).get("weights") or {}
@@ -114,11 +112,11 @@ def _neck(cfg: Settings, entries: list[Entry]) -> int | None:
     return next((len(x) for name, x in weights.items() if ".necks." in name), None)
 
 
-def _trunk(cfg: Settings) -> str | modules.PretrainedTrunk:
+def _trunk(cfg: Settings, reading: Tree) -> str | modules.PretrainedTrunk:
     trunk, name, fine_tune = cfg.trunk, cfg.images.model, cfg.images.fine_tune
     if name is None:
         return trunk
-    if isinstance(blueprint := _stored_reading(cfg).get("trunk"), dict):
+    if isinstance(blueprint := reading.get("trunk"), dict):
         return modules.PretrainedTrunk(cast("Blueprint", blueprint))
     return modules.PretrainedTrunk.load(name, fine_tune=fine_tune)
 

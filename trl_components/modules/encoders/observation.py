@@ -68,6 +68,7 @@ class ObservationEncoder(Encoder):
         super().__init__([entry.key for entry in entries], 0)
         self.observation_space, self.entries, self.text_key = observation_space, entries, text_key
         self.normalizer, self._images = normalizer, list(images)
+        # In a dict, so that a pretrained trunk is a child of its `ImageEncoder` alone.
         self._reading: dict[str, Any] = {"trunk": trunk, "channels": channels}
         if unknown := [key for key in images if key not in self.in_keys]:
             raise InputError(
