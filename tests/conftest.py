@@ -1,3 +1,4 @@
+import itertools
 import os
 
 # Two pytest workers share the cores, and no logger may reach the network.
@@ -23,10 +24,11 @@ hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def _seeded(request):
+def _seeded(request, monkeypatch):
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     torch.manual_seed(0)
+    monkeypatch.setattr("trl_components.process.seeding.fresh_seed", itertools.count(1000).__next__)
 
 
 @pytest.fixture(autouse=True)

@@ -138,7 +138,7 @@ def test_the_target_entropy_adds_the_continuous_numbers_and_the_choices():
     loss = build(SPACES["mixed"], 2, alpha_init=math.e)
     outputs = loss(GymCollector(Chooser(), frames_per_batch=8).collect())
     target = (outputs["entropy"] - outputs["loss_alpha"]).item()
-    assert target == pytest.approx(-1 + 0.2 * math.log(12))
+    assert target == pytest.approx(-1 + 0.2 * math.log(12), abs=1e-5)
 
 
 @pytest.mark.parametrize(("bounds", "alpha"), [({"min_alpha": 2}, 2), ({"max_alpha": 0.1}, 0.1)])

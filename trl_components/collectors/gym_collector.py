@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict, TensorDictBase
 from torchrl.collectors import BaseCollector
@@ -30,6 +29,7 @@ from trl_components.envs.statistics.records import (
 from trl_components.errors import InputError
 from trl_components.modules.encoders.base import text_use
 from trl_components.modules.encoders.normalizer import ObservationNormalizer
+from trl_components.process import seeding
 from trl_components.spaces import Key
 from trl_components.tensordicts import moved, nested
 from trl_components.text import Vocabulary
@@ -141,7 +141,7 @@ class GymCollector(BaseCollector):
                 "is taken. Leave out init_random_frames, exploration_noise and epsilon."
             )
         goes_on = self._take_statistics(carried_by(policy))
-        self.set_seed(int(np.random.default_rng().integers(2**31)) if seed is None else seed)
+        self.set_seed(seeding.fresh_seed() if seed is None else seed)
         if not goes_on:  # Some normalisers have no statistics before their first observation.
             self._share_statistics()
         self.entries = self._player.entries

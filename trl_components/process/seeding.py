@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import secrets
 import zlib
 from collections.abc import Callable, Iterator
 
@@ -16,6 +17,11 @@ def derive_seed(seed: int, *purpose: int | str) -> int:
     """A 31-bit seed, which every simulator takes. Unlike seed + i, runs do not share them."""
     path = [zlib.crc32(part.encode()) if isinstance(part, str) else part for part in purpose]
     return int(np.random.SeedSequence(seed, spawn_key=path).generate_state(1)[0]) >> 1
+
+
+def fresh_seed() -> int:
+    """For a caller who gave none. It comes from the system, and no generator moves."""
+    return secrets.randbits(31)
 
 
 def seed_globals(seed: int) -> None:
