@@ -1,7 +1,7 @@
 """Convolutional trunks, and the layout of the images that they read."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from gymnasium import spaces
@@ -13,14 +13,21 @@ from trl_components.modules.encoders.base import Encoder
 from trl_components.modules.encoders.pretrained import EachFrame, PretrainedTrunk
 from trl_components.spaces import Key, Observation, Space, as_space
 
-# (channels, kernel, stride, padding) of each layer.
-TRUNKS = {
-    "data_efficient": [(32, 5, 5, 0), (64, 5, 5, 0)],
-    "canonical": [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)],
-    "canonical_padded": [(32, 8, 4, 1), (64, 4, 2, 0), (64, 3, 1, 0)],
-    "drqv2": [(32, 3, 2, 0), (32, 3, 1, 0), (32, 3, 1, 0), (32, 3, 1, 0)],
-    "grid": [(16, 3, 1, 0)],
-    "symbols": [(16, 1, 1, 0), (16, 2, 1, 0)],
+
+class _Trunk(NamedTuple):
+    layers: list[tuple[int, int, int, int]]
+    """The channels, kernel, stride and padding of each."""
+    centre: float = 0.0
+    """What is subtracted from its inputs."""
+
+
+_TRUNKS = {
+    "data_efficient": _Trunk([(32, 5, 5, 0), (64, 5, 5, 0)]),
+    "canonical": _Trunk([(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)]),
+    "canonical_padded": _Trunk([(32, 8, 4, 1), (64, 4, 2, 0), (64, 3, 1, 0)]),
+    "drqv2": _Trunk([(32, 3, 2, 0), (32, 3, 1, 0), (32, 3, 1, 0), (32, 3, 1, 0)], centre=0.5),
+    "grid": _Trunk([(16, 3, 1, 0)]),
+    "symbols": _Trunk([(16, 1, 1, 0), (16, 2, 1, 0)]),
 }
 SMALL_IMAGE = 36
 """The canonical trunk needs at least this many pixels a side."""
@@ -149,6 +156,7 @@ class ImageEncoder(Encoder):
         super().__init__([key], features)
         self.image_space, self.layout, self.convs = image_space, layout, convs
         self.trunk = trunk if isinstance(trunk, str) else trunk.blueprint["name"]
+        self._centre = _TRUNKS[trunk].centre if isinstance(trunk, str) else 0.0
 
     def encode(self, observation: Observation) -> Tensor:
         images = observation[self.in_keys[0]]
@@ -163,7 +171,7 @@ class ImageEncoder(Encoder):
             x = (planes.unsqueeze(2) == classes).flatten(1, 2).float()
         else:
             x = planes * (1 / self.layout.brightest)
-            x = x - 0.5 if self.trunk == "drqv2" else x
+            x = x - self._centre if self._centre else x
         batch = images.shape[: images.ndim - len(self.layout.shape)]
         return self.convs(x).reshape(*batch, self.out_features)
 
@@ -178,9 +186,9 @@ def _layers(trunk: str | PretrainedTrunk, layout: ImageLayout) -> tuple[nn.Modul
                 return each, each(trunk.mean.new_zeros(1, layout.channels, *sides)).numel()
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"{name} cannot read images of {layout.shape}: {error}") from error
-    check_choice("trunk", trunk, ["auto", *TRUNKS])
+    check_choice("trunk", trunk, ["auto", *_TRUNKS])
     depth, layers = layout.channels * (SYMBOLS if trunk == "symbols" else 1), list[nn.Module]()
-    for width, kernel, stride, padding in TRUNKS[trunk]:
+    for width, kernel, stride, padding in _TRUNKS[trunk].layers:
         layers += [nn.Conv2d(depth, width, kernel, stride, padding), nn.ReLU()]
         depth, sides = width, [(x + 2 * padding - kernel) // stride + 1 for x in sides]
         if min(sides) < 1:
