@@ -8,8 +8,7 @@ from pathlib import PurePath
 import torch
 from torch import Tensor, nn
 
-from trl_components.data import RewardScaler
-from trl_components.envs.statistics.records import Statistics, is_partial, names_of
+from trl_components.envs.statistics.records import is_partial, names_of
 from trl_components.errors import InputError
 from trl_components.modules import CategoricalHead
 from trl_components.modules.encoders.base import text_use
@@ -42,22 +41,21 @@ def take_networks(cfg: Settings, loss: nn.Module) -> None:
         policy = read_policy(folder)
         _check_inputs(folder, policy, roles)
         _check_image_model(folder, policy, roles)
-        _check_spaces(folder, None if roles.actor is None else interface_of(roles.actor))
-        take_words(folder, text_use(roles.actor).vocabulary)
-        _load(folder, loss, roles)
+        _check_spaces(folder, policy, None if roles.actor is None else interface_of(roles.actor))
+        take_words(policy, text_use(roles.actor).vocabulary)
+        _load(folder, policy, loss, roles)
     _started.add(roles.loss)
 
 
 def take_rest(cfg: Settings, parts: Parts) -> None:
     """What only the parts of a run show. The networks too, if no builder made the learner."""
     if (folder := init_from(cfg)) is not None:
-        _check_spaces(folder, interface_of(parts.policy, parts.collector))
+        policy = read_policy(folder)
+        _check_spaces(folder, policy, interface_of(parts.policy, parts.collector))
         take_networks(cfg, parts.learner.loss)
         if parts.collector is not None:
-            take_words(folder, parts.collector.vocabulary)
-        _take_reward_scale(
-            folder, parts.learner.loss, parts.reward_scaler, parts.statistics() or []
-        )
+            take_words(policy, parts.collector.vocabulary)
+        _take_reward_scale(folder, policy, parts)
 
 
 def _check_inputs(run_dir: str, policy: Tree, roles: Roles) -> None:
@@ -90,8 +88,8 @@ def _check_image_model(run_dir: str, policy: Tree, roles: Roles) -> None:
         raise InputError(f"init_from={run_dir} has images.model={name}. Give the same here.")
 
 
-def _check_spaces(run_dir: str, interface: Tree | None) -> None:
-    if interface is None or (stored := read_policy(run_dir)["interface"]) is None:
+def _check_spaces(run_dir: str, policy: Tree, interface: Tree | None) -> None:
+    if interface is None or (stored := policy["interface"]) is None:
         return
     theirs, ours = (
         (space_from_json(each["observation_space"]), space_from_json(each["action_space"]))
@@ -106,25 +104,20 @@ def _check_spaces(run_dir: str, interface: Tree | None) -> None:
         )
 
 
-def take_words(run_dir: str, vocabulary: Vocabulary | None) -> None:
-    stored = read_policy(run_dir)["interface"]
+def take_words(policy: Tree, vocabulary: Vocabulary | None) -> None:
+    stored = policy["interface"]
     if vocabulary is not None and stored and stored["vocabulary"]:
         vocabulary.go_on_from(stored["vocabulary"])
 
 
-def _take_reward_scale(
-    run_dir: str, loss: nn.Module, scaler: RewardScaler | None, statistics: Statistics
-) -> None:
-    """Critics keep their meaning only if rewards are scaled as they were.
-
-    `statistics` are those of the new environment.
-    """
-    path = RunFolder(run_dir).newest_checkpoint()
-    parts = load_checkpoint(path)["parts"].values() if path and scaler else ()
-    states = [part["rewards"] for part in parts if "storage" in part and "rewards" in part]
+def _take_reward_scale(run_dir: str, policy: Tree, parts: Parts) -> None:
+    """Critics keep their meaning only if rewards are scaled as they were."""
+    path, scaler = RunFolder(run_dir).newest_checkpoint(), parts.reward_scaler
+    stored = load_checkpoint(path)["parts"].values() if path and scaler else ()
+    states = [part["rewards"] for part in stored if "storage" in part and "rewards" in part]
     if scaler and states:
         scaler.go_on_from(states[0])
-    policy = read_policy(run_dir)
+    loss, statistics = parts.learner.loss, parts.statistics() or []
     scale = float(roles_of(loss).reward_scale) * (scaler.factor if scaler else 1.0)  # type: ignore[arg-type]
     critics, trained = policy["critics"], stored_statistics(policy)
     is_known = trained is not None and not is_partial(trained)
@@ -138,18 +131,13 @@ def _take_reward_scale(
 
 
 @torch.no_grad()
-def _load(run_dir: str, loss: nn.Module, roles: Roles) -> None:
+def _load(run_dir: str, policy: Tree, loss: nn.Module, roles: Roles) -> None:
     """The run's policy and critics, and the rest of the loss in its newest checkpoint.
 
     Of a wrapper, only the parameters are taken. Targets start as copies.
     A frozen scalar, such as a fixed temperature, keeps its value.
     """
-    policy, folder, actor, critics = (
-        read_policy(run_dir),
-        RunFolder(run_dir),
-        roles.actor,
-        roles.critics,
-    )
+    folder, actor, critics = RunFolder(run_dir), roles.actor, roles.critics
     if (path := folder.newest_checkpoint()) is None:
         raise InputError(f"init_from={run_dir} has no checkpoint to take the critics from.")
     what = (

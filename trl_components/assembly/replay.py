@@ -37,6 +37,7 @@ from trl_components.modules.encoders.base import text_use
 from trl_components.process import working_folder
 from trl_components.runs.files.checkpoints import Checkpoints
 from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.policies.policy import read_policy
 from trl_components.settings import Settings
 from trl_components.settings.base import AuxiliarySettings
 from trl_components.settings.section import group_of
@@ -209,7 +210,7 @@ def _time_limit(cfg: Settings) -> int | None:
 def _restore_words(cfg: Settings, collector: GymCollector) -> None:
     """Words that the networks already know keep their ids, and the data's others follow them."""
     if (folder := init_from(unnoted(cfg))) is not None:
-        take_words(folder, collector.vocabulary)
+        take_words(read_policy(folder), collector.vocabulary)
     if not cfg.has_checkpoint:
         return
     checkpoints = Checkpoints(
