@@ -21,9 +21,8 @@ def main(cfg: IQLSettings) -> None:
     """Implicit Q-learning from logged data, for continuous actions."""
     observation_space, action_space = assembly.env_spaces(cfg)
     actor = make_policy(cfg, observation_space, action_space)
-    # The critics share no weights with the actor, so that beta=0 is plain cloning from images too.
-    apart = assembly.build_encoder(cfg, observation_space)
-    encoder = assembly.build_critic_encoder(cfg, apart, observation_space)
+    # Apart, so that beta=0 is plain cloning from images too.
+    encoder = assembly.build_critic_encoder(cfg, actor.encoder, observation_space, apart=True)
     backbone = assembly.build_backbone(cfg, "critic")
     critics = modules.CriticEnsemble(
         encoder, action_space, members=cfg.critic.members, backbone=backbone

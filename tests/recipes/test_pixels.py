@@ -164,3 +164,14 @@ def test_the_atari_preset_trains(tmp_path):
     settings = "preset=atari100k env.id=ALE/Pong-v5 batch_size=2 total_steps=56 eval.max_steps=3"
     with pytest.warns(UserWarning, match="cut at the cap"):
         assert train("dqn", tmp_path, settings)["updates"] > 0
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_critics_that_are_apart_share_only_a_frozen_trunk(is_frozen):
+    cfg = settings_of("hidden=[4]")
+    space, _ = assembly.env_spaces(cfg)
+    actor = assembly.build_encoder(cfg, space)
+    actor.images[0].requires_grad_(not is_frozen)
+    critic = assembly.build_critic_encoder(cfg, actor, space, apart=True)
+    shared = set(actor.parameters()) & set(critic.parameters())
+    assert shared == (set(actor.images[0].parameters()) if is_frozen else set())

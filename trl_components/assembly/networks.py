@@ -12,6 +12,7 @@ from trl_components.assembly.init_from import init_from
 from trl_components.assembly.inputs import Network, inputs_of
 from trl_components.errors import InputError
 from trl_components.modules.backbones import LayeredBackbone
+from trl_components.modules.encoders.base import is_frozen
 from trl_components.modules.encoders.images import SMALL_IMAGE
 from trl_components.modules.encoders.pretrained import Blueprint
 from trl_components.modules.encoders.sentences import SentenceModel, SentenceVocabulary
@@ -45,18 +46,24 @@ def build_encoder(cfg: Settings, observation_space: Space) -> modules.Encoder:
 
 
 def build_critic_encoder(
-    cfg: ActorCriticSettings, actor: modules.Encoder, observation_space: Space
+    cfg: ActorCriticSettings,
+    actor: modules.Encoder,
+    observation_space: Space,
+    *,
+    apart: bool = False,
 ) -> modules.Encoder:
     """One that reads `critic.inputs`. If `actor` reads the same, it is its `sibling()`.
 
     Otherwise it has a normaliser of its own, and shares the trunks of the images that both read.
+    With `apart` it shares only frozen trunks, so that the critics train nothing of the actor's.
     """
     keys = inputs_of(cfg, "critic", observation_space, text_key(cfg, observation_space))
-    if keys == actor.in_keys:
+    if keys == actor.in_keys and not apart:
         return actor.sibling()
     vocabulary = actor.vocabulary or build_vocabulary(cfg)
     encoder = _encoder_of(cfg, "critic", observation_space, vocabulary)
-    trunks = {x.in_keys[0]: x for x in actor.modules() if isinstance(x, modules.ImageEncoder)}
+    images = (x for x in actor.modules() if isinstance(x, modules.ImageEncoder))
+    trunks = {x.in_keys[0]: x for x in images if is_frozen(x) or not apart}
     for own in (x for x in encoder.modules() if isinstance(x, modules.ObservationEncoder)):
         for place, entry in enumerate(own.entries):
             own.parts[place] = trunks.get(entry.key, own.parts[place])
