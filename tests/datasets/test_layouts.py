@@ -115,7 +115,13 @@ def test_arrays_that_are_not_used_are_named(load):
 @pytest.mark.parametrize("name", ["terminals", "dones", "terminated", "masks"])
 @pytest.mark.parametrize(
     ("lengths", "limit", "falls"),
-    [((4, 4), 4, []), ((2, 4, 3), 4, [1, 8]), ((12, 5, 12, 12), None, [16])],
+    [
+        ((4, 4), 4, []),
+        ((2, 4, 3), 4, [1, 8]),
+        ((12, 5, 12, 12), None, [16]),
+        ((2, 2, 2, 2, 17, 17, 17), None, [1, 3, 5, 7]),
+        ((2, 2, 2, 50, 50), None, [1, 3, 5]),
+    ],
 )
 def test_time_limits_saved_as_terminal_are_refused_until_a_setting_decides(
     name, lengths, limit, falls, load
@@ -129,6 +135,12 @@ def test_time_limits_saved_as_terminal_are_refused_until_a_setting_decides(
         rows = load(arrays, time_limit=limit, limit_is_terminal=answer)
         assert rows_of(rows, "terminated") == terminated
         assert rows_of(rows, "done") == np.flatnonzero(last).tolist()
+
+
+def test_one_episode_of_a_round_length_is_cut_if_the_user_says_that_there_is_a_limit(load):
+    arrays, last = counted(2, 50, 2)
+    rows = load(arrays | {"terminals": last}, limit_is_terminal=False)
+    assert (rows_of(rows, "terminated"), rows_of(rows, "truncated")) == ([1, 53], [51])
 
 
 def test_terminals_that_also_mark_the_timeouts_are_refused(load):

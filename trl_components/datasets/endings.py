@@ -14,6 +14,8 @@ Answer = bool | Literal["auto"]
 
 _FEWEST_AT_A_LIMIT, _SHORTEST_LIMIT = 3, 10
 """With less than this, episodes of one length are no sign of a time limit that is not known."""
+_NEAR = 3
+"""A limit has more episodes than this many lengths below it have together."""
 _IN_DISORDER = 0.3
 """If more of the rows than this break off without a mark, episodes have no known lengths."""
 _ROUND = 50
@@ -126,16 +128,18 @@ def settle_time_limits(
             )
         return
     else:
-        most = counts[-1] if counts[-1] == counts.max() else 0
-        at_limit = ends & (steps == longest) & (longest == limit or most > 1)
+        stands_out = counts[-1] == counts.max() or counts[-1] > counts[-1 - _NEAR : -1].sum()
+        most, is_round = counts[-1] * stands_out, longest % _ROUND in (0, _ROUND - 1)
+        is_limit = longest == limit or most > 1 or (is_round and limit is None)
+        at_limit = ends & (steps == longest) & is_limit
         where = f"wherever an episode reaches {longest:,} steps, which "
         if longest == limit:
             is_evident = is_heap or timeouts is None
             where += "is the environment's time limit"
         else:
-            is_large = longest >= _SHORTEST_LIMIT and most >= _FEWEST_AT_A_LIMIT
+            is_large = longest >= _SHORTEST_LIMIT and most >= _FEWEST_AT_A_LIMIT - is_round
             if limit is not None and longest < limit:  # Then the task may just take that long.
-                is_large &= longest == limit - 1 or longest % _ROUND in (0, _ROUND - 1)
+                is_large &= longest == limit - 1 or is_round
             is_evident, where = is_large and timeouts is None, where + "looks like a time limit"
     if is_terminal is False:
         endings.terminated = terminated & ~at_limit
