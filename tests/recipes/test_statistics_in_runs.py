@@ -264,11 +264,15 @@ def test_a_fixed_scaling_on_one_side_only_is_refused(first, second, tmp_path, ca
         )
 
 
-def test_raw_observations_are_not_mixed_with_those_of_an_outer_wrapper(tmp_path, capsys):
+def test_raw_observations_do_not_undo_an_outer_wrapper(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
     delay = "{name:'gymnasium.wrappers:DelayObservation',kwargs:{delay:2}}"
     train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeObservation,{delay}]")
     later = arguments("sac", tmp_path / "b", f"env.wrappers=[{delay}] data.source={tmp_path / 'a'}")
     assert "from before gymnasium.wrappers:DelayObservation" in refusal(capsys, later)
+    dataset = ["dataset", tmp_path / "a", "delayed-v0"]
+    for command in (dataset, [*dataset, "--episodes", "1"]):
+        assert "from before DelayObservation" in refusal(capsys, command)
 
 
 def test_critics_that_were_trained_on_another_scale_of_rewards_are_named(tmp_path, recwarn):

@@ -117,6 +117,13 @@ def unscaled(
                 "will do (the dataset command's --episodes), or they get another shape or name on "
                 "the way. A run with the same normalisers can take them as data.source."
             )
+        unknown = [x["name"] for x in statistics if x["values"] is None and x["scalings"] is None]
+        if kind == "observations" and unknown:
+            raise InputError(
+                f"These steps have raw observations only from before {in_words(unknown)}, which "
+                "may hide or change them. Put it inside the normaliser, or let it declare "
+                "observation_scaling(). A run with the same wrappers can take them as data.source."
+            )
         arrays |= {name: noted[_in_infos(path)] for name, path in found.items()}
         for entry in (x for x in entries if name_of("observations", x) in found):
             space = _unbounded(space, entry.path)
