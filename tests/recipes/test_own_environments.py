@@ -32,7 +32,8 @@ def config(folder):
 
 
 def test_the_manual_goes_from_a_class_in_a_file_to_a_policy(tmp_path, monkeypatch, capsys):
-    page = (Path(__file__).parents[2] / "docs/environments.md").read_text()
+    docs = Path(__file__).parents[2] / "docs"
+    page = (docs / "tutorial.md").read_text() + (docs / "environments.md").read_text()
     code, commands, use, config = (
         re.search(f"```{kind}\n(.*?)```", page, re.DOTALL)[1]
         for kind in ("python", "sh", "py", "yaml")
