@@ -33,6 +33,7 @@ validation:
   anchors: warn
 nav:
   - index.md
+  - tutorial.md
   - Running:
       - runs.md
       - settings.md
@@ -57,7 +58,9 @@ nav:
       - goals_language.md
       - vaml.md
       - continual.md
-  - Inside:
+  - Measured:
+      - results.md
       - benchmarks.md
+  - Inside:
       - architecture.md
       - changelog.md
