@@ -62,6 +62,7 @@ def sentence_model(folder):
 def assert_stored_once(model, folder):
     weights = max(model.state_dict().values(), key=torch.numel).numpy().tobytes()
     assert {file.read_bytes().count(weights) for file in folder.rglob("*.safetensors")} == {1}
+    assert bytes(folder.parent) not in (folder / "policy.safetensors").read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -170,4 +171,4 @@ def test_a_run_starts_only_from_one_with_the_same_image_model(timm, tmp_path, ca
     train("sac", tmp_path / "first", f"{settings}/a")
     train("sac", tmp_path / "second", f"{settings}/a init_from={tmp_path}/first")
     other = arguments("sac", tmp_path / "third", f"{settings}/b init_from={tmp_path}/first")
-    assert f"has images.model={tmp_path}/a" in refusal(capsys, other)
+    assert "has images.model=a." in refusal(capsys, other)

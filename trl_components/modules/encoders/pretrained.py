@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Self, TypedDict
 
@@ -73,7 +74,7 @@ class PretrainedTrunk(nn.Module):
         preprocessing = {key: facts[key] for key in _NEEDED if key in facts}
         trunk = cls(
             Blueprint(
-                name=str(name),
+                name=stored_name(name),
                 architecture=facts["architecture"],
                 arguments=timm.models.get_model_args(model),
                 preprocessing=preprocessing,
@@ -127,3 +128,8 @@ class EachFrame(nn.Module):
     def forward(self, planes: Tensor) -> Tensor:
         frames = planes.unflatten(1, (-1, self._colours))
         return self.trunk(frames.flatten(0, 1)).unflatten(0, frames.shape[:2]).flatten(1)
+
+
+def stored_name(model: str) -> str:
+    """Of a folder only the last part, since a policy is passed on to others."""
+    return Path(model).name if Path(model).is_absolute() else str(model)

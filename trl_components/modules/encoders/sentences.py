@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from trl_components.errors import InputError, brief, import_extra
+from trl_components.modules.encoders.pretrained import stored_name
 from trl_components.text import Vocabulary
 
 _PURPOSE = "A pretrained sentence model"
@@ -38,7 +39,7 @@ class SentenceModel:
                 network = transformers.AutoModel.from_pretrained(name, **options).float()
                 tokenizer = transformers.AutoTokenizer.from_pretrained(name, **options)
             model = cls(
-                str(name),
+                stored_name(name),
                 json.dumps({**network.config.to_dict(), "_name_or_path": ""}),
                 tokenizer.backend_tokenizer.to_str(),
                 network.state_dict(),
