@@ -7,6 +7,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from trl_components.collectors import evaluate
 from trl_components.envs.statistics.normalizers import Normalizers
+from trl_components.envs.statistics.undeclared import check_declared
 from trl_components.errors import InputError
 
 
@@ -49,3 +50,32 @@ def test_moments_that_copies_share_learn_again_after_an_evaluation():
     evaluate(make, None, episodes=2, num_envs=2)
     pooled.update(np.ones((5, 3)))
     assert pooled.count == pytest.approx(5, abs=0.01)
+
+
+@pytest.mark.parametrize("group", [lambda x: {"angle": x}, lambda x: [x]])
+def test_moments_in_a_group_are_kept_beside_those_of_rewards(group):
+    trained, fresh, envs = RunningMeanStd(shape=(3,)), RunningMeanStd(shape=(3,)), []
+    trained.update(np.full((5, 3), 7.0))
+    for moments in (trained, fresh):
+        envs.append(holding(gym.Wrapper, ()))
+        envs[-1].seen = group(moments)
+    statistics = Normalizers(envs[0]).statistics()
+    assert statistics[0]["learns_from"] == ["observations", "rewards"]
+    with Normalizers(envs[1]).held(statistics):
+        fresh.update(np.zeros((5, 3)))
+        assert fresh.mean == pytest.approx(7, abs=1e-3)
+
+
+def test_moments_do_not_excuse_other_statistics_of_their_wrapper():
+    class Centred(gym.Wrapper):
+        mean = 0.0
+
+        def step(self, action):
+            observation, *rest = self.env.step(action)
+            self.mean = 0.99 * self.mean + 0.01 * observation
+            return observation - self.mean, *rest
+
+    env = Centred(gym.make("Pendulum-v1"))
+    env.moments = RunningMeanStd()
+    with pytest.raises(InputError, match="Centred changes observations"):
+        check_declared(env)

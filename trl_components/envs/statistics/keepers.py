@@ -31,10 +31,15 @@ from trl_components.tensordicts import path_of
 
 Values = dict[str, Any]
 _MOMENTS = ("mean", "var", "count")
+_MOST_IN_A_GROUP = 256
+"""A wrapper's longer lists are logs, which are too slow to search for statistics."""
 
 
 class Keeper:
     """A layer that follows `RunningStatistics`. Subclasses stand in for those that do not."""
+
+    is_whole = True
+    """Whether the layer is known to learn nothing else."""
 
     def __init__(self, place: Place, kind: type) -> None:
         self.place, self.layer, self._kind, self.name = place, place.layer, kind, kind.__name__
@@ -147,6 +152,8 @@ class _OfRewards(_OfGymnasium):
 class _WithMoments(Keeper):
     """A wrapper that declares nothing, and holds Gymnasium's `RunningMeanStd`."""
 
+    is_whole = False
+
     def _sources(self) -> list[Learnt]:
         return sorted({self._source_of(x) for x in _moments_in(self.layer).values()})
 
@@ -186,7 +193,12 @@ class _WithMoments(Keeper):
 
 def _moments_in(layer: object) -> dict[str, RunningMeanStd]:
     held = vars(layer) if isinstance(layer, gym.Wrapper | VectorWrapper) else {}
-    return {name: x for name, x in held.items() if isinstance(x, RunningMeanStd)}
+    found = dict(held)
+    for name, group in held.items():  # As for each entry of a Dict.
+        if isinstance(group, dict | list | tuple) and len(group) <= _MOST_IN_A_GROUP:
+            items = group.items() if isinstance(group, dict) else enumerate(group)
+            found |= {f"{name}.{key}": x for key, x in items}
+    return {name: x for name, x in found.items() if isinstance(x, RunningMeanStd)}
 
 
 def _ignore(rows: np.ndarray) -> None:

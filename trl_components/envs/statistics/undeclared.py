@@ -56,8 +56,8 @@ def check_declared(env: object) -> None:
 
 def _is_unknown(place: Place) -> bool:
     """Whether it is the user's, or holds a callable object of the user's, and declares nothing."""
-    layer, held = place.layer, vars(place.layer)
-    if "learns_from" in (*dir(type(layer)), *held) or keeper_at(place):
+    layer, held, keeper = place.layer, vars(place.layer), keeper_at(place)
+    if "learns_from" in (*dir(type(layer)), *held) or (keeper and keeper.is_whole):
         return False
     owners = [layer, *(getattr(x, "__self__", x) for x in held.values() if callable(x))]
     return any(type(x).__module__.partition(".")[0] not in _KNOWN for x in owners)
