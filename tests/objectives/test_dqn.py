@@ -13,6 +13,9 @@ from torchrl.data import Categorical, OneHot
 from torchrl.modules import MLP, DistributionalQValueActor, QValueActor
 
 from tests.helpers import box, transitions
+from trl_components.collectors import GymCollector
+from trl_components.data import ReplayBuffer, ReplayStorage
+from trl_components.errors import InputError
 from trl_components.modules import QNetwork
 from trl_components.objectives import DQNLoss, RainbowLoss
 
@@ -102,3 +105,16 @@ def test_torchrls_actor_is_kept_to_the_mask(actions):
     batch = steps(action=torch.zeros(3).long(), next={"action_mask": torch.tensor([[1, 1, 0]] * 3)})
     DQNLoss(QValueActor(layer, **actions), gamma=0.5)(batch)
     assert batch["td_error"].tolist() == [1, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["reward", "terminated"])
+def test_an_n_step_sample_is_refused_for_an_outcome_that_replay_did_not_span(name):
+    collector = GymCollector("CartPole-v1", frames_per_batch=8)
+    steps = collector.collect()
+    steps["next", "own"] = steps["next", name]
+    replay = ReplayBuffer(ReplayStorage(8, n_step=3, gamma=0.9), batch_size=4)
+    replay.extend(steps)
+    loss = DQNLoss(QNetwork(collector.observation_space, collector.action_space))
+    loss.set_keys(**{name: "own"})
+    with pytest.raises(InputError, match=f"reads 'own' as {name}"):
+        loss(replay.sample())

@@ -188,7 +188,8 @@ class BootstrapLoss(TransitionLoss):
             self.gamma, terminated, None if steps is None else steps.reshape(shape)
         )
         reward = batch["next", keys.reward].reshape(shape).float()
-        if keys.reward == "reward" and (rewards := batch.get(STEP_REWARDS, None)) is not None:
+        if (rewards := batch.get(STEP_REWARDS, None)) is not None:
+            self._check_n_step_keys()
             # Replay summed with its own gamma. Adding the difference keeps any change that was
             # made to the reward since, and adds exactly zero if the two agree.
             delays = torch.arange(rewards.shape[-1], device=reward.device)
@@ -196,6 +197,15 @@ class BootstrapLoss(TransitionLoss):
             differs = (batch[STEP_GAMMA] != self.gamma).unsqueeze(-1)
             reward = reward + (rewards * change * differs).sum(-1)
         return reward, discount
+
+    def _check_n_step_keys(self) -> None:
+        keys = self.tensor_keys
+        for name, known in (("reward", ["reward"]), ("terminated", ["terminated", "done"])):
+            if (key := getattr(keys, name)) not in known:
+                raise InputError(
+                    f"The loss reads {key!r} as {name}, and an n-step sample has only its last "
+                    f"step's. Write it under ('next', {name!r}), or use n_step=1."
+                )
 
 
 class WrappingLoss(_ReusingFeatures):
