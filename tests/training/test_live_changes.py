@@ -215,3 +215,21 @@ def test_a_value_that_an_updater_changes_inside_a_round_takes_effect_at_once(com
     with mock.patch.dict(globals(), __reads_only_attributes__=True):
         Learner(loss, {"all": group}, [(loss, 4)], compile=compile).train(replay, 7)
     assert loss.weight.item() == pytest.approx(-4 + 3)
+
+
+def test_a_resume_keeps_a_new_tau_and_a_coefficient_that_is_back_at_its_first_value(tmp_path):
+    def built():
+        loss = make(TD3Loss, policy_noise=0.25)
+        updater = SoftUpdate(loss, tau=0.005)
+        group = Group(loss.out_keys, torch.optim.Adam(loss.parameters()))
+        learner = Learner(loss, {"all": group}, [updater], compile=False)
+        loss.policy_noise = 0
+        return loss, updater, learner
+
+    loss, updater, learner = built()
+    loss.policy_noise, updater.eps = 0.25, 0.8
+    save_tree(tmp_path / "state", learner.state_dict())
+    loss, updater, learner = built()
+    loss.gamma = 0.5  # Never assigned in the stored run, so it stays the code's.
+    learner.load_state_dict(load_tree(tmp_path / "state"))
+    assert (loss.policy_noise, updater.eps, loss.gamma) == (0.25, 0.8, 0.5)

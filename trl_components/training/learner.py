@@ -20,6 +20,7 @@ from trl_components import protocols
 from trl_components.errors import InputError
 from trl_components.graphs.adam import TraceableAdam
 from trl_components.graphs.cache import StepCache, Wrap
+from trl_components.graphs.internals import writes_to
 from trl_components.graphs.precision import Precision, checked, half_layers, settled
 from trl_components.modules import ValueHead
 from trl_components.process import distributed
@@ -37,7 +38,7 @@ from trl_components.training.optimizer_state import (
 from trl_components.training.roles import roles_of
 from trl_components.training.rounds import MOST_UPDATES, RecordedRound, layout_of
 from trl_components.training.steps import CompiledStep, DistributedStep, EagerStep, Step
-from trl_components.training.targets import Following, completed
+from trl_components.training.targets import Following, completed, rates_of
 
 _IS_CPU, _LAYOUT = operator.attrgetter("is_cpu"), operator.attrgetter("shape", "dtype")
 
@@ -103,7 +104,9 @@ class Learner:
         self._has_trained = False
         self._watch = FiniteWatch(groups, self._device)
         self._total_updates = total_updates or 0
-        self._first_coefficients = {name: x.clone() for name, x in self._coefficients().items()}
+        self._first_coefficients = {
+            name: (x.clone(), writes_to(x)) for name, x in self._coefficients().items()
+        }
         distributed.broadcast(self._weights().values())
 
     def _forget_graphs(self) -> None:
@@ -121,6 +124,15 @@ class Learner:
         stored = self._weights()
         buffers = nn.Module.named_buffers(self.loss)
         return {name: x for name, x in buffers if not x.ndim and name not in stored}
+
+    def _assigned_coefficients(self) -> dict[str, Tensor]:
+        """Those that were written to since the learner was built, if only with their old value."""
+        found = {}
+        for name, x in self._coefficients().items():
+            value, writes = self._first_coefficients.get(name, (x, writes_to(x)))
+            if writes_to(x) != writes or not torch.equal(x, value):
+                found[name] = x
+        return found
 
     @property
     def updates(self) -> int:
@@ -335,11 +347,8 @@ class Learner:
             "inner_loss": next((name for name, x in self.loss.named_modules() if x is inner), ""),
             "optimizers": {n: optimizer_state(g.optimizer) for n, g in groups},
             "schedulers": {n: g.scheduler.state_dict() for n, g in groups if g.scheduler},
-            "coefficients": {
-                name: x
-                for name, x in self._coefficients().items()
-                if not torch.equal(x, self._first_coefficients.get(name, x))
-            },
+            "coefficients": self._assigned_coefficients(),
+            "target_rates": [rates_of(x) for x in self._updaters],
             "target_counters": [getattr(x, "counter", None) for x in self._updaters],
             **self._steps.state_dict(),
             "precision": self._precision,
@@ -368,6 +377,8 @@ class Learner:
         for updater, counter in zip(self._updaters, state["target_counters"], strict=False):
             if hasattr(updater, "counter") and counter is not None:
                 updater.counter = counter
+        for updater, rates in zip(self._updaters, state.get("target_rates", ()), strict=False):
+            vars(updater).update({x: rates[x] for x in rates.keys() & rates_of(updater)})
         if self._is_auto:
             self._precision = checked(state.get("precision", "float32"), self._device)
         self._steps.load_state_dict(state)

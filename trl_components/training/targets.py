@@ -120,3 +120,10 @@ class _OfTorchRL(Following):
 
 def completed(updater: protocols.Updater) -> protocols.Updater:
     return _OfTorchRL(updater) if isinstance(updater, TargetNetUpdater) else updater
+
+
+def rates_of(updater: protocols.Updater) -> dict[str, float]:
+    """The attributes that say how far or how often it moves targets."""
+    held = getattr(updater, "__dict__", {})
+    names = "tau", "eps", "value_network_update_interval"
+    return {name: held[name] for name in names if isinstance(held.get(name), int | float)}
