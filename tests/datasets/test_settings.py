@@ -57,3 +57,17 @@ def test_a_run_that_met_a_cost_resumes_with_the_setting_that_keeps_it(tmp_path, 
     assert "A step paid" in refusal(capsys, ["resume", tmp_path, "total_steps=100"])
     cli.main(["resume", str(tmp_path), "total_steps=100", "her.keep_reward_difference=true"])
     assert summary(tmp_path)["env_steps"] == 100
+
+
+def test_clipped_rewards_are_neither_mixed_with_raw_ones_nor_reported(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    train("dqn", tmp_path / "a", "clip_rewards=true")
+    cli.main(["dataset", str(tmp_path / "a"), "clipped-v0"])
+    said = capsys.readouterr().out
+    assert "are clipped" in said and "mean return" not in said
+    for place, source in enumerate((tmp_path / "a", "clipped-v0")):
+        settings, folder = f"env.id=CartPole-v1 data.source={source}", tmp_path / str(place)
+        assert "were clipped" in refusal(capsys, arguments("dqn", folder, settings))
+        assert train("dqn", folder, f"{settings} clip_rewards=true")["updates"] == 25

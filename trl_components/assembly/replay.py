@@ -166,6 +166,7 @@ def _logged(
         rescale_actions=cfg.data.rescale_actions,
         filter_key=cfg.data.filter_key,
         action_repeat=cfg.env.action_repeat,
+        raw_rewards=cfg.total_steps > 0 and not cfg.clips_rewards,
         as_scaled=scaled_in_source(cfg, source, collector),
     )
     found = {path[2].removesuffix(UTF8) for path in leaves(logged) if path[:2] == ("next", "info")}

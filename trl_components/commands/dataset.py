@@ -15,7 +15,13 @@ from trl_components.data import ReplayBuffer
 from trl_components.data.storage.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import from_transitions
 from trl_components.datasets.minari_format import new_dataset_folder, write_arrays
-from trl_components.datasets.runs import Replay, in_whole_episodes, read_replay, unscaled
+from trl_components.datasets.runs import (
+    Replay,
+    in_whole_episodes,
+    is_switched_on,
+    read_replay,
+    unscaled,
+)
 from trl_components.envs.batched.interfaces import size_of
 from trl_components.envs.batched.tensors import CUT
 from trl_components.errors import InputError
@@ -36,12 +42,18 @@ def run(options: argparse.Namespace) -> None:
     else:
         arrays, *spaces = read_replay(options.run_dir)
     repeat = RunFolder(options.run_dir).action_repeat()
-    folder = write_arrays(options.id, arrays, spaces[0], spaces[1], repeat)
+    is_replay = options.episodes is None
+    is_clipped = is_replay and is_switched_on(options.run_dir, "clip_rewards")
+    folder = write_arrays(options.id, arrays, spaces[0], spaces[1], repeat, is_clipped)
     rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
     print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")
-    whole = in_whole_episodes(options.run_dir) if options.episodes is None else slice(None)
+    whole = in_whole_episodes(options.run_dir) if is_replay else slice(None)
     if cut := arrays.get(f"infos/{CUT}", ends[:0]).sum():
         print(f"{cut:,} of them were cut when another copy was reset.")
+    elif is_clipped:
+        print("Their rewards are clipped to [-1, 1]. With --episodes they are raw.")
+    elif is_replay and is_switched_on(options.run_dir, "life_loss_terminal"):
+        print("Each is one life of a game. With --episodes they are whole games.")
     elif count := ends[whole].sum():
         mean = rewards[whole].sum(dtype=float) / count
         print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")

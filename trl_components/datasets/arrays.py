@@ -47,6 +47,7 @@ class Logged(NamedTuple):
     action_repeat: int | None = None
     has_settled_ends: bool = False
     """Whether its reader has applied `limit_is_terminal`."""
+    has_clipped_rewards: bool = False
 
 
 def name_of(side: str, entry: Entry) -> str:

@@ -11,7 +11,7 @@ from trl_components.datasets.checking import Origin, as_transitions
 from trl_components.datasets.endings import Answer
 from trl_components.datasets.minari_format import read_minari
 from trl_components.datasets.robomimic import is_robomimic, read_robomimic
-from trl_components.datasets.runs import read_replay
+from trl_components.datasets.runs import is_switched_on, read_replay
 from trl_components.errors import InputError, check_choice
 from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
@@ -33,6 +33,7 @@ def load_dataset(
     as_scaled: Collection[Learnt] = (),
     filter_key: str | None = None,
     action_repeat: int | None = None,
+    raw_rewards: bool = False,
 ) -> TensorDict:
     """Transitions [N] in a collector's layout, checked against the spaces. Nothing is unpickled.
 
@@ -50,6 +51,7 @@ def load_dataset(
             normalisers scaled them, and not raw.
         filter_key: of a file of robomimic's, read only the demos that `mask/KEY` lists.
         action_repeat: refuse a source which states that its actions were held for other steps.
+        raw_rewards: refuse a source which states that its rewards were clipped.
     """
     check_choice("limit_is_terminal", limit_is_terminal, (True, False, "auto"))
     check_choice("rescale_actions", rescale_actions, (True, False, "auto"))
@@ -66,6 +68,11 @@ def load_dataset(
         raise InputError(
             f"{source} has env.action_repeat={logged.action_repeat}, and this run has "
             f"{action_repeat}, so their steps are of different lengths."
+        )
+    if raw_rewards and logged.has_clipped_rewards:
+        raise InputError(
+            f"{source} holds rewards that were clipped to [-1, 1], and this run's own are not. "
+            "Set clip_rewards=true, or record raw ones with the dataset command's --episodes."
         )
     origin = Origin(logged.action_space, time_limit, logged.has_settled_ends or ends, rescales)
     try:
@@ -104,8 +111,8 @@ def read_source(
         arrays, *sides = read_replay(path, scaled)
         idle = [x for x in arrays if x.startswith("infos/") and not is_wanted_info(x, info_keys)]
         kept = {name: x for name, x in arrays.items() if name not in idle}
-        repeat = RunFolder(path).action_repeat()
-        return Logged(kept, sides[0], sides[1], repeat)
+        repeat, is_clipped = RunFolder(path).action_repeat(), is_switched_on(path, "clip_rewards")
+        return Logged(kept, sides[0], sides[1], repeat, has_clipped_rewards=is_clipped)
     for folder in (path, path / "data"):
         if (folder / "metadata.json").is_file():
             return read_minari(folder, info_keys)

@@ -25,7 +25,7 @@ from trl_components.datasets.arrays import (
 from trl_components.errors import InputError, import_extra
 from trl_components.text import Vocabulary
 
-_REPEAT = "action_repeat"
+_REPEAT, _CLIPPED = "action_repeat", "clipped_rewards"
 
 
 def _minari() -> Any:
@@ -53,7 +53,8 @@ def read_minari(source: str | Path, info_keys: list[str]) -> Logged:
             )
         dataset = minari.MinariDataset(folder)
         sides = dataset.observation_space, dataset.action_space
-        return Logged(_read_episodes(dataset, info_keys), *sides, described.get(_REPEAT))
+        arrays, is_clipped = _read_episodes(dataset, info_keys), bool(described.get(_CLIPPED))
+        return Logged(arrays, *sides, described.get(_REPEAT), has_clipped_rewards=is_clipped)
     # Minari checks its files with assertions, and imports each storage format when it is needed.
     except (OSError, ValueError, KeyError, TypeError, AssertionError, ImportError) as error:
         reason = str(error) or "its files are damaged"
@@ -160,6 +161,7 @@ def write_arrays(
     observation_space: Space,
     action_space: Space,
     action_repeat: int = 1,
+    has_clipped_rewards: bool = False,
 ) -> Path:
     minari, folder = _minari(), new_dataset_folder(dataset_id)
     space, action_space = _storable(observation_space), _storable(action_space)
@@ -179,7 +181,7 @@ def write_arrays(
             made = minari.create_dataset_from_buffers(
                 dataset_id, episodes, jpeg_encoding=False, **sides
             )
-        made.storage.update_metadata({_REPEAT: action_repeat})
+        made.storage.update_metadata({_REPEAT: action_repeat, _CLIPPED: has_clipped_rewards})
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)
         raise

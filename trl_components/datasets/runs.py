@@ -2,13 +2,14 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import Space, spaces
 
 from trl_components.data.storage.columns import DONE, TRAJ_IDS
 from trl_components.datasets.arrays import SIDES, Arrays, check_room, from_columns, name_of
+from trl_components.envs.make import is_atari
 from trl_components.envs.statistics.normalizers import RAW_REWARD, RAW_SIDES, UNSCALED, flag_of
 from trl_components.envs.statistics.records import (
     Statistics,
@@ -56,6 +57,15 @@ def read_replay(run_dir: Path, scaled: Collection[Learnt] = ()) -> Replay:
             arrays[name] = np.concatenate([each.pop(name, blank) for each, blank in parts])
     statistics = replay_statistics(run_dir)
     return unscaled(Replay(arrays, *sides), statistics, interface["text_key"], scaled)
+
+
+def is_switched_on(run_dir: Path, setting: Literal["clip_rewards", "life_loss_terminal"]) -> bool:
+    """Whether the run did that to the steps of its replay."""
+    config = RunFolder(run_dir).read_config()
+    value = config.get(setting, False)
+    if setting == "clip_rewards" and value != "auto":
+        return bool(value)
+    return bool(value) and is_atari(config.get("env", {}).get("id") or "")
 
 
 def in_whole_episodes(run_dir: Path) -> np.ndarray:
