@@ -247,7 +247,8 @@ def test_steps_into_the_next_episodes_first_observation_are_dropped(has_timeouts
     arrays, last = counted(4, 4, 4, 4)
     arrays |= {"terminals": np.zeros(16), "timeouts": last if has_timeouts else None}
     arrays["next_observations"][:-1] = arrays["observations"][1:]
-    rows = load(arrays, time_limit=4)
+    with pytest.warns(match="3 steps at time limits are left out"):
+        rows = load(arrays, time_limit=4)
     assert len(rows) == 13 and (rows["next", "observation"] == rows["observation"] + 1).all()
     assert rows_of(rows, "truncated") == [2, 5, 8, 12]
 
@@ -257,6 +258,17 @@ def test_a_task_that_goes_on_past_its_timeouts_keeps_every_step(load):
     assert len(load(arrays, time_limit=4)) == 16
     with pytest.warns(match="first observation of the following"):
         assert len(load(arrays | {"timeouts": np.arange(16) % 4 == 3})) == 16
+
+
+def test_a_clock_that_wraps_round_is_no_reset(load):
+    charge = np.cumsum(np.random.default_rng(0).choice([-1, 0, 1], 25))
+    states = np.stack([np.arange(25) % 6, charge], 1)
+    is_midnight = states[1:, 0] == 0
+    arrays = {"observations": states[:-1], "next_observations": states[1:], "actions": np.zeros(24)}
+    arrays |= {"rewards": -1.0 * is_midnight, "terminated": np.zeros(24), "truncated": is_midnight}
+    with pytest.warns(match="first observation of the following"):
+        rows = load(arrays, (box(2, 30), box(1)))
+    assert len(rows) == 24 and rows["next", "reward"].sum() == -4
 
 
 def test_hindsight_refuses_terminal_steps_whose_achieved_goal_was_not_saved(load):

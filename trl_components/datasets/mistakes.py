@@ -100,11 +100,15 @@ def find_resets(
     usual, suspects = ~(suspects | endings.last), _going_on(suspects, is_break)
     if suspects.sum() < 2:
         return none
-    if (
-        suspects.sum() >= _FEWEST_RESETS
-        and (jumps := _jumps(observed, usual))[suspects].mean() > 0.5
-    ):
-        return suspects | (is_cut & jumps)  # Also where an environment's recording ends.
+    jumps = _jumps(observed, usual, clocks=False)
+    if suspects.sum() >= _FEWEST_RESETS and jumps[suspects].mean() > 0.5:
+        lost = suspects | (is_cut & jumps)  # Also where an environment's recording ends.
+        warnings.warn(
+            f"{lost.sum():,} steps at time limits are left out. The observation jumps in them, as "
+            "if next_observations held the start of the following episode.",
+            stacklevel=1,
+        )
+        return lost
     if is_marked:
         warnings.warn(
             "At every timeout, next_observations holds the first observation of the following "
@@ -222,16 +226,31 @@ def check_not_interleaved(observed: Sequence[np.ndarray]) -> None:
         )
 
 
-def _jumps(observed: Sequence[Pair], usual: np.ndarray) -> np.ndarray:
-    """The rows in which some number changes by more than it does in any of the `usual` ones."""
+def _jumps(observed: Sequence[Pair], usual: np.ndarray, clocks: bool = True) -> np.ndarray:
+    """The rows in which some number changes by more than it does in any of the `usual` ones.
+
+    A clock changes by the same in all of those, and may wrap round where the task goes on. Without
+    `clocks`, one counts only if nothing else moves.
+    """
+    spans = [_least_and_most(pair, usual) for pair in observed]
+    ticking = [least > 0.99 * most for least, most in spans]
+    clocks = clocks or not any(most[~x].any() for (_, most), x in zip(spans, ticking, strict=True))
     found = np.zeros_like(usual)
-    for pair in observed:
-        most = np.zeros(pair[0][0].size, np.float32)
+    for pair, (_, most), is_clock in zip(observed, spans, ticking, strict=True):
+        bound = 1.01 * (most if clocks else np.where(is_clock, np.inf, most))
         for rows in pieces(len(usual)):
-            most = np.maximum(most, _change(pair, rows)[usual[rows]].max(0, initial=0))
-        for rows in pieces(len(usual)):
-            found[rows] |= (_change(pair, rows) > 1.01 * most).any(1)
+            found[rows] |= (_change(pair, rows) > bound).any(1)
     return found
+
+
+def _least_and_most(pair: Pair, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Of each number's changes."""
+    least, most = (np.full(pair[0][0].size, x, np.float32) for x in (np.inf, 0))
+    for rows in pieces(len(among)):
+        changes = _change(pair, rows)[among[rows]]
+        least = np.minimum(least, changes.min(0, initial=np.inf))
+        most = np.maximum(most, changes.max(0, initial=0))
+    return least, most
 
 
 def _change(pair: Pair, rows: slice) -> np.ndarray:
