@@ -152,3 +152,12 @@ def test_the_command_takes_labels_alone_and_keeps_them_text(tmp_path):
         cli.main(["report", "--label", f"=x={tmp_path}", "--env", "@E", "--out", str(tmp_path)])
     rows = list(csv.reader((tmp_path / "report.csv").read_text().splitlines()))
     assert rows[1:] == [["'=x", "'@E", "1", "12.25"]]
+
+
+def test_a_column_that_tells_runs_apart_splits_them(tmp_path):
+    runs = [("sac", 7, 2), ("sac", 3, 4), ("ddpg", 5, 10), ("ddpg", 1, 20)]
+    rows = [f"{x},{agent},{seed},{x * seed},{score}" for agent, seed, score in runs for x in (1, 2)]
+    file = write(tmp_path / "a.csv", "\n".join(["steps,agent,seed,loss,eval_return", *rows, ""]))
+    found = {x["column.agent"]: x["eval_return"] for x in reports.compare([file]).table}
+    assert found == {"sac": 3, "ddpg": 15}
+    assert [x["seeds"] for x in reports.compare([file], ignore=["column.agent"]).table] == [4]

@@ -1,5 +1,6 @@
 """Learning curves in a CSV file of any origin."""
 
+import re
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -32,6 +33,11 @@ _RUN_COLUMNS = {
     "seed": ("seed",),
 }
 
+_NUMBER = re.compile(r"[-+\d.,e]+")
+
+Run = tuple[tuple[str, str], ...]
+Runs = dict[Run, np.ndarray]
+
 
 def read_csv(path: Path, metric: str | None) -> list[Log]:
     """One log for each environment, method and seed in the file."""
@@ -57,14 +63,16 @@ def read_csv(path: Path, metric: str | None) -> list[Log]:
     if steps.mask.any():
         raise InputError(f"{path} has no {counts} in line {lines[steps.mask][0]}.")
     seconds = numbers[clock].filled(np.nan) if clock else np.full(len(lines), np.nan)
-    logs = []
-    for key, rows in _runs(sheet).items():
+    logs, runs = [], _runs(sheet)
+    further = _further_settings(sheet, runs, {counts, clock, *columns.values()})
+    for key, rows in runs.items():
         series = {}
         for name, column in columns.items():
             if (measured := rows[~np.ma.getmaskarray(numbers[column])[rows]]).size:
                 measured = _in_order(path, measured, steps.data, lines)
                 series[name] = series_of(*(x[measured] for x in (steps, seconds, numbers[column])))
         says, which = dict(key), ", ".join(" ".join(pair) for pair in key)
+        settings = {"algorithm": says["method"]} if "method" in says else {}
         logs.append(
             Log(
                 Path(f"{path} ({which})") if key else path,
@@ -72,7 +80,7 @@ def read_csv(path: Path, metric: str | None) -> list[Log]:
                 series,
                 env=says.get("env"),
                 seed=says.get("seed"),
-                settings={"algorithm": says["method"]} if "method" in says else {},
+                settings=settings | {f"column.{x}": cells[key] for x, cells in further.items()},
                 file=path,
             )
         )
@@ -88,11 +96,11 @@ def _column(sheet: Sheet, names: Collection[str]) -> str:
     return found[0] if found else ""
 
 
-def _runs(sheet: Sheet) -> dict[tuple[tuple[str, str], ...], np.ndarray]:
+def _runs(sheet: Sheet) -> Runs:
     """The rows of each run, under the cells that tell it from the others."""
     columns = {name: x for name, names in _RUN_COLUMNS.items() if (x := _column(sheet, names))}
     texts = {name: cells for name, x in columns.items() if any(cells := sheet.texts(x))}
-    runs: dict[tuple[tuple[str, str], ...], list[int]] = {}
+    runs: dict[Run, list[int]] = {}
     for row, line in enumerate(sheet.rows):
         key = tuple((name, cells[row]) for name, cells in texts.items())
         for name, cell in key:
@@ -102,6 +110,28 @@ def _runs(sheet: Sheet) -> dict[tuple[tuple[str, str], ...], np.ndarray]:
                 raise InputError(f"Line {line} of {sheet.path} is not UTF-8. Save it as UTF-8.")
         runs.setdefault(key, []).append(row)
     return {key: np.array(rows) for key, rows in runs.items()}
+
+
+def _further_settings(sheet: Sheet, runs: Runs, read: Collection[str]) -> dict[str, dict[Run, str]]:
+    """Each run's cell in the other columns that are constant in a run, and differ among seeds.
+
+    Where each run is one row, a number that is new in every row is taken for a measurement.
+    """
+    known = {"", *read, *(name for names in _RUN_COLUMNS.values() for name in names)}
+    groups = [tuple(pair for pair in key if pair[0] != "seed") for key in runs]
+    found = {}
+    for name in (x for x in sheet.header if x not in known and sheet.header.count(x) == 1):
+        cells = sheet.texts(name)
+        held = [{cells[row] for row in rows} - {""} for rows in runs.values()]
+        if any(len(values) > 1 for values in held):
+            continue
+        values = ["".join(x) for x in held]
+        is_unique = len(set(values)) == len(values)
+        if is_unique and len(cells) == len(runs) and all(map(_NUMBER.fullmatch, values)):
+            continue
+        if len(set(zip(groups, values, strict=True))) > len(set(groups)):
+            found[name] = dict(zip(runs, values, strict=True))
+    return found
 
 
 def _in_order(path: Path, rows: np.ndarray, steps: np.ndarray, lines: np.ndarray) -> np.ndarray:
