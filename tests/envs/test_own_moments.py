@@ -79,3 +79,15 @@ def test_moments_do_not_excuse_other_statistics_of_their_wrapper():
     env.moments = RunningMeanStd()
     with pytest.raises(InputError, match="Centred changes observations"):
         check_declared(env)
+
+
+@pytest.mark.parametrize("holds_env", [False, True])
+def test_statistics_inside_the_innermost_environment_are_refused(holds_env):
+    outer, inner = (type("Adapter", (gym.Env,), {})() for _ in range(2))
+    outer.sims, inner.owner, inner.sim = [inner], outer, gym.make("Pendulum-v1")
+    check_declared(outer)
+    inner.sim = gym.wrappers.NormalizeObservation(inner.sim) if holds_env else RunningMeanStd()
+    with pytest.raises(InputError, match=r"Adapter\.sim keeps running statistics"):
+        check_declared(outer)
+    inner.learns_from = []
+    check_declared(outer)

@@ -191,14 +191,20 @@ class _WithMoments(Keeper):
                 setattr(moments, field, _plain(value))
 
 
-def _moments_in(layer: object) -> dict[str, RunningMeanStd]:
-    held = vars(layer) if isinstance(layer, gym.Wrapper | VectorWrapper) else {}
-    found = dict(held)
-    for name, group in held.items():  # As for each entry of a Dict.
+def held_by(layer: object) -> dict[str, object]:
+    """Its attributes, and the items of its small dicts and lists."""
+    own = getattr(layer, "__dict__", {})
+    found = dict(own)
+    for name, group in own.items():
         if isinstance(group, dict | list | tuple) and len(group) <= _MOST_IN_A_GROUP:
             items = group.items() if isinstance(group, dict) else enumerate(group)
             found |= {f"{name}.{key}": x for key, x in items}
-    return {name: x for name, x in found.items() if isinstance(x, RunningMeanStd)}
+    return found
+
+
+def _moments_in(layer: object) -> dict[str, RunningMeanStd]:
+    held = held_by(layer) if isinstance(layer, gym.Wrapper | VectorWrapper) else {}
+    return {name: x for name, x in held.items() if isinstance(x, RunningMeanStd)}
 
 
 def _ignore(rows: np.ndarray) -> None:

@@ -11,9 +11,10 @@ import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers.utils import RunningMeanStd
 from torchrl.envs import EnvBase
 
-from trl_components.envs.statistics.keepers import keeper_at
+from trl_components.envs.statistics.keepers import held_by, keeper_at
 from trl_components.envs.statistics.layers import Place, chains, leaves_of
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError
@@ -34,6 +35,8 @@ def check_declared(env: object) -> None:
 
     It plays a few short episodes. Evaluation and a resume would start such a wrapper afresh.
     """
+    for chain in chains(env):
+        _check_innermost(chain[-1].layer, set())
     places = [place for chain in chains(env) for place in chain[:-1]]
     layers = list({id(x.layer): x.layer for x in places if _is_unknown(x)}.values())
     if not layers:
@@ -54,10 +57,33 @@ def check_declared(env: object) -> None:
         )
 
 
+def _check_innermost(env: object, seen: set[int]) -> None:
+    """Refuse a normaliser in its attributes, as in a class that forwards to a simulator."""
+    if id(env) in seen or _declares(env):
+        return
+    seen.add(id(env))
+    for name, held in held_by(env).items():
+        inner = chains(held) if isinstance(held, gym.Env | VectorEnv | EnvBase) else []
+        keepers = filter(None, (keeper_at(place) for chain in inner for place in chain))
+        if isinstance(held, RunningMeanStd) or not all(x.is_fixed for x in keepers):
+            raise InputError(
+                f"{type(env).__name__}.{name} keeps running statistics, which evaluation and a "
+                "resumed run would start without. Make the class a Wrapper of what it holds, put "
+                "the normaliser in env.wrappers, or use normalize=true. If they are meant to start "
+                "afresh, give the class the attribute learns_from = []."
+            )
+        for chain in inner:
+            _check_innermost(chain[-1].layer, seen)
+
+
+def _declares(layer: object) -> bool:
+    return "learns_from" in (*dir(type(layer)), *getattr(layer, "__dict__", ()))
+
+
 def _is_unknown(place: Place) -> bool:
     """Whether it is the user's, or holds a callable object of the user's, and declares nothing."""
     layer, held, keeper = place.layer, vars(place.layer), keeper_at(place)
-    if "learns_from" in (*dir(type(layer)), *held) or (keeper and keeper.is_whole):
+    if _declares(layer) or (keeper and keeper.is_whole):
         return False
     owners = [layer, *(getattr(x, "__self__", x) for x in held.values() if callable(x))]
     return any(type(x).__module__.partition(".")[0] not in _KNOWN for x in owners)
