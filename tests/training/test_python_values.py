@@ -547,3 +547,19 @@ def test_a_policy_that_explores_in_a_rare_branch_of_its_own_code_goes_on_explori
     for _ in range(30):
         calls.append(collector.collect()["action"].item())
     assert calls == [np.random.default_rng(seed).random() < 0.2 for seed in range(30)]
+
+
+@pytest.mark.filterwarnings("ignore:No target network updater")
+def test_set_keys_reaches_a_compiled_loss_of_torchrls(traces):
+    weights = []
+    for compile in (True, False):
+        torch.manual_seed(0)
+        learner = learner_of(loss := torchrls_sac()[0], compile, slow_sgd)
+        for update in range(4):
+            if update == 2:
+                loss.set_keys(reward="bonus")
+            batch = transitions(8)
+            learner.update(batch.set(("next", "bonus"), batch["next", "reward"] + 5))
+        weights.append(learner.state_dict()["loss"])
+    assert_close(*weights)
+    assert len(traces) == 2

@@ -26,9 +26,11 @@ DECLARATION = "__reads_only_attributes__"
 _FRAMEWORKS = ("torch", "tensordict", "torchrl", "numpy", "gymnasium")
 # Their other private attributes are caches, which they rewrite as they run.
 _PRIVATE_IN_FRAMEWORKS = (
-    *("_modules", "_parameters", "_buffers", "_tensordict", "_np_random"),
+    *("_modules", "_parameters", "_buffers", "_tensordict", "_np_random", "_tensor_keys"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
 )
+_READS_PRIVATE = "torchrl.objectives"
+"""Its classes keep settings under private names."""
 _PLAIN = (int, float, complex, str, bytes, type(None), np.generic, torch.dtype, torch.device)
 _WRAPPERS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__func__", "__self__"),
@@ -226,6 +228,8 @@ class PythonValues:
         if not is_framework:
             self._watch(attribute, held.copy, functools.partial(_refill, held), held.values())
             return
+        if kind.__module__.startswith(_READS_PRIVATE):
+            self.sees_all = False
         self._follow(label, held.get("__wrapped__"))
         # A hook may work out a layer's plain tensors at each call, as a weight norm does.
         skipped = Tensor if isinstance(value, nn.Module) and value._forward_pre_hooks else ()
