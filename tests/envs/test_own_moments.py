@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers.utils import RunningMeanStd
 
+from tests.chooser import SPACES, Chooser
 from trl_components.collectors import evaluate
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.envs.statistics.undeclared import check_declared
@@ -91,3 +92,16 @@ def test_statistics_inside_the_innermost_environment_are_refused(holds_env):
         check_declared(outer)
     inner.learns_from = []
     check_declared(outer)
+
+
+@pytest.mark.parametrize("name", SPACES)
+def test_the_search_for_statistics_plays_only_legal_moves(name):
+    class Centred(gym.ObservationWrapper):
+        mean = 0.0
+
+        def observation(self, observation):
+            self.mean = 0.99 * self.mean + 0.01 * observation
+            return observation - self.mean
+
+    with pytest.raises(InputError, match="Centred changes observations"):
+        check_declared(Centred(Chooser(name, masked=True)))  # It fails on an illegal move.

@@ -4,7 +4,7 @@ import copy
 import random
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -14,13 +14,16 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 from torchrl.envs import EnvBase
 
+from trl_components.actions.choices import Choices
+from trl_components.actions.masks import read_mask, rows_of
+from trl_components.actions.space import ActionSpace
 from trl_components.envs.statistics.keepers import held_by, keeper_at
 from trl_components.envs.statistics.layers import Place, chains, leaves_of
 from trl_components.envs.statistics.normalizers import Normalizers
 from trl_components.errors import InputError
 from trl_components.process.seeding import preserved_random_state
 from trl_components.protocols import Learnt
-from trl_components.spaces import Key
+from trl_components.spaces import ACTION_MASK, Key
 
 _KNOWN = {"gymnasium", "torchrl", "trl_components", "torch", "tensordict", "numpy"}
 _KNOWN |= sys.stdlib_module_names
@@ -146,14 +149,35 @@ def _play(env: object, seed: int) -> Shown:
         return {x: [steps["next"][key].numpy() for key in each] for x, each in keys.items()}
     assert isinstance(env, gym.Env | VectorEnv)
     (actions := copy.deepcopy(env.action_space)).seed(seed)
-    observations, rewards = [*leaves_of(copy.deepcopy(env.reset(seed=seed)[0])).values()], []
+    observation, info = env.reset(seed=seed)
+    observations, rewards = [*leaves_of(copy.deepcopy(observation)).values()], []
     for _ in range(_STEPS):
-        observation, reward, *ends = copy.deepcopy(env.step(actions.sample())[:4])
+        shown = observation if isinstance(observation, Mapping) else {}
+        action = _made_legal(env, actions.sample(), shown.get(ACTION_MASK, info.get(ACTION_MASK)))
+        observation, reward, *ends, info = env.step(action)
+        observation, reward = copy.deepcopy((observation, reward))
         observations += leaves_of(observation).values()
         rewards.append(reward)
         if np.any(ends):
             break
     return {"observations": observations, "rewards": rewards}
+
+
+def _made_legal(env: gym.Env | VectorEnv, action: object, mask: object) -> object:
+    """Each choice that the mask forbids gives way to the first option that it allows."""
+    if mask is None:
+        return action
+    is_batch = isinstance(env, VectorEnv)
+    space = ActionSpace(env.single_action_space if isinstance(env, VectorEnv) else env.action_space)
+    if not space.sizes:
+        return action
+    rows = rows_of(mask, env.num_envs) if isinstance(env, VectorEnv) else [mask]
+    legal = torch.from_numpy(np.stack([read_mask(space, row) for row in rows])) != 0
+    choices = Choices(space.space)
+    stored = space.from_env(action, (len(rows),) * is_batch)
+    legal = choices.never_empty(legal if is_batch else legal[0])
+    best = choices.best(choices.one_hot(stored).float(), legal)
+    return space.to_env(choices.action(best, choices.continuous_in(stored)).numpy())
 
 
 def _equal(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
