@@ -1,5 +1,6 @@
 """Logged actions of any space, and steps that were logged in another rhythm."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -8,6 +9,7 @@ from gymnasium import spaces
 from tests.chooser import SPACES, Chooser
 from tests.helpers import arguments, refusal, train
 from trl_components import assembly, cli, load_policy, modules, settings
+from trl_components.collectors import GymCollector
 from trl_components.datasets import load_dataset
 from trl_components.errors import InputError
 from trl_components.settings.loading import load_settings
@@ -122,3 +124,28 @@ def test_without_an_environment_a_mask_in_the_observation_counts_the_actions(tmp
     train("dqn", tmp_path / "run", f"data.source={tmp_path}/log.npz total_steps=0 data.updates=1")
     policy = load_policy(tmp_path / "run")
     assert policy.act({"action_mask": np.eye(4)}).tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "sign", "cause"),
+    [
+        ("infos/action_mask", 1, "makes 3 moves illegal"),
+        ("infos/action_mask_before", 1, "has no infos/action_mask"),
+        ("observations/action_mask", -1, "negative number"),
+    ],
+)
+def test_logged_masks_that_would_be_misread_are_refused(name, sign, cause, tmp_path, capsys):
+    actions = [0, 1, 2, 0]
+    steps = {"observations/x": np.arange(4.0), name: sign * np.eye(3)[actions], "actions": actions}
+    steps |= {"rewards": np.ones(4), "terminated": [0, 0, 0, 1], "truncated": np.zeros(4)}
+    np.savez(tmp_path / "logs.npz", **steps)
+    offline = f"data.source={tmp_path}/logs.npz total_steps=0 data.updates=5"
+    assert cause in refusal(capsys, arguments("dqn", tmp_path / "run", offline))
+
+
+def test_a_mask_in_the_observation_that_is_added_to_logits_is_refused():
+    space = spaces.Dict(action_mask=spaces.Box(-1e9, 0, (2,)))
+    shown = {"action_mask": np.float32([0, -1e9])}
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda _: shown, space)
+    with pytest.raises(InputError, match="negative number"):
+        GymCollector(env, frames_per_batch=1).collect()

@@ -80,13 +80,23 @@ def rows_of(batched: object, count: int) -> list[object]:
 
 def check_first(space: ActionSpace, observation: Observation, batch_axes: int) -> None:
     """Refuse a first observation whose mask could mean two things."""
+    check_signs(observation)
     _check_meaning(_pieces(space, masks_in(observation), batch_axes) or [])
+
+
+def check_signs(observation: Observation) -> None:
+    """A mask that is meant to be added to logits would allow just the illegal moves."""
+    if any(x.is_signed() and (x < 0).any() for x in masks_in(observation).values()):
+        raise InputError(
+            "action_mask has a negative number. Give 1 for a legal option and 0 for another."
+        )
 
 
 def allows_an_action(space: ActionSpace, observation: Observation, batch_axes: int) -> bool:
     """Whether each choice has a legal option, in every row."""
     if (legal := legal_in(space, observation, batch_axes)) is None:
         return True
+    check_signs(observation)
     return bool(np.logical_or.reduceat(legal.numpy(), starts(space.sizes), -1).all())
 
 

@@ -10,6 +10,8 @@ import gymnasium as gym
 import torch
 from tensordict import TensorDict
 
+from trl_components.actions.choices import Choices
+from trl_components.actions.masks import check_signs
 from trl_components.actions.space import ActionSpace
 from trl_components.assembly.devices import learner_device, resolve_device
 from trl_components.assembly.envs import briefly, env_maker
@@ -176,6 +178,8 @@ def _logged(
             "The logged steps go without, also when hindsight judges them.",
             stacklevel=1,
         )
+    if ActionSpace(collector.action_space).sizes:
+        check_signs(logged)
     if has_mask:
         shape = collector.entries[-1].space.shape
         if logged.get(("next", ACTION_MASK), torch.zeros(0)).shape[1:] != shape:
@@ -184,6 +188,7 @@ def _logged(
                 f"{shape[0]} flags for each step, concatenated."
             )
         before = _masks_before(logged)
+        _check_mask_timing(source, logged, before, Choices(collector.action_space))
         # Release 0.2.0 had ones here, and its runs resume only beside the same digest.
         digest = digest_of(logged.set(ACTION_MASK, torch.ones_like(before)))
         return logged.set(ACTION_MASK, before), digest
@@ -197,6 +202,19 @@ def _masks_before(logged: TensorDict) -> torch.Tensor:
         return own.float()
     after, done = (logged["next", name].roll(1, 0) for name in (ACTION_MASK, "done"))
     return after.masked_fill(done, 1)
+
+
+def _check_mask_timing(
+    source: str, logged: TensorDict, before: torch.Tensor, choices: Choices
+) -> None:
+    chosen = choices.one_hot(logged["action"])
+    illegal = (chosen & ~choices.never_empty(before != 0)).any(-1).sum()
+    if illegal and logged["next", ACTION_MASK][chosen].all():
+        raise InputError(
+            f"In {source}, infos/action_mask seems to be the mask that each action was chosen "
+            f"under: read as the mask after the step, it makes {illegal:,} moves illegal. Save it "
+            "as infos/action_mask_before, and the mask after each step as infos/action_mask."
+        )
 
 
 def _time_limit(cfg: Settings) -> int | None:

@@ -6,7 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from trl_components.actions.space import ActionSpace
-from trl_components.datasets.arrays import Arrays
+from trl_components.datasets.arrays import MASK_BEFORE, Arrays
 from trl_components.datasets.loading import read_source
 from trl_components.errors import InputError, suggest
 from trl_components.spaces import ACTION_MASK
@@ -25,15 +25,17 @@ def outline_of(source: str, filter_key: str | None, has_bounds: bool) -> Outline
 
     With `has_bounds` the caller gives the actions their bounds, so those of arrays get none here.
     """
+    masks = [ACTION_MASK, MASK_BEFORE]
     # Where episodes end has no bearing on the spaces, and loading the data will ask about it.
-    logged = read_source(source, [ACTION_MASK], filter_key=filter_key, limit_is_terminal=True)
+    logged = read_source(source, masks, filter_key=filter_key, limit_is_terminal=True)
     arrays, observed, actions = logged.arrays, logged.observation_space, logged.action_space
     try:
         if observed is None or actions is None:
             observed, actions = _observed(arrays, "observations"), _actions(arrays, has_bounds)
     except InputError as error:
         raise InputError(f"Cannot use {source}. {error}") from None
-    return Outline(observed, actions, _MASKS in arrays and bool(ActionSpace(actions).sizes))
+    has_mask = any(f"infos/{name}" in arrays for name in masks)
+    return Outline(observed, actions, has_mask and bool(ActionSpace(actions).sizes))
 
 
 def _rows(arrays: Arrays, name: str) -> np.ndarray:
