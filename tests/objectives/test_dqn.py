@@ -9,7 +9,7 @@ from gymnasium import spaces
 from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
-from torchrl.data import Categorical, OneHot
+from torchrl.data import Categorical, MultiStep, OneHot
 from torchrl.modules import MLP, DistributionalQValueActor, QValueActor
 
 from tests.helpers import box, transitions
@@ -118,3 +118,10 @@ def test_an_n_step_sample_is_refused_for_an_outcome_that_replay_did_not_span(nam
     loss.set_keys(**{name: "own"})
     with pytest.raises(InputError, match=f"reads 'own' as {name}"):
         loss(replay.sample())
+
+
+def test_samples_of_torchrls_multi_step_are_refused():
+    collector = GymCollector("CartPole-v1", frames_per_batch=8)
+    loss = DQNLoss(QNetwork(collector.observation_space, collector.action_space))
+    with pytest.raises(InputError, match="MultiStep does not move"):
+        loss(MultiStep(0.9, 3)(collector.collect()))

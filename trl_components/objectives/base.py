@@ -183,6 +183,11 @@ class BootstrapLoss(TransitionLoss):
         """The reward [...] over a sample's n steps, and gamma^n (1 - terminated) [...]."""
         keys, shape, self.takes_n_steps = self.tensor_keys, batch.batch_size, True
         steps = batch.get(keys.steps_to_next_obs, None)
+        if steps is not None and "nonterminal" in batch:
+            raise InputError(
+                "TorchRL's MultiStep does not move `terminated` to a sample's last step, so "
+                "targets would bootstrap past an episode's end. Use ReplayStorage(n_step=...)."
+            )
         terminated = batch["next", keys.terminated].reshape(shape)
         discount = functional.discount(
             self.gamma, terminated, None if steps is None else steps.reshape(shape)
