@@ -332,6 +332,20 @@ def test_steps_that_a_vector_environment_spends_on_resets_are_dropped(name, limi
     assert_same(load(given, sides).to_dict(), load(real, sides).to_dict())
 
 
+@pytest.mark.parametrize("has_next", [True, False])
+def test_resets_are_found_among_one_hot_observations(has_next, load):
+    arrays, (_, actions) = played_in_turn("FrozenLake-v1", 10, steps=400)
+    arrays |= {x: np.eye(16)[arrays[x]] for x in ("observations", "next_observations")}
+    is_real = ~np.roll(arrays["terminals"] | arrays["timeouts"], 1)
+    is_real[0] = True
+    real = {name: x[is_real] for name, x in arrays.items()}
+    for given in (arrays, real):
+        given = given if has_next else given | {"next_observations": None}
+        firsts = load(given, (box(16), actions))["observation"].argmax(1)
+        assert not np.isin(firsts, (5, 7, 11, 12, 15)).any()  # No step leaves a hole or the goal.
+        assert len(firsts) > 0.9 * is_real.sum()
+
+
 @pytest.mark.parametrize("copies", [2, 7, 32])
 @pytest.mark.parametrize("name", ["CartPole-v1", "Pendulum-v1", "Taxi-v4"])
 def test_environments_that_take_turns_are_refused_without_next_observations(name, copies, load):

@@ -18,6 +18,8 @@ _SLOW = 0.3
 _MOST_COPIES, _ROWS_COMPARED, _NUMBERS_COMPARED = 4_096, 256, 32
 
 _LAGS_TRIED = 256
+_DEVIATIONS = 4
+"""Two counts that differ by this many standard deviations do not do so by chance."""
 
 
 def check_filled(arrays: Arrays, endings: Endings) -> None:
@@ -113,7 +115,8 @@ def find_resets(
         warnings.warn(
             "At every timeout, next_observations holds the first observation of the following "
             "episode. If that comes from a reset, the step bootstraps from the wrong state. Save "
-            "the episode's last observation there, or leave next_observations out.",
+            "the episode's last observation there. If a vector environment spent the row after it "
+            "on the reset, leave that row out.",
             stacklevel=1,
         )
     return none
@@ -153,11 +156,27 @@ def _after_ends(
     suspects = np.roll(ends, 1)
     if ends.sum() < _FEWEST_RESETS or rewards[suspects].any():
         return suspects, False, False
+    if _lead_to_the_start(observed, suspects):
+        return suspects, True, False
     jumps = _jumps(observed, ~(suspects | every) & (np.arange(len(ends)) > 0))
     if jumps[0] and not rewards[0]:  # No reset comes before the first row, and it is like them.
         return suspects, False, False
     is_odd = (rewards[~suspects] != 0).all() and jumps[ends].mean() <= 0.5
     return suspects, bool(jumps[suspects].mean() > max(0.5, jumps[ends].mean())), bool(is_odd)
+
+
+def _lead_to_the_start(observed: Sequence[Pair], among: np.ndarray) -> bool:
+    """Whether those rows end in the first observation far more often than they begin in it.
+
+    It shows resets where starts repeat, also in bits and images, whose changes are all alike.
+    """
+    rows, counts = np.flatnonzero(among), np.zeros(2, int)
+    for part in (rows[x] for x in pieces(len(rows))):
+        for side in (0, 1):
+            unlike = [differing(pair[side][part], pair[0][0 * part]) for pair in observed]
+            counts[side] += (~np.any(unlike, 0)).sum()
+    begin, end = counts
+    return bool(end > 2 * begin and end - begin > _DEVIATIONS * np.sqrt(end + begin))
 
 
 def _going_on(ends: np.ndarray, is_break: np.ndarray) -> np.ndarray:
