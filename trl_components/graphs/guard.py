@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from trl_components.graphs.python_values import PythonValues
 from trl_components.graphs.rehearsal import Rehearsal, rehearse
 
+_LONGEST_NAME = 80
 CHECK_PERIOD = 100
 _MOST_CHECKS, _WINDOW = 200, 1_000
 """So many checks in so many updates. More would take longer than the graph saves."""
@@ -115,7 +116,9 @@ class Guard:
 
 def _change_of(name: str) -> str:
     owner, is_buffer, key = name.partition("._buffers[")
-    return f"replaces its buffer {key[:-1]} in {owner}" if is_buffer else f"changes {name}"
+    if is_buffer:
+        return f"replaces its buffer {key[:-1]} in {owner}"
+    return f"changes {name}" if len(name) <= _LONGEST_NAME else f"changes {name.partition('[')[0]}"
 
 
 def _have_same_effect(this: Rehearsal, that: Rehearsal) -> bool:
