@@ -69,7 +69,7 @@ def _parser(command: str) -> argparse.ArgumentParser:
         parser.add_argument("--seed", type=int, help="by default, the run's own seed")
     if command in ("eval", "export", "dataset"):
         parser.add_argument("--task", type=int, help="of a run over several tasks, from 0")
-        parser.add_argument("--step", type=int, help="the snapshot that was taken at this step")
+        parser.add_argument("--step", help="the snapshot of this step, or of update-N offline")
     if command == "report":
         parser.add_argument("--out", type=_path, metavar="DIR", default=Path("report"))
         ignored = "a setting that is not to tell runs apart, such as init_from"

@@ -30,8 +30,23 @@ class RunFolder:
         self.is_new = False
         """Whether the folder was made for this run."""
 
-    def snapshot(self, step: int) -> Path:
-        return self.snapshots / f"step-{step:010d}.safetensors"
+    def snapshot(self, count: int, unit: str = "step") -> Path:
+        """Before the first environment step, the unit is "update"."""
+        return self.snapshots / f"{unit}-{count:010d}.safetensors"
+
+    def snapshots_at(self, unit: str = "step") -> list[int]:
+        return sorted(int(x.stem.split("-")[1]) for x in self.snapshots.glob(f"{unit}-*"))
+
+    def find_snapshot(self, name: int | str) -> Path:
+        """By its step, or as "update-N". In a run with only those, N is enough."""
+        steps, updates = self.snapshots_at(), self.snapshots_at("update")
+        known = {str(x): self.snapshot(x) for x in steps}
+        known |= {f"update-{x}": self.snapshot(x, "update") for x in updates}
+        if path := known.get(str(name)) or (None if steps else known.get(f"update-{name}")):
+            return path
+        listed = f"It has [{', '.join(known)}]."
+        hint = listed if known else "checkpoint.policy_every makes a run take some."
+        raise InputError(f"{self.path} has no snapshot at step {name}. {hint}")
 
     def holds(self, path: Path) -> bool:
         """Whether `path` is one of the run's own files, or lies in one of its folders."""

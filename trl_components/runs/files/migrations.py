@@ -111,3 +111,10 @@ def returned_weights(folder: RunFolder, checkpoint: Tree, inner: bool = True) ->
     state = control["best"] if is_earlier and keep == "best" else parts["learner"]["loss"]
     place = f"{parts['learner']['inner_loss']}.".lstrip(".") if inner else ""
     return {name.removeprefix(place): x for name, x in state.items() if name.startswith(place)}
+
+
+def rename_offline_snapshots(folder: RunFolder) -> None:
+    """Of a run without steps. Format 2 named them by updates as if those were steps."""
+    for count in folder.snapshots_at():
+        if count and stored_version(path := folder.snapshot(count)) <= 2:
+            path.rename(folder.snapshot(count, "update"))

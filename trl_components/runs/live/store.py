@@ -7,6 +7,7 @@ from trl_components.errors import InputError, RunError
 from trl_components.process import distributed
 from trl_components.runs.files.checkpoints import Checkpoints
 from trl_components.runs.files.folder import RunFolder
+from trl_components.runs.files.migrations import rename_offline_snapshots
 from trl_components.runs.live import resuming
 from trl_components.runs.live.clock import Clock
 from trl_components.runs.live.counter import Counter, Moment, Position
@@ -46,6 +47,8 @@ class Store:
         if stored is not None:
             self._counter.position = Position(**stored["position"])
             self._clock.load_state_dict(stored["clock"])
+            if not self._counter.steps:
+                distributed.on_first(lambda: rename_offline_snapshots(self._folder))
             if "hook_changes" in stored:
                 self._changes.load_state_dict(stored["hook_changes"])
         elif self._folder.policy.exists():
@@ -107,6 +110,6 @@ class Store:
         if self._recorder.is_open:
             self.check_folder()
             self._folder.snapshots.mkdir(exist_ok=True)
-            step = counter.steps if counter.schedule.total_steps else counter.updates
+            at = (counter.steps, "step") if counter.steps else (counter.updates, "update")
             with self._changes.undone():
-                parts.save_policy(self._folder.snapshot(step))
+                parts.save_policy(self._folder.snapshot(*at))

@@ -338,7 +338,7 @@ def load_policy(
     run_dir: str | Path,
     task: int | None = None,
     *,
-    step: int | None = None,
+    step: int | str | None = None,
     actor: nn.Module | None = None,
     critics: nn.Module | Sequence[nn.Module] | None = None,
 ) -> Policy:
@@ -348,7 +348,8 @@ def load_policy(
 
     Args:
         task: for a run over a sequence of tasks, which one, from 0. The default is the last.
-        step: the snapshot that was taken at this step. The default is the latest policy.
+        step: the snapshot that was taken at this step, or "update-N" for one from before the first
+            step. The default is the latest policy.
         actor, critics: for networks that are not the library's, modules built as the recipe built
             them. They are given the stored weights. Only `q_values` needs the critics.
     """
@@ -425,13 +426,9 @@ def fill(module: nn.Module, weights: Tree, layers: list[list[str]] | None, what:
         raise InputError(f"{what}: the weights do not fit this module. {error}") from error
 
 
-def read_policy(run_dir: str | Path, step: int | None = None) -> Tree:
+def read_policy(run_dir: str | Path, step: int | str | None = None) -> Tree:
     folder = RunFolder(run_dir)
-    path = folder.policy if step is None else folder.snapshot(step)
-    if path.is_file():
-        return load_stored_policy(path)
-    if step is None:
+    path = folder.policy if step is None else folder.find_snapshot(step)
+    if not path.is_file():
         raise InputError(f"There is no saved policy in {run_dir}: {path.name} is missing.")
-    steps = [int(x.stem.removeprefix("step-")) for x in sorted(folder.snapshots.glob("step-*"))]
-    known = f"It has {steps}." if steps else "checkpoint.policy_every makes a run take some."
-    raise InputError(f"{run_dir} has no snapshot at step {step}. {known}")
+    return load_stored_policy(path)
