@@ -13,7 +13,7 @@ dueling: false          # learn a state's value and each action's advantage
 loss: l2                # l2, l1 or smooth_l1 (Huber)
 target_period: 100      # updates between copies to the target network
 epsilon:                # the chance of a random action while collecting
-  start: 1.0
+  start: auto           # auto: 1, or the end for a network that init_from or data.updates has trained
   end: 0.05
   steps: 10000          # it falls linearly over this many, counted from the first
 clip_rewards: auto      # to [-1, 1]; auto: on Atari

@@ -23,9 +23,9 @@ def main(cfg: DQNSettings) -> None:
     collector = assembly.build_collector(
         cfg,
         network,
-        epsilon=cfg.epsilon.schedule(),
         info_keys=info_keys,
         terminal_info_key="lost_life" if cfg.life_loss_terminal else None,
+        **cfg.collector_options(),
     )
     replay = assembly.build_replay(cfg, collector, hindsight)
     probe = assembly.build_q_probe(cfg, network)

@@ -36,7 +36,7 @@ _STEPS_AT_ONCE = 100
 def run(options: argparse.Namespace) -> None:
     new_dataset_folder(options.id)
     if options.episodes is not None:
-        arrays, *spaces = play_episodes(*reopened(options), options.sample)
+        arrays, *spaces = play_episodes(*reopened(options), _steps_of(options))
     elif options.sample or {options.seed, options.step, options.task} != {None}:
         raise InputError("--sample, --seed, --step and --task are for rollouts: add --episodes.")
     else:
@@ -59,8 +59,25 @@ def run(options: argparse.Namespace) -> None:
         print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
 
 
-def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
-    """`eval.episodes` whole episodes of the training environment, each cut at `eval.max_steps`."""
+def _steps_of(options: argparse.Namespace) -> int | None:
+    """With `--sample`, the steps that the policy had been trained for."""
+    if not options.sample:
+        return None
+    folder = RunFolder(options.run_dir)
+    file = (
+        folder.newest_checkpoint() if options.step is None else folder.find_snapshot(options.step)
+    )
+    unit, count, *_ = ("update-0" if file is None else file.stem).split("-")
+    return int(count) if unit == "step" else 0
+
+
+def play_episodes(cfg: Settings, policy: Policy, explore_at: int | None) -> Replay:
+    """`eval.episodes` whole episodes of the training environment, each cut at `eval.max_steps`.
+
+    It explores as training did after `explore_at` steps. With None it is deterministic.
+    """
+    explore = explore_at is not None
+    noise = cfg.collector_options() if explore else {}
     played, seed = cfg.for_evaluation(1, as_in_training=True), derive_seed(cfg.seed, "dataset")
     info_keys, env = (
         build_her(cfg)[1],
@@ -75,7 +92,7 @@ def play_episodes(cfg: Settings, policy: Policy, explore: bool) -> Replay:
         info_keys=info_keys,
         text_key=policy.text_key,
         vocabulary=policy.vocabulary,
-        **(cfg.collector_options() if explore else {}),
+        **{name: x(explore_at) if callable(x) else x for name, x in noise.items()},
     )
     workspaces, chosen = _play(collector, cfg.eval.episodes, cfg.eval.max_steps)
     collector.shutdown()

@@ -55,9 +55,10 @@ class QLearningSettings(Settings):
 
 
 @dataclass(kw_only=True)
-class EpsilonSettings(RampSettings):
-    start: Share
+class EpsilonSettings(Section):
+    start: Share | Literal["auto"]
     end: Share
+    steps: Count
 
 
 @dataclass(kw_only=True)
@@ -71,6 +72,12 @@ class DQNSettings(QLearningSettings):
     dueling: bool
     loss: Literal["l2", "l1", "smooth_l1"]
     epsilon: EpsilonSettings
+
+    def collector_options(self) -> dict[str, Any]:
+        start, end, steps = self.epsilon.start, self.epsilon.end, self.epsilon.steps
+        if start == "auto":
+            start = end if self.data.updates or self.init_from is not None else 1.0
+        return {"epsilon": RampSettings(start=start, end=end, steps=steps).schedule()}
 
     def loss_options(self) -> dict[str, Any]:
         """The keyword arguments that these settings give to `DQNLoss`."""
