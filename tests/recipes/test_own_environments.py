@@ -1,5 +1,6 @@
 """Recipes on environments as people write them."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -43,7 +44,9 @@ def test_the_manual_goes_from_a_class_in_a_file_to_a_policy(tmp_path, monkeypatc
     Path("corridor.py").write_text(code)
     Path("corridor.yaml").write_text(config)
     training, scoring = (line.split()[1:] for line in commands.splitlines())
+    handlers = list(logging.getLogger().handlers)
     cli.main([*training, *TINY.split()])
+    assert logging.getLogger().handlers == handlers
     cli.main(scoring)
     exec(use, {})
     assert capsys.readouterr().out.split()[-1] in ("True", "False")

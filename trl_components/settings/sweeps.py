@@ -4,11 +4,12 @@ import contextlib
 import dataclasses
 import gc
 import itertools
+import logging
 import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,7 @@ def run_sweep(arguments: Arguments, load: Load, launch: Launch) -> None:
     if launcher == "submitit_slurm":  # By default it would requeue no job that times out.
         overrides.append(f"hydra.launcher.max_num_timeout={_REQUEUES}")
     overrides = ["hydra/job_logging=none", *overrides, *arguments.hydra]
-    with own_hydra(first.recipe), contextlib.ExitStack() as stack:
+    with own_hydra(first.recipe), contextlib.ExitStack() as stack, _logging_kept():
         if launcher == "joblib":
             # This process waits for the jobs to save, where joblib would kill them.
             stack.enter_context(WATCH.watching())
@@ -96,6 +97,18 @@ class _Job:
 
 Plan = tuple[Path, Layer, list[str], Callable[[DictConfig], Layer]]
 """The sweep's folder, the configuration and overrides for Hydra, and each job's settings."""
+
+
+@contextlib.contextmanager
+def _logging_kept() -> Iterator[None]:
+    """Hydra sets up the root logger for itself, and leaves it so."""
+    root = logging.getLogger()
+    level, handlers = root.level, list(root.handlers)
+    try:
+        yield
+    finally:
+        root.setLevel(level)
+        root.handlers[:] = handlers
 
 
 def _grid(arguments: Arguments, load: Load, first: Settings, default: Path) -> Plan:
