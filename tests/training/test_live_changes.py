@@ -233,3 +233,13 @@ def test_a_resume_keeps_a_new_tau_and_a_coefficient_that_is_back_at_its_first_va
     loss.gamma = 0.5  # Never assigned in the stored run, so it stays the code's.
     learner.load_state_dict(load_tree(tmp_path / "state"))
     assert (loss.policy_noise, updater.eps, loss.gamma) == (0.25, 0.8, 0.5)
+
+
+def test_a_learner_with_an_updater_that_has_slots_resumes():
+    updater = type("Idle", (), {"__slots__": (), "step": lambda self: None})()
+    loss = Linear()
+    group = Group(["loss_a", "loss_b"], torch.optim.Adam(loss.parameters()))
+    first, second = (Learner(loss, {"all": group}, [updater], compile=False) for _ in range(2))
+    first.update(x(1.0, 1.0))
+    second.load_state_dict(first.state_dict())
+    assert second.updates == 1

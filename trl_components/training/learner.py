@@ -378,7 +378,8 @@ class Learner:
             if hasattr(updater, "counter") and counter is not None:
                 updater.counter = counter
         for updater, rates in zip(self._updaters, state.get("target_rates", ()), strict=False):
-            vars(updater).update({x: rates[x] for x in rates.keys() & rates_of(updater)})
+            for name in rates.keys() & rates_of(updater):
+                setattr(updater, name, rates[name])
         if self._is_auto:
             self._precision = checked(state.get("precision", "float32"), self._device)
         self._steps.load_state_dict(state)
