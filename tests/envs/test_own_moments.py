@@ -105,3 +105,23 @@ def test_the_search_for_statistics_plays_only_legal_moves(name):
 
     with pytest.raises(InputError, match="Centred changes observations"):
         check_declared(Centred(Chooser(name, masked=True)))  # It fails on an illegal move.
+
+
+@pytest.mark.parametrize("flags", [2, 5], ids=["a mask", "a plain input"])
+@pytest.mark.parametrize("is_batch", [False, True])
+def test_an_entry_called_action_mask_does_not_end_the_search(flags, is_batch):
+    class Centred(gym.ObservationWrapper):
+        mean = 0.0
+
+        def observation(self, observation):
+            self.mean = 0.99 * self.mean + 0.01 * observation
+            return {"x": observation - self.mean, "action_mask": np.ones(flags, np.int8)}
+
+    def make():
+        env = Centred(gym.make("CartPole-v1"))
+        entries = {"x": env.observation_space, "action_mask": gym.spaces.MultiBinary(flags)}
+        env.observation_space = gym.spaces.Dict(entries)
+        return env
+
+    with pytest.raises(InputError, match="Centred changes observations"):
+        check_declared(gym.vector.SyncVectorEnv([make] * 2) if is_batch else make())

@@ -38,9 +38,10 @@ def check_declared(env: object) -> None:
 
     It plays a few short episodes. Evaluation and a resume would start such a wrapper afresh.
     """
-    for chain in chains(env):
-        _check_innermost(chain[-1].layer, set())
-    places = [place for chain in chains(env) for place in chain[:-1]]
+    places = []
+    for *outer, innermost in chains(env):
+        _check_innermost(innermost.layer, set())
+        places += outer
     layers = list({id(x.layer): x.layer for x in places if _is_unknown(x)}.values())
     if not layers:
         return
@@ -167,15 +168,16 @@ def _made_legal(env: gym.Env | VectorEnv, action: object, mask: object) -> objec
     """Each choice that the mask forbids gives way to the first option that it allows."""
     if mask is None:
         return action
-    is_batch = isinstance(env, VectorEnv)
-    space = ActionSpace(env.single_action_space if isinstance(env, VectorEnv) else env.action_space)
+    batch = (env.num_envs,) if isinstance(env, VectorEnv) else ()
+    space = ActionSpace(getattr(env, "single_action_space" if batch else "action_space"))
     if not space.sizes:
         return action
-    rows = rows_of(mask, env.num_envs) if isinstance(env, VectorEnv) else [mask]
-    legal = torch.from_numpy(np.stack([read_mask(space, row) for row in rows])) != 0
-    choices = Choices(space.space)
-    stored = space.from_env(action, (len(rows),) * is_batch)
-    legal = choices.never_empty(legal if is_batch else legal[0])
+    try:
+        flags = [read_mask(space, row) for row in (rows_of(mask, *batch) if batch else [mask])]
+    except InputError:  # An entry of that name which is only an input.
+        return action
+    choices, stored = Choices(space.space), space.from_env(action, batch)
+    legal = choices.never_empty(torch.from_numpy(np.reshape(flags, (*batch, -1))) != 0)
     best = choices.best(choices.one_hot(stored).float(), legal)
     return space.to_env(choices.action(best, choices.continuous_in(stored)).numpy())
 
