@@ -47,16 +47,17 @@ def run(options: argparse.Namespace) -> None:
     folder = write_arrays(options.id, arrays, spaces[0], spaces[1], repeat, is_clipped)
     rewards, ends = arrays["rewards"], arrays["terminals"] | arrays["timeouts"]
     print(f"Wrote {len(rewards):,} steps in {ends.sum():,} episodes to {folder}.")
-    whole = in_whole_episodes(options.run_dir) if is_replay else slice(None)
     if cut := arrays.get(f"infos/{CUT}", ends[:0]).sum():
         print(f"{cut:,} of them were cut when another copy was reset.")
     elif is_clipped:
         print("Their rewards are clipped to [-1, 1]. With --episodes they are raw.")
     elif is_replay and is_switched_on(options.run_dir, "life_loss_terminal"):
         print("Each is one life of a game. With --episodes they are whole games.")
-    elif count := ends[whole].sum():
-        mean = rewards[whole].sum(dtype=float) / count
-        print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
+    else:
+        whole = in_whole_episodes(options.run_dir) if is_replay else slice(None)
+        if count := ends[whole].sum():
+            mean = rewards[whole].sum(dtype=float) / count
+            print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
 
 
 def _steps_of(options: argparse.Namespace) -> int | None:
