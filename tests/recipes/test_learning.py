@@ -76,6 +76,7 @@ def test_td3_returns_its_best_control_policy_and_can_charge_the_steps(tmp_path):
 def test_a_run_stops_at_its_limit_in_seconds(tmp_path):
     result = train("sac", tmp_path, "total_steps=1e9 max_seconds=1")
     assert "max_seconds" in result["stopped_by"] and result["wall_s"] >= 1
+    assert result["env_steps"] < 1e6
 
 
 @pytest.mark.parametrize(
