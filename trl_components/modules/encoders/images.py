@@ -150,13 +150,15 @@ class ImageEncoder(Encoder):
         if not isinstance(image_space, spaces.Box) or len(image_space.shape) < 2:
             raise InputError(f"An image needs a Box with two axes or more, not {image_space}.")
         layout = ImageLayout(image_space, channels)
+        is_large = min(layout.height, layout.width) >= SMALL_IMAGE
         if trunk == "auto":
-            trunk = "grid" if min(layout.height, layout.width) < SMALL_IMAGE else "canonical"
+            trunk = "canonical" if is_large else "grid"
         convs, features = _layers(trunk, layout)
         super().__init__([key], features)
         self.image_space, self.layout, self.convs = image_space, layout, convs
         self.trunk = trunk if isinstance(trunk, str) else trunk.blueprint["name"]
         self._centre = _TRUNKS[trunk].centre if isinstance(trunk, str) else 0.0
+        self._prefers_channels_last = is_large and isinstance(trunk, str)
 
     def encode(self, observation: Observation) -> Tensor:
         images = observation[self.in_keys[0]]
@@ -170,6 +172,9 @@ class ImageEncoder(Encoder):
             classes = torch.arange(SYMBOLS, device=planes.device).view(-1, 1, 1)
             x = (planes.unsqueeze(2) == classes).flatten(1, 2).float()
         else:
+            if self._prefers_channels_last and planes.is_cpu:
+                # oneDNN would otherwise copy each layer's input and output to a layout of its own.
+                planes = planes.contiguous(memory_format=torch.channels_last)
             x = planes * (1 / self.layout.brightest)
             x = x - self._centre if self._centre else x
         batch = images.shape[: images.ndim - len(self.layout.shape)]
