@@ -122,3 +122,27 @@ def configured(config):
     env = gym.make("Pendulum-v1")
     env.unwrapped.config = config
     return env
+
+
+@pytest.mark.parametrize("more", ["method=scratch", "method=finetune", "reset_critics=false"])
+def test_new_critics_get_a_new_support(more, tmp_path):
+    tasks = "[{kwargs: {factor: 10000}}, {kwargs: {factor: 1}}]"
+    (tmp_path / "s.yaml").write_text(f"env: {{id: '{__name__}:Constant'}}\ntasks: {tasks}")
+    settings = f"scenario={tmp_path}/s.yaml critic.head=categorical method=finetune {more}"
+    train("continual", tmp_path / "run", settings)
+    weights = newest_checkpoint(tmp_path / "run")["parts"]["learner"]["loss"]
+    (reach,) = (x for name, x in weights.items() if name.endswith("head.reach"))
+    assert reach == pytest.approx(10_000 if more == "reset_critics=false" else 1, rel=0.05)
+
+
+class Constant(gym.Env):
+    observation_space = action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def reset(self, *, seed=None, options=None):
+        return [0.0], {}
+
+    def step(self, action):
+        return [0.0], self.factor, True, False, {}
