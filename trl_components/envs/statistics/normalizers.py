@@ -31,6 +31,9 @@ UNSCALED = "unscaled"
 RAW_REWARD = (UNSCALED, "reward")
 RAW_SIDES = {"observations": (UNSCALED, "now"), "next_observations": (UNSCALED, "next")}
 
+_STOPPED = "(stopped)"
+"""It marks the state of a normaliser that the user's code has frozen during the run."""
+
 State = list[tuple[str, Values]]
 """Each keeper's name and state."""
 
@@ -156,11 +159,14 @@ class Normalizers:
             self._before = outer
 
     def state(self) -> State:
-        return [(keeper.name, keeper.state()) for keeper in self._all]
+        stopped = [x for x in self._all if x.frozen and not x.is_fixed and not self._before]
+        return [(x.name, x.state() | ({_STOPPED: True} if x in stopped else {})) for x in self._all]
 
     def restore(self, state: State) -> None:
         for keeper, values in _paired(self._all, state):
-            keeper.load(values)
+            keeper.load({name: x for name, x in values.items() if name != _STOPPED})
+            if _STOPPED in values:
+                keeper.freeze(True)
 
     def begin_step(self) -> None:
         for notes in self.taps:
