@@ -36,7 +36,9 @@ _STEPS_AT_ONCE = 100
 def run(options: argparse.Namespace) -> None:
     new_dataset_folder(options.id)
     if options.episodes is not None:
-        arrays, *spaces = play_episodes(*reopened(options), _steps_of(options))
+        cfg, policy = reopened(options)
+        steps = RunFolder(options.run_dir).steps_at(options.step) if options.sample else None
+        arrays, *spaces = play_episodes(cfg, policy, steps)
     elif options.sample or {options.seed, options.step, options.task} != {None}:
         raise InputError("--sample, --seed, --step and --task are for rollouts: add --episodes.")
     else:
@@ -58,18 +60,6 @@ def run(options: argparse.Namespace) -> None:
         if count := ends[whole].sum():
             mean = rewards[whole].sum(dtype=float) / count
             print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
-
-
-def _steps_of(options: argparse.Namespace) -> int | None:
-    """With `--sample`, the steps that the policy had been trained for."""
-    if not options.sample:
-        return None
-    folder = RunFolder(options.run_dir)
-    file = (
-        folder.newest_checkpoint() if options.step is None else folder.find_snapshot(options.step)
-    )
-    unit, count, *_ = ("update-0" if file is None else file.stem).split("-")
-    return int(count) if unit == "step" else 0
 
 
 def play_episodes(cfg: Settings, policy: Policy, explore_at: int | None) -> Replay:

@@ -48,6 +48,11 @@ class RunFolder:
         hint = listed if known else "checkpoint.policy_every makes a run take some."
         raise InputError(f"{self.path} has no snapshot at step {name}. {hint}")
 
+    def steps_at(self, snapshot: int | str | None) -> int:
+        """The environment steps behind that snapshot, or else behind the newest checkpoint."""
+        file = self.newest_checkpoint() if snapshot is None else self.find_snapshot(snapshot)
+        return int(file.stem.split("-")[1]) if file and file.stem.startswith("step-") else 0
+
     def holds(self, path: Path) -> bool:
         """Whether `path` is one of the run's own files, or lies in one of its folders."""
         own = [self.config, self.metrics, self.curve, self.summary, self.policy]
