@@ -8,9 +8,9 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from trl_components.actions.moves import Moves
 from trl_components.actions.space import ActionSpace
 from trl_components.collectors.acting.calling import Call, PolicyCaller
-from trl_components.collectors.acting.moves import Moves
 from trl_components.collectors.acting.noise import ActionNoise, HeldNoise, Scale
 from trl_components.errors import NonFiniteError
 from trl_components.spaces import NOISE, Entry, Key

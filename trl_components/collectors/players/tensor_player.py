@@ -9,9 +9,9 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 
+from trl_components.actions.moves import Moves
 from trl_components.actions.space import ActionSpace
 from trl_components.collectors.acting.calling import PolicyCaller
-from trl_components.collectors.acting.moves import Moves
 from trl_components.collectors.acting.noise import ActionNoise, HeldNoise
 from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.base import Acting

@@ -14,8 +14,8 @@ from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.utils import RunningMeanStd
 from torchrl.envs import EnvBase
 
-from trl_components.actions.choices import Choices
 from trl_components.actions.masks import read_mask, rows_of
+from trl_components.actions.moves import Moves
 from trl_components.actions.space import ActionSpace
 from trl_components.envs.statistics.keepers import held_by, keeper_at
 from trl_components.envs.statistics.layers import Place, chains, leaves_of
@@ -154,7 +154,7 @@ def _play(env: object, seed: int) -> Shown:
     observations, rewards = [*leaves_of(copy.deepcopy(observation)).values()], []
     for _ in range(_STEPS):
         shown = observation if isinstance(observation, Mapping) else {}
-        action = _made_legal(env, actions.sample(), shown.get(ACTION_MASK, info.get(ACTION_MASK)))
+        action = _random_action(env, actions, shown.get(ACTION_MASK, info.get(ACTION_MASK)))
         observation, reward, *ends, info = env.step(action)
         observation, reward = copy.deepcopy((observation, reward))
         observations += leaves_of(observation).values()
@@ -164,22 +164,17 @@ def _play(env: object, seed: int) -> Shown:
     return {"observations": observations, "rewards": rewards}
 
 
-def _made_legal(env: gym.Env | VectorEnv, action: object, mask: object) -> object:
-    """Each choice that the mask forbids gives way to the first option that it allows."""
-    if mask is None:
-        return action
+def _random_action(env: gym.Env | VectorEnv, actions: gym.Space, mask: object) -> object:
     batch = (env.num_envs,) if isinstance(env, VectorEnv) else ()
     space = ActionSpace(getattr(env, "single_action_space" if batch else "action_space"))
-    if not space.sizes:
-        return action
+    if mask is None or not space.sizes:
+        return actions.sample()
     try:
         flags = [read_mask(space, row) for row in (rows_of(mask, *batch) if batch else [mask])]
     except InputError:  # An entry of that name which is only an input.
-        return action
-    choices, stored = Choices(space.space), space.from_env(action, batch)
-    legal = choices.never_empty(torch.from_numpy(np.reshape(flags, (*batch, -1))) != 0)
-    best = choices.best(choices.one_hot(stored).float(), legal)
-    return space.to_env(choices.action(best, choices.continuous_in(stored)).numpy())
+        return actions.sample()
+    drawn = Moves(space).random(actions.np_random, torch.from_numpy(np.array(flags)) != 0).numpy()
+    return space.to_env(drawn if batch else drawn[0])
 
 
 def _equal(first: list[np.ndarray], second: list[np.ndarray]) -> bool:
