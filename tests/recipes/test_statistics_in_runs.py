@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch
@@ -250,7 +251,7 @@ def test_raw_rewards_are_not_mixed_with_those_of_a_wrapper_outside_the_normalise
     clip = "{name:'gymnasium.wrappers:ClipReward',kwargs:{min_reward:-1}}"
     train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeReward,{clip}]")
     later = arguments("sac", tmp_path / "b", f"env.wrappers=[{clip}] data.source={tmp_path / 'a'}")
-    assert "from before gymnasium.wrappers:ClipReward" in refusal(capsys, later)
+    assert "this run's from gymnasium.wrappers.ClipReward" in refusal(capsys, later)
 
 
 @pytest.mark.parametrize(("first", "second"), [("fixed", "bare"), ("bare", "fixed")])
@@ -269,7 +270,7 @@ def test_raw_observations_do_not_undo_an_outer_wrapper(tmp_path, capsys, monkeyp
     delay = "{name:'gymnasium.wrappers:DelayObservation',kwargs:{delay:2}}"
     train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeObservation,{delay}]")
     later = arguments("sac", tmp_path / "b", f"env.wrappers=[{delay}] data.source={tmp_path / 'a'}")
-    assert "from before gymnasium.wrappers:DelayObservation" in refusal(capsys, later)
+    assert "this run's from gymnasium.wrappers.DelayObservation" in refusal(capsys, later)
     dataset = ["dataset", tmp_path / "a", "delayed-v0"]
     for command in (dataset, [*dataset, "--episodes", "1"]):
         assert "from before DelayObservation" in refusal(capsys, command)
@@ -281,3 +282,53 @@ def test_critics_that_were_trained_on_another_scale_of_rewards_are_named(tmp_pat
         more = f"normalize_rewards=std reward_scale={scale} init_from={tmp_path / 'a'}"
         train("sac", tmp_path / str(scale), more)
         assert any("critics start wrong" in str(x.message) for x in recwarn) == (scale != 1)
+
+
+class Calibrates(gym.wrappers.NormalizeObservation):
+    steps = 0
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps > 15:
+            self.update_running_mean = False
+        return super().step(action)
+
+
+def test_a_normaliser_that_froze_itself_stays_frozen_after_a_resume(tmp_path):
+    settings = f"{PLAIN} env.wrappers=[{__name__}:Calibrates]"
+    train("sac", tmp_path / "whole", f"{settings} total_steps=60")
+    train("sac", tmp_path / "parts", settings)
+    train("sac", tmp_path / "parts", f"{settings} total_steps=60 resume=true")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")
+
+
+def clipped_at(limit):
+    return f"env.wrappers=[{{name:gymnasium.wrappers:ClipReward,kwargs:{{min_reward:{limit}}}}}]"
+
+
+class Shaped(gym.Wrapper):
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + 1, *rest
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "is_refused"),
+    [
+        (clipped_at(-1), "", True),
+        (clipped_at(-1), clipped_at(-2), True),
+        ("", f"env.wrappers=[{__name__}:Shaped]", True),
+        (clipped_at(-1), "env.wrappers=[{gymnasium.wrappers.ClipReward:{min_reward:-1}}]", False),
+        (clipped_at(-1), "total_steps=0 data.updates=2", False),
+        ("env.wrappers=[gymnasium.wrappers:RecordEpisodeStatistics]", "", False),
+    ],
+)
+def test_a_source_must_have_had_the_wrappers_that_change_steps(
+    theirs, ours, is_refused, tmp_path, capsys
+):
+    train("sac", tmp_path / "a", f"{PLAIN} {theirs}")
+    settings = f"{PLAIN} data.source={tmp_path}/a {ours}"
+    if is_refused:
+        assert "different units" in refusal(capsys, arguments("sac", tmp_path / "b", settings))
+    else:
+        assert train("sac", tmp_path / "b", settings)["updates"] == 2

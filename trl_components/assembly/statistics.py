@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-import gymnasium as gym
 import numpy as np
 from torch import nn
 
 from trl_components.assembly.init_from import init_from
+from trl_components.assembly.source_wrappers import check_wrappers
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
 from trl_components.data.mixing import ROWS_AT_ONCE
@@ -23,20 +23,14 @@ from trl_components.envs.statistics.records import (
 from trl_components.errors import InputError
 from trl_components.graphs.internals import tree_leaves
 from trl_components.modules.encoders.normalizer import normalizers_in
-from trl_components.process import importing
 from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import read_policy, stored_statistics
 from trl_components.settings import Settings
-from trl_components.settings.base import Layer
-from trl_components.settings.usage import unnoted, values_of
+from trl_components.settings.usage import unnoted
 from trl_components.tensordicts import nested, path_of
 from trl_components.training.convention import separate_weights_in
 
-_LEAVE_ALONE = {
-    "observations": (gym.RewardWrapper, gym.ActionWrapper, gym.wrappers.NormalizeReward),
-    "rewards": (gym.ObservationWrapper, gym.ActionWrapper),
-}
 _SETTINGS: dict[Learnt, str] = {
     "observations": "normalize=true",
     "rewards": "normalize_rewards=std",
@@ -69,44 +63,23 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
     is_run = RunFolder(Path(source).expanduser()).config.is_file()
     for kind, setting in _SETTINGS.items():
         here, there = names_of(ours, kind), names_of(theirs, kind)
-        if here and here == there:
-            scaled.append(kind)
-            continue
+        is_alike = bool(here) and here == there
+        scaled += [kind] * is_alike
         if kind == "rewards" and not cfg.total_steps:  # An offline run never mixes rewards.
             continue
-        is_raw_there = kind in scaled_kinds(theirs)
+        is_raw_there = kind in scaled_kinds(theirs) and not is_alike
         # A file, or a run that kept no record, is taken to have any fixed scaling of this run's.
         is_known = is_raw_there or (is_run and not is_partial(theirs))
-        if kind in scaled_kinds(ours) or (here and is_known) or (there and not is_raw_there):
+        differs = kind in scaled_kinds(ours) or (here and is_known) or (there and not is_raw_there)
+        if differs and not is_alike:
             raise InputError(
                 f"The environment scales its {kind} by {in_words(here)}, and data.source={source} "
                 f"has the statistics of {in_words(there)}, so logged {kind} and new ones would be "
                 f"in different units. Use the same normalisers, or {setting} in their place."
             )
-        if is_raw_there:
-            _check_outer_wrappers(cfg, source, kind, theirs)
+        if is_run and cfg.has_env and not cfg.has_checkpoint:
+            check_wrappers(cfg, source, kind, [*theirs, *ours], theirs if is_raw_there else [])
     return scaled
-
-
-def _check_outer_wrappers(cfg: Settings, source: str, kind: Learnt, theirs: Statistics) -> None:
-    """Raw steps are from before the normaliser, and so before the wrappers outside it too."""
-    if kind == "observations" and all(x["values"] or x["scalings"] == {} for x in theirs):
-        return  # Nothing changed what the normaliser gave.
-    normalizer = names_of(theirs, kind)[-1]
-    wrappers = _wrappers_in(RunFolder(source).read_config().get("env", {}))
-    inner = next((i for i, x in enumerate(wrappers) if x.endswith(normalizer)), -1)
-    for name in set(wrappers[inner + 1 :]) & set(_wrappers_in(values_of(cfg.env))):
-        wrapper = importing.resolve(name)
-        if not (isinstance(wrapper, type) and issubclass(wrapper, _LEAVE_ALONE[kind])):
-            raise InputError(
-                f"data.source={source} has its {kind} from before {normalizer}, and so from "
-                f"before {name}, which this environment applies. They could be in different "
-                "units. Give this run the same wrappers as that one."
-            )
-
-
-def _wrappers_in(env: Layer) -> list[str]:
-    return [x if isinstance(x, str) else x["name"] for x in env.get("wrappers", [])]
 
 
 def take_statistics(cfg: Settings, collector: GymCollector) -> None:

@@ -67,7 +67,7 @@ Members = Annotated[int, Field(ge=1, le=1_000), _NUMBER]
 Atoms = Annotated[int, Field(ge=1, le=10_001), _NUMBER]
 
 
-def _name_and_arguments(wrapper: object) -> tuple[str, dict[str, Any]]:
+def name_and_arguments(wrapper: object) -> tuple[str, dict[str, Any]]:
     if isinstance(wrapper, str):
         return wrapper, {}
     if isinstance(wrapper, dict) and "name" in wrapper and wrapper.keys() <= {"name", "kwargs"}:
@@ -79,7 +79,7 @@ def _name_and_arguments(wrapper: object) -> tuple[str, dict[str, Any]]:
     raise ValueError("a wrapper should be module:Name, or {name: module:Name, kwargs: {...}}")
 
 
-Wrapper = Annotated[Any, BeforeValidator(lambda x: _name_and_arguments(x) and x)]
+Wrapper = Annotated[Any, BeforeValidator(lambda x: name_and_arguments(x) and x)]
 
 
 @dataclass(kw_only=True)
@@ -109,7 +109,7 @@ class EnvSettings(Section):
             return make
         from trl_components.envs.make import Camera, wrapped  # Its package imports torch.
 
-        wrappers = [_name_and_arguments(x) for x in self.wrappers]
+        wrappers = [name_and_arguments(x) for x in self.wrappers]
         camera = Camera.of(self.id or "", self.kwargs, self.pixels, self.pixel_size)
         return functools.partial(wrapped, make, *actions, camera, wrappers, self.frames)
 
@@ -358,7 +358,7 @@ class Settings(Section):
             if env.id is not None and ":" in env.id:
                 yield f"{prefix}.id", env.id
             for wrapper in env.wrappers or ():
-                yield f"{prefix}.wrappers", _name_and_arguments(wrapper)[0]
+                yield f"{prefix}.wrappers", name_and_arguments(wrapper)[0]
 
     @classmethod
     def completed(cls, layers: list[Layer], expand: Expand) -> list[Layer]:
