@@ -43,15 +43,18 @@ nav:
       - gpu.md
   - Your own:
       - environments.md
+      - statistics.md
       - actions.md
       - simulators.md
       - composing.md
       - collector.md
-      - fine_tuning.md
+      - datasets.md
   - Methods:
       - sac_td3.md
       - dqn.md
+      - offline.md
       - iql.md
+      - fine_tuning.md
       - rainbow.md
       - pixels.md
       - memory.md
