@@ -35,7 +35,8 @@ def with_auxiliary(settings: AuxiliarySettings, loss: nn.Module) -> nn.Module:
     if not weights:
         if not images:
             raise InputError(
-                "There is no image to shift. Set env.pixels=true, or auxiliary.shift_main=false."
+                "There is no image to shift. Set env.pixels=true, or auxiliary.shift_main=false. "
+                "An encoder of your own names its image by the attribute image_space."
             )
         shifts = {x.in_keys[0]: _shifted(x, shift) for x in images}
         return objectives.AugmentedLoss(loss, shifts, intensity=intensity)

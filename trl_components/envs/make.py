@@ -20,6 +20,7 @@ from trl_components.envs.actions import Bounds, with_actions
 from trl_components.envs.batched import mjlab
 from trl_components.envs.batched.interfaces import Batch, as_batch
 from trl_components.envs.batched.lending import close
+from trl_components.envs.mujoco_views import with_own_view
 from trl_components.envs.pixels import Camera, Rendered, StackedFrames
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 from trl_components.graphs.internals import tree_map_only
@@ -67,7 +68,7 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
             return batch
         if atari:
             return games.prepare_atari(env)
-        return games.FreshMinAtar(env) if name.startswith("MinAtar/") else env
+        return games.FreshMinAtar(env) if name.startswith("MinAtar/") else with_own_view(env)
 
 
 def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kwargs: Any) -> Any:
@@ -78,6 +79,7 @@ def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kw
         return _limited(batch, max_episode_steps)
     if not isinstance(env, gym.Env):
         raise TypeError(f"it gives a {type(env).__name__}, which is no environment.")
+    env = with_own_view(env)
     return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
 
 

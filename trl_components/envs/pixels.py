@@ -13,6 +13,7 @@ import torch
 from gymnasium import spaces
 
 from trl_components.envs.batched.lending import close
+from trl_components.envs.mujoco_views import follow_body
 from trl_components.errors import InputError, brief, missing_extra
 from trl_components.protocols import Scaling
 from trl_components.spaces import ACTION_MASK, INSTRUCTION, Key, Path, observation_entries
@@ -50,6 +51,8 @@ class Camera(NamedTuple):
     is_on: bool | Literal["auto"]
     size: int
     options: Mapping[str, object]
+    is_aimed: bool
+    """Whether the user has said where it looks."""
 
     @classmethod
     def of(
@@ -60,7 +63,10 @@ class Camera(NamedTuple):
         if "dm_control/" in env_id:
             usual = {"height": size, "width": size, "camera_id": 2 * ("quadruped" in env_id)}
             options["render_kwargs"] = {**usual, **kwargs.get("render_kwargs", {})}
-        return cls(is_on, size, options)
+        is_aimed = not kwargs.keys().isdisjoint(
+            {"camera_id", "camera_name", "default_camera_config"}
+        )
+        return cls(is_on, size, options, is_aimed)
 
     def open(self, make: Callable[..., Any], **options: object) -> tuple[Any, bool]:
         """The environment, and whether it is to be observed through `Rendered`."""
@@ -69,7 +75,10 @@ class Camera(NamedTuple):
             if not (self.is_on and isinstance(env, gym.Env)) or _images(env.observation_space):
                 return env, False
             close(env)
-        return make(**{**self.options, **options}), True
+        env = make(**{**self.options, **options})
+        if isinstance(env, gym.Env) and not self.is_aimed:
+            follow_body(env)
+        return env, True
 
 
 class Rendered(gym.ObservationWrapper):
