@@ -175,3 +175,10 @@ def test_critics_that_are_apart_share_only_a_frozen_trunk(is_frozen):
     critic = assembly.build_critic_encoder(cfg, actor, space, apart=True)
     shared = set(actor.parameters()) & set(critic.parameters())
     assert shared == (set(actor.images[0].parameters()) if is_frozen else set())
+
+
+def test_a_repeated_action_stops_at_a_lost_life():
+    env = opened("env.id=ALE/Breakout-v5 env.pixels=false env.frames=1 env.action_repeat=5")
+    env.reset(seed=0)
+    steps = [env.step(1)[-1] for _ in range(14)]  # It serves, and never moves.
+    assert sum(info["lost_life"] for info in steps) == 5 - steps[-1]["lives"] > 0

@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 from torchrl.data import Bounded, Composite
 from torchrl.envs import EnvBase, Transform
 
+from trl_components.envs.games import LOST_LIFE
 from trl_components.envs.statistics.layers import chains
 from trl_components.errors import InputError, brief
 from trl_components.protocols import Scaling
@@ -90,7 +91,7 @@ class _OfSingle(_ShowsAll, gym.Wrapper):
             # A copy, since some environments clip or scale their argument in place.
             observation, reward, *ends, info = self.env.step(copy.deepcopy(action))
             total = total + reward  # type: ignore[operator]
-            if any(ends):
+            if any(ends) or info.get(LOST_LIFE):  # In training, that may end an episode too.
                 break
         return observation, total, *ends, info
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from trl_components.errors import InputError
 from trl_components.settings.base import (
     Atoms,
     AuxiliarySettings,
@@ -46,6 +47,17 @@ class QLearningSettings(Settings):
         from trl_components.envs.make import is_atari  # Its package imports torch.
 
         return is_atari(self.env.id or "") if self.clip_rewards == "auto" else self.clip_rewards
+
+    def check(self) -> None:
+        super().check()
+        if self.life_loss_terminal and self.env.is_batch and self.env.action_repeat > 1:
+            from trl_components.envs.make import is_atari
+
+            if is_atari(self.env.id or ""):
+                raise InputError(
+                    "In a vector of Atari games, env.action_repeat would hide lost lives. Use "
+                    "env.kwargs.frameskip, or set life_loss_terminal=false."
+                )
 
     def target_rate(self) -> float:
         return 1.0
