@@ -57,8 +57,12 @@ def test_prioritised_rows_weigh_as_much_as_the_uniform_ones_beside_them():
 def test_a_loss_uses_its_own_gamma_inside_n_step_returns():
     batch = buffer([4.0, 4.0, 4.0], n_step=3, gamma=0.99).storage[:]
     assert_close(targets(batch), torch.tensor([7.0 + 2, 6 + 4, 4 + 8]))
-    batch["next", "reward"] += 100  # Such as a bonus, which is kept.
-    assert_close(targets(batch), torch.tensor([109.0, 110, 112]))
+    batch["next", "reward"] *= 10  # A factor and a bonus would need other sums.
+    with pytest.raises(InputError, match="same change"):
+        targets(batch)
+    batch["collector", "step_rewards"] *= 10
+    assert_close(targets(batch), torch.tensor([70.0 + 2, 60 + 4, 40 + 8]))
+    batch["next", "reward"] += 100  # With the same gamma, any change is kept.
     assert torch.equal(
         BootstrapLoss(0.99).reward_and_discount(batch)[0], batch["next", "reward"][:, 0]
     )

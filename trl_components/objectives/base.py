@@ -13,6 +13,7 @@ from torchrl.objectives import LossModule, ValueEstimators
 
 from trl_components import functional
 from trl_components.errors import InputError, check_choice
+from trl_components.graphs.tracing import is_tracing
 from trl_components.modules.encoders.base import encoders_in, is_frozen
 from trl_components.modules.encoders.reuse import reusing_features
 from trl_components.objectives import weights
@@ -149,6 +150,7 @@ class BootstrapLoss(TransitionLoss):
     """
 
     gamma: Tensor
+    _met_edited_sum: Tensor
     takes_n_steps = False
     """`reward_and_discount` sets it. Set it yourself if you discount by `steps_to_next_obs`."""
 
@@ -159,6 +161,8 @@ class BootstrapLoss(TransitionLoss):
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must lie in [0, 1], not {gamma}.")
         self.register_buffer("gamma", torch.tensor(float(gamma), device=device), persistent=False)
+        unset = torch.tensor(False, device=device)
+        self.register_buffer("_met_edited_sum", unset, persistent=False)
 
     def add_coefficients(self, **values: float) -> None:
         """Keep numbers as tensors, so that assigning a new value also reaches a compiled update."""
@@ -195,13 +199,29 @@ class BootstrapLoss(TransitionLoss):
         reward = batch["next", keys.reward].reshape(shape).float()
         if (rewards := batch.get(STEP_REWARDS, None)) is not None:
             self._check_n_step_keys()
-            # Replay summed with its own gamma. Adding the difference keeps any change that was
-            # made to the reward since, and adds exactly zero if the two agree.
-            delays = torch.arange(rewards.shape[-1], device=reward.device)
-            change = self.gamma**delays - batch[STEP_GAMMA].unsqueeze(-1) ** delays
-            differs = (batch[STEP_GAMMA] != self.gamma).unsqueeze(-1)
-            reward = reward + (rewards * change * differs).sum(-1)
+            reward = self._with_own_gamma(reward, rewards, batch[STEP_GAMMA])
         return reward, discount
+
+    def _with_own_gamma(self, reward: Tensor, rewards: Tensor, summed_with: Tensor) -> Tensor:
+        """It adds the difference to replay's sum, which is exactly zero if the gammas agree."""
+        delays = torch.arange(rewards.shape[-1], device=reward.device)
+        theirs, differs = summed_with.unsqueeze(-1) ** delays, summed_with != self.gamma
+        change = (rewards * (self.gamma**delays - theirs)).sum(-1) * differs
+        is_edited = (reward - (rewards * theirs).sum(-1)).abs() > 1e-4 * rewards.abs().sum(-1)
+        self._met_edited_sum.logical_or_((is_edited & (change != 0)).any())
+        if reward.is_cpu and not is_tracing():
+            self.advise()
+        return reward + change
+
+    def advise(self) -> None:
+        """Raise for what could not be read during an update. It waits for the device."""
+        if self._met_edited_sum:
+            self._met_edited_sum.zero_()
+            raise InputError(
+                "The reward of an n-step sample was changed, and the loss must sum its steps "
+                "again, since it has another gamma than replay. Make the same change to "
+                f"{STEP_REWARDS}, or give both the same gamma."
+            )
 
     def _check_n_step_keys(self) -> None:
         keys = self.tensor_keys

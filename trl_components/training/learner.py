@@ -8,7 +8,7 @@ import operator
 import types
 import warnings
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeGuard
+from typing import Any, Literal, Protocol, TypeGuard, runtime_checkable
 
 import torch
 from tensordict import TensorDict, TensorDictBase
@@ -22,7 +22,6 @@ from trl_components.graphs.adam import TraceableAdam
 from trl_components.graphs.cache import StepCache, Wrap
 from trl_components.graphs.internals import writes_to
 from trl_components.graphs.precision import Precision, checked, half_layers, settled
-from trl_components.modules import ValueHead
 from trl_components.process import distributed
 from trl_components.process.threads import THREADS, adding_in_order
 from trl_components.tensordicts import Path, flat, leaves, moved, nested
@@ -43,6 +42,13 @@ from trl_components.training.targets import Following, completed, rates_of
 _IS_CPU, _LAYOUT = operator.attrgetter("is_cpu"), operator.attrgetter("shape", "dtype")
 
 Updaters = Sequence[protocols.Updater | tuple[protocols.Updater, int]]
+
+
+@runtime_checkable
+class _Advising(Protocol):
+    """A part of a loss, such as a value head, that reports later what it noted in updates."""
+
+    def advise(self) -> None: ...
 
 
 class Learner:
@@ -316,9 +322,9 @@ class Learner:
     def metrics(self) -> dict[str, float]:
         """The latest value of every scalar metric. This waits for the device."""
         self.check_finite()
-        for head in self.loss.modules() if self._has_trained else ():
-            if isinstance(head, ValueHead):
-                head.advise()
+        for part in self.loss.modules() if self._has_trained else ():
+            if isinstance(part, _Advising):
+                part.advise()
         metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
         return metrics | self._checked_rates()
 
