@@ -18,6 +18,7 @@ from tests.odd_envs import Reusing, Scripted, sample_at
 from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.data import ReplayBuffer, ReplayStorage
+from trl_components.envs.edge import Edge, Wanted
 from trl_components.envs.make import make_env, make_native_vector
 from trl_components.errors import InputError
 from trl_components.runs.policies.saving import save_policy
@@ -100,10 +101,10 @@ def test_an_info_entry_that_starts_as_an_integer_keeps_its_later_fractions():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"observe": lambda t: np.array([0, 2**24 + 1])}, "float32 rounds"),
+        ({"observe": lambda t: np.array([0, 2**24 + 1])}, "float32 loses"),
         (
             {"space": spaces.Box(0, 2e9, (), np.float64), "observe": lambda t: 1.7e9 * (t == 5)},
-            "float32 rounds",
+            "float32 loses",
         ),
         (
             {"space": spaces.Dict(action_mask=spaces.MultiBinary([2, 2])), "actions": FOUR},
@@ -245,3 +246,14 @@ def test_so_do_they_with_subprocesses(tmp_path_factory, space):
 
 def test_a_count_of_successes_is_a_success():
     assert evaluate(Scripted(tell=lambda t: {"success": 2}), None, episodes=1).success_rate == 1
+
+
+@pytest.mark.parametrize(
+    ("offset", "spread", "warns"),
+    [(5.4e6, 0.2, True), (5.4e6, 1e4, False), (5.4e6, 0, False), (1, 1e-9, False)],
+)
+def test_a_large_number_that_varies_little_gets_a_warning(offset, spread, warns, recwarn):
+    edge = Edge(spaces.Box(-np.inf, np.inf, (1,), np.float64), None, Wanted())
+    for share in np.linspace(-1, 1, 8):
+        edge.start((np.array([offset + spread * share]), {}))
+    assert any("subtract an offset" in str(x.message) for x in recwarn) == warns

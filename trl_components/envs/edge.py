@@ -3,6 +3,7 @@
 Every way of playing an environment passes through here. Past it nothing is guessed or aliased.
 """
 
+import collections
 import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -33,6 +34,10 @@ Arrays = list[Any]
 Info = dict[tuple[str, ...], Any]
 
 REQUIRED, OPTIONAL = "required", "optional"
+_COARSE = 8_192
+"""From this size on, float32 rounds by a thousandth or more."""
+_COMPARED, _FEWEST_LEVELS = 8, 100
+"""Over that many observations, such a number should span at least this many values of float32."""
 
 
 @dataclass(frozen=True)
@@ -86,6 +91,7 @@ class Edge:
         self._mask_places = _mask_places(self._own, self._choices)
         self._shows_mask = any(masks.is_mask(entry.key) for entry in self._own)
         self._finer = [entry for entry in self._own if _is_finer_than_float32(entry)]
+        self._large: dict[Key, collections.deque[np.ndarray]] = {}
 
     @property
     def entries(self) -> list[Entry]:
@@ -172,8 +178,14 @@ class Edge:
     def _check_rounding(self, observation: object) -> None:
         """Only at an episode's ends, since it costs more than all the rest of a step's checks."""
         for entry in self._finer:
-            values = np.asarray(_numbers(_at(observation, entry.path)))
-            if (np.abs(values[np.isfinite(values)]) > EXACT_IN_FLOAT32).any():
+            values = np.asarray(_numbers(_at(observation, entry.path)), float).ravel()
+            if (sizes := np.abs(np.nan_to_num(values, posinf=0, neginf=0))).max() < _COARSE:
+                continue
+            seen = self._large.setdefault(entry.key, collections.deque(maxlen=_COMPARED))
+            seen.append(values)
+            spread, step = np.ptp(seen, axis=0), np.spacing(sizes.astype(np.float32))
+            is_blurred = (sizes >= _COARSE) & (spread > 0) & (spread < _FEWEST_LEVELS * step)
+            if (len(seen) == _COMPARED and is_blurred.any()) or sizes.max() > EXACT_IN_FLOAT32:
                 _warn_of_rounding(entry)
 
     def _check_container(self, observation: Any, path: tuple, names: list) -> None:
@@ -280,8 +292,8 @@ def _is_finer_than_float32(entry: Entry) -> bool:
 
 def _warn_of_rounding(entry: Entry) -> None:
     warnings.warn(
-        f"The observation entry {entry.name!r} has numbers beyond {EXACT_IN_FLOAT32:,}, where "
-        "float32 rounds by whole units. If small differences matter, subtract an offset.",
+        f"The observation entry {entry.name!r} has numbers so large that float32 loses their "
+        "small differences. If those matter, subtract an offset.",
         stacklevel=1,
     )
 
