@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from trl_components.datasets import load_dataset
+from trl_components.errors import InputError
 
 NAMES = ("observations", "actions", "rewards", "next_observations", "terminated", "truncated")
 
@@ -43,3 +44,17 @@ def test_first_steps_that_jump_from_a_blank_observation_are_real(seed, tmp_path)
     np.savez(tmp_path / "log.npz", **arrays, terminals=ends & False, timeouts=ends)
     logged = load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-2, 2, (1,))] * 2)
     assert (logged["observation"] == 0).sum() == 20 and logged["next", "observation"].all()
+
+
+def test_rows_that_hold_the_step_before_are_refused(tmp_path):
+    env, rows = gym.make("Pendulum-v1", max_episode_steps=20), []
+    env.action_space.seed(0)
+    for seed in range(3):
+        rows.append((env.reset(seed=seed)[0], np.zeros(1), 0.0, False, False))
+        for _ in range(20):
+            observation, *outcome, _ = env.step(action := env.action_space.sample())
+            rows.append((observation, action, *outcome))
+    names = "observations", "actions", "rewards", "terminals", "timeouts"
+    np.savez(tmp_path / "log.npz", **dict(zip(names, zip(*rows, strict=True), strict=True)))
+    with pytest.raises(InputError, match="led to its observation"):
+        load_dataset(tmp_path / "log.npz", env.observation_space, env.action_space)

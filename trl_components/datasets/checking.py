@@ -161,7 +161,9 @@ def _link(
         if origin.is_plain:
             now = [columns[path_of(x.key)] for x in entries if x.kind not in ("text", "tokens")]
             mistakes.check_not_interleaved(now)
-            if mistakes.keeps_last_observations(now, columns["next", "reward"][:, 0], endings):
+            rewards = columns["next", "reward"][:, 0]
+            mistakes.check_not_shifted(columns["action",], rewards, endings.last)
+            if mistakes.keeps_last_observations(now, rewards, endings):
                 return _link_by_idle_steps(columns, entries, endings, origin)
         settle_time_limits(endings, endings.last, limit, answer)
         endings.last[-1] = True

@@ -54,6 +54,23 @@ def check_filled(arrays: Arrays, endings: Endings) -> None:
             )
 
 
+def check_not_shifted(actions: np.ndarray, rewards: np.ndarray, last: np.ndarray) -> None:
+    """Refuse rows that hold the action and the reward which led to their observation."""
+    is_first = np.append(True, last[:-1])
+    if actions.dtype.kind != "f" or is_first.sum() < _FEWEST_RESETS or rewards[is_first].any():
+        return
+    is_idle = _zero_rows([actions], np.ones_like(is_first))
+    if (
+        is_idle[is_first].all()
+        and is_idle[~is_first].sum() < is_first.sum() / 2 < (~is_first).sum()
+    ):
+        raise InputError(
+            "Each episode begins with an action and a reward of zero, as if a row held those that "
+            "led to its observation. A row must hold the action that was taken from its "
+            "observation, and that action's reward. If it does, save next_observations too."
+        )
+
+
 def _zero_rows(arrays: Sequence[np.ndarray], among: np.ndarray) -> np.ndarray:
     for array in sorted(arrays, key=np.size):
         for rows in pieces(len(among)):
