@@ -251,7 +251,7 @@ def test_raw_rewards_are_not_mixed_with_those_of_a_wrapper_outside_the_normalise
     clip = "{name:'gymnasium.wrappers:ClipReward',kwargs:{min_reward:-1}}"
     train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeReward,{clip}]")
     later = arguments("sac", tmp_path / "b", f"env.wrappers=[{clip}] data.source={tmp_path / 'a'}")
-    assert "this run's from gymnasium.wrappers.ClipReward" in refusal(capsys, later)
+    assert "this run's go through gymnasium.wrappers.ClipReward" in refusal(capsys, later)
 
 
 @pytest.mark.parametrize(("first", "second"), [("fixed", "bare"), ("bare", "fixed")])
@@ -270,7 +270,7 @@ def test_raw_observations_do_not_undo_an_outer_wrapper(tmp_path, capsys, monkeyp
     delay = "{name:'gymnasium.wrappers:DelayObservation',kwargs:{delay:2}}"
     train("sac", tmp_path / "a", f"env.wrappers=[gymnasium.wrappers:NormalizeObservation,{delay}]")
     later = arguments("sac", tmp_path / "b", f"env.wrappers=[{delay}] data.source={tmp_path / 'a'}")
-    assert "this run's from gymnasium.wrappers.DelayObservation" in refusal(capsys, later)
+    assert "this run's go through gymnasium.wrappers.DelayObservation" in refusal(capsys, later)
     dataset = ["dataset", tmp_path / "a", "delayed-v0"]
     for command in (dataset, [*dataset, "--episodes", "1"]):
         assert "from before DelayObservation" in refusal(capsys, command)
@@ -306,6 +306,11 @@ def clipped_at(limit):
     return f"env.wrappers=[{{name:gymnasium.wrappers:ClipReward,kwargs:{{min_reward:{limit}}}}}]"
 
 
+class Cubed(gym.ActionWrapper):
+    def action(self, action):
+        return action**3
+
+
 class Shaped(gym.Wrapper):
     def step(self, action):
         observation, reward, *rest = self.env.step(action)
@@ -316,6 +321,7 @@ class Shaped(gym.Wrapper):
     ("theirs", "ours", "is_refused"),
     [
         (clipped_at(-1), "", True),
+        (f"env.wrappers=[{__name__}:Cubed]", "", True),
         (clipped_at(-1), clipped_at(-2), True),
         ("", f"env.wrappers=[{__name__}:Shaped]", True),
         (clipped_at(-1), "env.wrappers=[{gymnasium.wrappers.ClipReward:{min_reward:-1}}]", False),

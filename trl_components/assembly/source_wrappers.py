@@ -20,6 +20,8 @@ _LEAVE_ALONE = {
     "observations": (*_PASS_ON, gym.RewardWrapper, gym.wrappers.NormalizeReward),
     "rewards": (*_PASS_ON, gym.ObservationWrapper),
 }
+_CHANGE_ONLY_BOUNDS = (gym.wrappers.RescaleAction, gym.wrappers.ClipAction)
+"""`data.rescale_actions` answers for those."""
 
 
 def check_wrappers(
@@ -31,8 +33,7 @@ def check_wrappers(
         known: both runs' normalisers, which are compared elsewhere.
         undone: the source's, if its steps are read as they were before those.
     """
-    theirs = _listed(RunFolder(Path(source).expanduser()).read_config().get("env", {}))
-    ours = _listed(values_of(cfg.env))
+    theirs, ours = _of_both(cfg, source)
     how = ""
     if undone:
         innermost = names_of(undone, kind)[-1]
@@ -42,16 +43,36 @@ def check_wrappers(
             ours = [x for x in ours if x in theirs or x not in outer]  # They changed nothing.
     normalizers = tuple(x["name"] for x in known if x["values"] is not None)
     theirs, ours = (
-        [x for x in each if not x[0].endswith(normalizers) and _may_change(x[0], kind)]
+        [x for x in each if not x[0].endswith(normalizers) and not _is_a(x[0], _LEAVE_ALONE[kind])]
         for each in (theirs, ours)
     )
+    _check_equal(f"The {kind} of data.source={source}{how}", theirs, ours)
+
+
+def check_action_wrappers(cfg: Settings, source: str) -> None:
+    """Refuse the run `source` if its actions had other effects. Those of unknown kinds of wrapper
+    are refused by `check_wrappers`.
+    """
+    theirs, ours = (
+        [x for x in each if _is_a(x[0], gym.ActionWrapper) and not _is_a(x[0], _CHANGE_ONLY_BOUNDS)]
+        for each in _of_both(cfg, source)
+    )
+    _check_equal(f"The actions of data.source={source}", theirs, ours)
+
+
+def _check_equal(what: str, theirs: Wrappers, ours: Wrappers) -> None:
     if theirs != ours:
         raise InputError(
-            f"The {kind} of data.source={source}{how} come from {_in_words(theirs)}, and this "
-            f"run's from {_in_words(ours)}. They could be in different units. Give this run the "
-            "same env.wrappers as that one, and any others in eval.env.wrappers. To use the steps "
-            "as they are, write them out with the dataset command."
+            f"{what} went through {_in_words(theirs)}, and this run's go through "
+            f"{_in_words(ours)}. They could be in different units. Give this run the same "
+            "env.wrappers as that one, and any others in eval.env.wrappers. To use the steps as "
+            "they are, write them out with the dataset command."
         )
+
+
+def _of_both(cfg: Settings, source: str) -> tuple[Wrappers, Wrappers]:
+    theirs = RunFolder(Path(source).expanduser()).read_config().get("env", {})
+    return _listed(theirs), _listed(values_of(cfg.env))
 
 
 def _listed(env: Layer) -> Wrappers:
@@ -59,13 +80,13 @@ def _listed(env: Layer) -> Wrappers:
     return [(name.replace(":", "."), arguments) for name, arguments in pairs]
 
 
-def _may_change(name: str, kind: Learnt) -> bool:
+def _is_a(name: str, kinds: type | tuple[type, ...]) -> bool:
     """A module that only the other run names is not imported, since that would run it."""
     module, _, attribute = name.rpartition(".")
     wrapper = getattr(sys.modules.get(module), attribute, None)
-    return not (isinstance(wrapper, type) and issubclass(wrapper, _LEAVE_ALONE[kind]))
+    return isinstance(wrapper, type) and issubclass(wrapper, kinds)
 
 
 def _in_words(wrappers: Wrappers) -> str:
     names = (f"{name} with {arguments}" if arguments else name for name, arguments in wrappers)
-    return " and then ".join(names) or "the environment itself"
+    return " and then ".join(names) or "no wrapper that changes them"

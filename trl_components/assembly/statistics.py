@@ -6,7 +6,7 @@ import numpy as np
 from torch import nn
 
 from trl_components.assembly.init_from import init_from
-from trl_components.assembly.source_wrappers import check_wrappers
+from trl_components.assembly.source_wrappers import check_action_wrappers, check_wrappers
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
 from trl_components.data.mixing import ROWS_AT_ONCE
@@ -61,6 +61,8 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
     """What the environment scales, and so has to be read from `source` as that run scaled it."""
     ours, theirs, scaled = collector.carried.now, _of_source(source), list[Learnt]()
     is_run = RunFolder(Path(source).expanduser()).config.is_file()
+    if compares_wrappers := is_run and cfg.has_env and not cfg.has_checkpoint:
+        check_action_wrappers(cfg, source)
     for kind, setting in _SETTINGS.items():
         here, there = names_of(ours, kind), names_of(theirs, kind)
         is_alike = bool(here) and here == there
@@ -77,7 +79,7 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
                 f"has the statistics of {in_words(there)}, so logged {kind} and new ones would be "
                 f"in different units. Use the same normalisers, or {setting} in their place."
             )
-        if is_run and cfg.has_env and not cfg.has_checkpoint:
+        if compares_wrappers:
             check_wrappers(cfg, source, kind, [*theirs, *ours], theirs if is_raw_there else [])
     return scaled
 
