@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 import torch
 from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
 from safetensors.torch import load_file
 
 from tests.chooser import SPACES, Chooser, distance, obeys
@@ -96,6 +97,24 @@ def test_a_saved_policy_and_its_exports_give_nested_actions_under_a_mask(tmp_pat
 def test_other_parts_take_such_actions(recipe, settings, tmp_path):
     assert train(recipe, tmp_path, f"{ENV} {settings}")["updates"] > 0
     cli.main(["export", str(tmp_path)])
+
+
+def test_an_exported_dqn_takes_the_best_legal_action(tmp_path):
+    train("dqn", tmp_path, "env.id=tests.recipes.test_any_actions:MaskedCartPole dueling=true")
+    cli.main(["export", str(tmp_path)])
+    seen = torch.randn(6, 4, generator=torch.Generator().manual_seed(0))
+    masks = torch.tensor([[1.0, 1], [1, 0], [0, 1]]).repeat(2, 1)
+    values = load_policy(tmp_path).q_values(seen.numpy(), action_mask=np.ones((6, 2)))
+    best = torch.tensor(values).masked_fill(masks == 0, -torch.inf).argmax(1)
+    assert torch.equal(torch.export.load(tmp_path / "policy.pt2").module()(seen, masks), best)
+
+
+class MaskedCartPole(CartPoleEnv):
+    def reset(self, **options):
+        return super().reset(**options)[0], {"action_mask": [1, 1]}
+
+    def step(self, action):
+        return *super().step(action)[:4], {"action_mask": [1, 1]}
 
 
 def test_safetensors_alone_reads_the_actor_under_its_own_names(tmp_path):
