@@ -338,3 +338,32 @@ def test_a_source_must_have_had_the_wrappers_that_change_steps(
         assert "different units" in refusal(capsys, arguments("sac", tmp_path / "b", settings))
     else:
         assert train("sac", tmp_path / "b", settings)["updates"] == 2
+
+
+def test_going_online_by_resuming_compares_reward_wrappers(tmp_path, capsys):
+    train("sac", tmp_path / "a", f"{PLAIN} {clipped_at(-1)}")
+    train("sac", tmp_path / "b", f"{PLAIN} data.source={tmp_path}/a total_steps=0 data.updates=2")
+    assert "different units" in refusal(capsys, ["resume", tmp_path / "b", "total_steps=40"])
+
+
+class Negated(gym.ObservationWrapper):
+    def observation(self, observation):
+        return -observation
+
+
+def test_a_run_without_an_environment_is_scored_through_its_sources_wrappers(tmp_path, capsys):
+    kept, clip = (
+        f"{__name__}:Negated,{__name__}:Cubed",
+        "{gymnasium.wrappers.ClipReward:{min_reward:-1}}",
+    )
+    train(
+        "sac",
+        tmp_path / "a",
+        f"env.wrappers=[{clip},{kept},gymnasium.wrappers:NormalizeObservation]",
+    )
+    offline = f"data.source={tmp_path}/a total_steps=0 data.updates=2"
+    score = train("sac", tmp_path / "b", f"{offline} env.id=Pendulum-v1 env.wrappers=[{kept}]")
+    train("sac", tmp_path / "c", offline)
+    capsys.readouterr()
+    cli.main(["eval", str(tmp_path / "c"), "--env", "Pendulum-v1"])
+    assert f"Return {score['eval_return']:.2f}" in capsys.readouterr().out

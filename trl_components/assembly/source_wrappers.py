@@ -7,6 +7,7 @@ import gymnasium as gym
 
 from trl_components.envs.statistics.records import Statistics, names_of
 from trl_components.errors import InputError
+from trl_components.process import importing
 from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
 from trl_components.settings import Settings
@@ -37,11 +38,11 @@ def check_wrappers(
     how = ""
     if undone:
         innermost = names_of(undone, kind)[-1]
-        place = next((i for i, (name, _) in enumerate(theirs) if name.endswith(innermost)), 0)
+        place = _place_of(innermost, theirs)
         theirs, outer, how = theirs[:place], theirs[place:], f", read from before {innermost},"
         if kind == "observations" and all(x["values"] or x["scalings"] == {} for x in undone):
             ours = [x for x in ours if x in theirs or x not in outer]  # They changed nothing.
-    normalizers = tuple(x["name"] for x in known if x["values"] is not None)
+    normalizers = _names_in(known)
     theirs, ours = (
         [x for x in each if not x[0].endswith(normalizers) and not _is_a(x[0], _LEAVE_ALONE[kind])]
         for each in (theirs, ours)
@@ -60,6 +61,33 @@ def check_action_wrappers(cfg: Settings, source: str) -> None:
     _check_equal(f"The actions of data.source={source}", theirs, ours)
 
 
+def shaping_wrappers(source: str, theirs: Statistics, is_undone: bool) -> list[Layer]:
+    """The run's `env.wrappers`, without normalisers and those that only change rewards.
+
+    If its observations are read as they were before a normaliser, those outside that go too. It
+    imports them all.
+    """
+    wrappers = _of_run(source)
+    end = _place_of(names_of(theirs, "observations")[-1], wrappers) if is_undone else len(wrappers)
+    kept = []
+    for place, (name, arguments) in enumerate(wrappers):
+        importing.announce(name, f"for the wrapper {name} of {source}")
+        importing.resolve(name)
+        is_idle = name.endswith(_names_in(theirs)) or _is_a(name, gym.RewardWrapper)
+        if _is_a(name, gym.ActionWrapper) or (place < end and not is_idle):
+            kept.append({"name": name, "kwargs": arguments})
+    return kept
+
+
+def _place_of(normalizer: str, wrappers: Wrappers) -> int:
+    """One that is not among them lies in the environment itself."""
+    return next((i for i, (name, _) in enumerate(wrappers) if name.endswith(normalizer)), 0)
+
+
+def _names_in(statistics: Statistics) -> tuple[str, ...]:
+    return tuple(x["name"] for x in statistics if x["values"] is not None)
+
+
 def _check_equal(what: str, theirs: Wrappers, ours: Wrappers) -> None:
     if theirs != ours:
         raise InputError(
@@ -71,8 +99,11 @@ def _check_equal(what: str, theirs: Wrappers, ours: Wrappers) -> None:
 
 
 def _of_both(cfg: Settings, source: str) -> tuple[Wrappers, Wrappers]:
-    theirs = RunFolder(Path(source).expanduser()).read_config().get("env", {})
-    return _listed(theirs), _listed(values_of(cfg.env))
+    return _of_run(source), _listed(values_of(cfg.env))
+
+
+def _of_run(folder: str) -> Wrappers:
+    return _listed(RunFolder(Path(folder).expanduser()).read_config().get("env", {}))
 
 
 def _listed(env: Layer) -> Wrappers:

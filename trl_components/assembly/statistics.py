@@ -6,7 +6,11 @@ import numpy as np
 from torch import nn
 
 from trl_components.assembly.init_from import init_from
-from trl_components.assembly.source_wrappers import check_action_wrappers, check_wrappers
+from trl_components.assembly.source_wrappers import (
+    check_action_wrappers,
+    check_wrappers,
+    shaping_wrappers,
+)
 from trl_components.collectors import GymCollector
 from trl_components.data import ReplayBuffer
 from trl_components.data.mixing import ROWS_AT_ONCE
@@ -27,6 +31,7 @@ from trl_components.protocols import Learnt
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import read_policy, stored_statistics
 from trl_components.settings import Settings
+from trl_components.settings.base import Layer
 from trl_components.settings.usage import unnoted
 from trl_components.tensordicts import nested, path_of
 from trl_components.training.convention import separate_weights_in
@@ -61,7 +66,10 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
     """What the environment scales, and so has to be read from `source` as that run scaled it."""
     ours, theirs, scaled = collector.carried.now, _of_source(source), list[Learnt]()
     is_run = RunFolder(Path(source).expanduser()).config.is_file()
-    if compares_wrappers := is_run and cfg.has_env and not cfg.has_checkpoint:
+    is_new, is_online = not cfg.has_checkpoint, bool(RunFolder(cfg.run_dir or "").steps_at(None))
+    # A run that resumes goes on as it was. Its rewards first meet the data's when it goes online.
+    is_open = {"observations": is_new, "rewards": is_new or not is_online}
+    if is_run and cfg.has_env and is_new:
         check_action_wrappers(cfg, source)
     for kind, setting in _SETTINGS.items():
         here, there = names_of(ours, kind), names_of(theirs, kind)
@@ -79,9 +87,15 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
                 f"has the statistics of {in_words(there)}, so logged {kind} and new ones would be "
                 f"in different units. Use the same normalisers, or {setting} in their place."
             )
-        if compares_wrappers:
+        if is_run and cfg.has_env and is_open[kind]:
             check_wrappers(cfg, source, kind, [*theirs, *ours], theirs if is_raw_there else [])
     return scaled
+
+
+def wrappers_of_source(source: str) -> list[Layer]:
+    """Those that give an environment the observations and the actions of that run's raw steps."""
+    theirs = _of_source(source)
+    return shaping_wrappers(source, theirs, "observations" in scaled_kinds(theirs))
 
 
 def take_statistics(cfg: Settings, collector: GymCollector) -> None:

@@ -2,11 +2,14 @@
 
 import argparse
 import copy
+import re
 import warnings
+from pathlib import Path
 
 from gymnasium import Space
 
 from trl_components.assembly.envs import env_spaces
+from trl_components.assembly.statistics import wrappers_of_source
 from trl_components.commands.catalog import find_recipe, recipe_of
 from trl_components.commands.launch import seed_process
 from trl_components.commands.origins import warn_of_edited_code
@@ -17,6 +20,7 @@ from trl_components.runs import Policy
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import load_policy, read_policy
 from trl_components.settings import Settings
+from trl_components.settings.base import name_and_arguments
 from trl_components.settings.loading import stored_settings
 from trl_components.settings.outside import announce_imports
 from trl_components.spaces import observation_entries, same_actions
@@ -72,6 +76,8 @@ def reopened(options: argparse.Namespace, env_id: str | None = None) -> tuple[Se
             "score it in one, use eval with --env ID."
         )
     cfg.env.id = env_id or cfg.env.id
+    if env_id is not None:
+        _wrap_as_source(cfg)
     announce_imports(cfg)
     warn_of_edited_code(folder)
     policy = stored_policy(options, recipe, cfg)
@@ -84,6 +90,21 @@ def reopened(options: argparse.Namespace, env_id: str | None = None) -> tuple[Se
             stacklevel=1,
         )
     return cfg, policy
+
+
+def _wrap_as_source(cfg: Settings) -> None:
+    """A policy that learnt from a run's replay must see and act through that run's wrappers."""
+    source = Path(cfg.data.source or "").expanduser()
+    if RunFolder(source).config.is_file():
+        cfg.env.wrappers = list(wrappers_of_source(str(source)))
+        for wrapper in cfg.env.wrappers:
+            print(f"Applying {name_and_arguments(wrapper)[0]}, as {source} did.")
+    elif not (source.exists() or re.search(r"(-v\d+|\.(npz|hdf5|h5))$", source.name)):
+        warnings.warn(
+            f"data.source={source} is not found from here. If it is a run with wrappers, this "
+            "score is without them.",
+            stacklevel=1,
+        )
 
 
 def _check_fits(policy: Policy, env_id: str, observations: Space, actions: Space) -> None:
