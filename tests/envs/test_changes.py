@@ -1,5 +1,6 @@
 """Each change to an environment shows in what the simulator does."""
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -92,3 +93,8 @@ def test_every_scenario_builds(name):
     cfg = load_settings(ContinualSettings, {"scenario": name})
     shapes = {cfg.env_factory(task)().reset(seed=0)[0].shape for task in range(len(cfg.tasks))}
     assert len(shapes) == 1 and len(cfg.tasks) == {"pendulum": 3, "humanoid": 4}.get(name, 8)
+
+
+def test_an_action_is_negated_about_the_middle_of_its_bounds():
+    valve = gym.wrappers.RescaleAction(gym.make("Pendulum-v1"), np.float32(0), np.float32(1))
+    assert change_env(valve, negate_actions="all").action(np.float32([0.25])) == 0.75

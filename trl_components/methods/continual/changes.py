@@ -31,14 +31,17 @@ def change_env(
         mass: a factor on the mass and inertia of each body that the key names, directly or by
             one of its geoms. `*` is a wildcard.
         negate_actions, zero_actions, negate_observations, zero_observations: indices, or "all".
+            An action is negated about the middle of its bounds.
     """
     if gravity != 1 or friction != 1 or mass:
         _change_physics(env.unwrapped, gravity, friction, mass or {})
     if len(negate_actions) or len(zero_actions):
         space: Any = env.action_space
         signs = _signs("action", space, negate_actions, zero_actions)
+        is_mirrored = (signs < 0) & space.bounded_below & space.bounded_above
+        ends = sum(np.where(is_mirrored, end, 0) for end in (space.low, space.high))
         env = TransformAction(
-            env, lambda action: (action * signs).clip(space.low, space.high), space
+            env, lambda action: (ends + action * signs).clip(space.low, space.high), space
         )
     if len(negate_observations) or len(zero_observations):
         factors = _signs(
