@@ -58,3 +58,11 @@ def test_rows_that_hold_the_step_before_are_refused(tmp_path):
     np.savez(tmp_path / "log.npz", **dict(zip(names, zip(*rows, strict=True), strict=True)))
     with pytest.raises(InputError, match="led to its observation"):
         load_dataset(tmp_path / "log.npz", env.observation_space, env.action_space)
+
+
+def test_timeouts_that_are_never_set_do_not_vouch_for_a_round_length(tmp_path):
+    places, ends = np.arange(150.0)[:, None] % 50, np.arange(150) % 50 == 49
+    arrays = {"observations": places, "next_observations": places + 1, "rewards": np.ones(150)}
+    np.savez(tmp_path / "log.npz", **arrays, actions=0 * places, dones=ends, timeouts=0 * ends)
+    with pytest.raises(InputError, match="looks like a time limit"):
+        load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-99, 99, (1,))] * 2)

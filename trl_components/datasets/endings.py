@@ -140,7 +140,9 @@ def settle_time_limits(
             is_large = longest >= _SHORTEST_LIMIT and most >= _FEWEST_AT_A_LIMIT - is_round
             if limit is not None and longest < limit:  # Then the task may just take that long.
                 is_large &= longest == limit - 1 or is_round
-            is_evident, where = is_large and timeouts is None, where + "looks like a time limit"
+            # Timeouts that are never set may only fill the place.
+            is_evident = is_large and (timeouts is None or is_round)
+            where += "looks like a time limit"
     if is_terminal is False:
         endings.terminated = terminated & ~at_limit
     elif is_evident and terminated[at_limit].any() and terminated[:-1][at_limit[:-1]].all():
