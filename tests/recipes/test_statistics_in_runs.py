@@ -367,3 +367,27 @@ def test_a_run_without_an_environment_is_scored_through_its_sources_wrappers(tmp
     capsys.readouterr()
     cli.main(["eval", str(tmp_path / "c"), "--env", "Pendulum-v1"])
     assert f"Return {score['eval_return']:.2f}" in capsys.readouterr().out
+
+
+def test_a_normaliser_that_a_hook_froze_stays_frozen_after_a_resume(tmp_path):
+    @assembly.recipe(settings.SACSettings)
+    def main(cfg):
+        encoder = assembly.build_encoder(cfg, Gauge.observation_space)
+        actor = modules.DeterministicActor(encoder, Gauge.action_space, hidden=[4])
+        critics = modules.CriticEnsemble(encoder.sibling(), Gauge.action_space, hidden=[4])
+        learner = assembly.build_learner(cfg, objectives.TD3Loss(actor, critics))
+        collector = assembly.build_collector(cfg, actor)
+        with assembly.open_run(cfg) as run:
+            run.track(policy=actor, collector=collector, learner=learner)
+            while run.active:
+                collector.collect(run.frames_due)
+                if run.steps == 20:
+                    encoder.normalizer.frozen = True
+                run.report()
+            run.finish()
+        counts.append(encoder.normalizer.moments[0].count)
+
+    counts, given = [], f"env.id=tests.scaled_envs:Gauge normalize=true run_dir={tmp_path}"
+    for steps in (30, 60):
+        main.run(f"{given} eval.episodes=1 resume=true total_steps={steps}".split())
+    assert counts == [20, 20]

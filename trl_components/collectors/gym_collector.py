@@ -258,6 +258,7 @@ class GymCollector(BaseCollector):
     def state_dict(self) -> dict[str, Any]:
         """Counters, random state, and what it takes to play the open episodes again."""
         own = {"frames": self.frames, "vocabulary": self.vocabulary.state_dict()}
+        own["frozen_normalizers"] = [x.frozen for x in self.normalizers]
         return own | {"statistics": as_tensors(self.carried.now)} | self._player.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -268,6 +269,8 @@ class GymCollector(BaseCollector):
         self.frames = state["frames"]
         self.vocabulary.load_state_dict(state["vocabulary"])
         self.carried.now = envs.statistics(statistics)
+        for x, frozen in zip(self.normalizers, state.get("frozen_normalizers", ()), strict=False):
+            x.frozen = frozen
 
     def shutdown(
         self, timeout: float | None = None, close_env: bool = True, raise_on_error: bool = True
