@@ -7,6 +7,7 @@ from trl_components.commands.reopening import stored_policy
 from trl_components.runs import export_policy
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.policies.policy import read_policy
+from trl_components.settings.base import name_and_arguments
 from trl_components.settings.loading import stored_settings
 from trl_components.settings.outside import announce_imports
 
@@ -23,3 +24,7 @@ def run(options: argparse.Namespace) -> None:
     is_onnx = path.suffix.lower() == ".onnx"
     user = "Its inputs are" if is_onnx else "torch.export.load(path).module() takes, in this order"
     print(f"Wrote {path}. {user}:", *inputs, sep="\n  ")
+    config = folder.read_config() if folder.config.exists() else {}
+    if wrappers := config.get("env", {}).get("wrappers"):
+        names = ", ".join(name_and_arguments(x)[0] for x in wrappers)
+        print(f"It gives actions as they were before env.wrappers ({names}) could change them.")
