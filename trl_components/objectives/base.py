@@ -161,7 +161,7 @@ class BootstrapLoss(TransitionLoss):
         if not 0 <= gamma <= 1:
             raise InputError(f"gamma must lie in [0, 1], not {gamma}.")
         self.register_buffer("gamma", torch.tensor(float(gamma), device=device), persistent=False)
-        unset = torch.tensor(False, device=device)
+        unset = torch.zeros(1, dtype=torch.bool, device=device)  # With no axis it would be saved.
         self.register_buffer("_met_edited_sum", unset, persistent=False)
 
     def add_coefficients(self, **values: float) -> None:
@@ -208,6 +208,8 @@ class BootstrapLoss(TransitionLoss):
         theirs, differs = summed_with.unsqueeze(-1) ** delays, summed_with != self.gamma
         change = (rewards * (self.gamma**delays - theirs)).sum(-1) * differs
         is_edited = (reward - (rewards * theirs).sum(-1)).abs() > 1e-4 * rewards.abs().sum(-1)
+        if self._met_edited_sum.device != reward.device:  # Only the networks were moved.
+            self._met_edited_sum = torch.zeros(1, dtype=torch.bool, device=reward.device)
         self._met_edited_sum.logical_or_((is_edited & (change != 0)).any())
         if reward.is_cpu and not is_tracing():
             self.advise()
