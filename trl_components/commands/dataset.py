@@ -59,7 +59,7 @@ def run(options: argparse.Namespace) -> None:
         whole = in_whole_episodes(options.run_dir) if is_replay else slice(None)
         if count := ends[whole].sum():
             mean = rewards[whole].sum(dtype=float) / count
-            print(f"{count:,} of them are whole. Their mean return is {mean:.2f}.")
+            print(f"{count:,} of them are known to be whole. Their mean return is {mean:.2f}.")
 
 
 def play_episodes(cfg: Settings, policy: Policy, explore_at: int | None) -> Replay:
