@@ -236,7 +236,7 @@ def test_rows_reach_replay_within_twice_their_own_memory(tmp_path):
     arrays = {"observations": seen[:-1], "next_observations": seen[1:], "actions": seen[1:, :6]}
     np.savez(tmp_path / "data.npz", **arrays, rewards=seen[1:, 0], **flags)
     tracemalloc.start()
-    logged = load_dataset(tmp_path / "data.npz", box(17), box(6))
+    logged = load_dataset(tmp_path / "data.npz", box(17), box(6), limit_is_terminal=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     replay = MixedBuffer(1, logged, batch_size=1)
