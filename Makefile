@@ -22,7 +22,7 @@ unit: $(VENV)/.dev
 	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m "not slow"
 
 slow: $(VENV)/.dev $(VENV)/timm
-	$(BIN)/pytest --quiet --numprocesses 2 -m slow
+	$(BIN)/pytest --quiet --numprocesses 2 --dist worksteal -m slow
 
 wheel: $(VENV)/.dev
 	$(BIN)/python tests/check_installs.py

@@ -117,7 +117,10 @@ def test_a_runs_config_starts_the_same_run_in_a_folder_with_spaces_and_accents(t
     assert_same_run(first, second)
 
 
-@pytest.mark.parametrize("launcher", ["basic", "joblib", "submitit_local"])
+@pytest.mark.parametrize(
+    "launcher",
+    ["basic", *(pytest.param(x, marks=pytest.mark.slow) for x in ("joblib", "submitit_local"))],
+)
 def test_a_sweep_gives_each_run_a_folder(launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     seeds = "seed=1" if launcher == "submitit_local" else "seed=0,1"

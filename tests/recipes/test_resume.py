@@ -42,11 +42,11 @@ MORE = [
     ("sac", f"preset=fast {SMALL} lr_schedule.kind=cosine lr_schedule.updates=300 env.num_envs=2"),
     ("td3", f"{MODERN} critic.head=quantile critic.atoms=5 critic.backbone=residual"),
     ("goal_sac", f"{MODERN} env.id=tests.toys:PointGoal-v0 her.moving_share=0.5"),
-    pytest.param("sac", f"preset=xqc {SMALL} compile=true", marks=pytest.mark.slow),
+    ("sac", f"preset=xqc {SMALL} compile=true"),
     ("sac", "env.id=HalfCheetah-v5"),
     ("sac", "env.id=tests.chooser:Chooser env.kwargs={masked:true,length:7}"),
     ("sac", "compile=true"),
-    pytest.param("sac", "env.id=HalfCheetah-v5 compile=true", marks=pytest.mark.slow),
+    ("sac", "env.id=HalfCheetah-v5 compile=true"),
     ("td3", "env.id=tests.toys:PointGoal-v0 her.strategy=future replay.n_step=2 env.num_envs=3"),
 ]
 
@@ -56,6 +56,7 @@ def test_every_recipe_is_covered():
     assert {*RUNS, "continual"} == cli.RECIPES.keys()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("recipe", "settings"), [*RUNS.items(), *MORE])
 def test_400_steps_equal_200_and_200_more_in_a_new_process(recipe, settings, tmp_path):
     whole = train(recipe, tmp_path / "whole", f"{COMMON} {settings} total_steps=400")
@@ -148,6 +149,7 @@ def test_evaluation_and_checkpoints_do_not_change_training_but_the_seed_does(tmp
     assert a["loss"]["log_alpha"] != c["loss"]["log_alpha"]
 
 
+@pytest.mark.slow
 def test_twenty_kills_at_random_moments_change_nothing(tmp_path):
     settings = "log.every=10 checkpoint.every=20 total_steps=900 updates_per_step=0.5 resume=true"
     folder, chance, mid_save = tmp_path / "run", random.Random(0), 0
