@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from tensordict import TensorDict
 from torch.testing import assert_close
 
 from tests.helpers import episode
 from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, mixed_batches
 from trl_components.errors import InputError
 from trl_components.objectives import BootstrapLoss
+from trl_components.training import Group, Learner
 
 
 def buffer(rewards, n_step=1, gamma=0.5, **options):
@@ -66,3 +68,27 @@ def test_a_loss_uses_its_own_gamma_inside_n_step_returns():
     assert torch.equal(
         BootstrapLoss(0.99).reward_and_discount(batch)[0], batch["next", "reward"][:, 0]
     )
+
+
+class Halving(BootstrapLoss):
+    def __init__(self):
+        super().__init__(0.5)
+        self.value = torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, batch):
+        halved = batch.copy().set(("next", "reward"), batch["next", "reward"] / 2)
+        return TensorDict(loss=(self.value - self.reward_and_discount(halved)[0]).square().mean())
+
+
+@pytest.mark.slow
+def test_a_compiled_update_reports_a_changed_reward_once_the_gammas_part():
+    loss, batch = Halving(), buffer([4.0] * 3, n_step=3).storage[:]
+    learner = Learner(
+        loss, {"all": Group("loss", torch.optim.Adam(loss.parameters()))}, compile=True
+    )
+    learner.update(batch)
+    assert learner.metrics()["loss"] == pytest.approx((3.5**2 + 3**2 + 2**2) / 3)
+    loss.gamma = 0.9
+    with pytest.raises(InputError, match="same change"):
+        learner.update(batch)
+        learner.metrics()

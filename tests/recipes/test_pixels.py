@@ -72,6 +72,7 @@ def test_wrappers_see_single_frames():
         ("drqv2", "env.id=trl/Pendulums-v0 env.native_vector=true", "prepare its own images"),
         ("sac", "images.model=timm/resnet18.a1_in1k", "images.model needs an image"),
         ("dqn", "env.id=ALE/Pong-v5 env.frames=2", "stacks its frames already"),
+        ("dqn", "env.id=ALE/Pong-v5 env.native_vector=true env.action_repeat=2", "lost lives"),
         ("drqv2", "env.id=Pendulum-v1 env.pixels=false env.frames=1", "no image to shift"),
         ("continual", "images.model=any images.fine_tune=true", "no images.fine_tune"),
         ("sac", "text.model=any", "text.model needs an instruction"),
