@@ -66,10 +66,10 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
     """What the environment scales, and so has to be read from `source` as that run scaled it."""
     ours, theirs, scaled = collector.carried.now, _of_source(source), list[Learnt]()
     is_run = RunFolder(Path(source).expanduser()).config.is_file()
-    is_new, is_online = not cfg.has_checkpoint, bool(RunFolder(cfg.run_dir or "").steps_at(None))
+    compares, is_new = is_run and cfg.has_env, not cfg.has_checkpoint
     # A run that resumes goes on as it was. Its rewards first meet the data's when it goes online.
-    is_open = {"observations": is_new, "rewards": is_new or not is_online}
-    if is_run and cfg.has_env and is_new:
+    is_unmixed = is_new or not RunFolder(cfg.run_dir or "").steps_at(None)
+    if compares and is_new:
         check_action_wrappers(cfg, source)
     for kind, setting in _SETTINGS.items():
         here, there = names_of(ours, kind), names_of(theirs, kind)
@@ -87,7 +87,7 @@ def scaled_in_source(cfg: Settings, source: str, collector: GymCollector) -> lis
                 f"has the statistics of {in_words(there)}, so logged {kind} and new ones would be "
                 f"in different units. Use the same normalisers, or {setting} in their place."
             )
-        if is_run and cfg.has_env and is_open[kind]:
+        if compares and (is_unmixed if kind == "rewards" else is_new):
             check_wrappers(cfg, source, kind, [*theirs, *ours], theirs if is_raw_there else [])
     return scaled
 
