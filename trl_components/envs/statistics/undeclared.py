@@ -165,9 +165,11 @@ def _play(env: object, seed: int) -> Shown:
 
 
 def _random_action(env: gym.Env | VectorEnv, actions: gym.Space, mask: object) -> object:
+    if mask is None:
+        return actions.sample()
     batch = (env.num_envs,) if isinstance(env, VectorEnv) else ()
     space = ActionSpace(getattr(env, "single_action_space" if batch else "action_space"))
-    if mask is None or not space.sizes:
+    if not space.sizes:
         return actions.sample()
     try:
         flags = [read_mask(space, row) for row in (rows_of(mask, *batch) if batch else [mask])]
