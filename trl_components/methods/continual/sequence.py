@@ -6,7 +6,7 @@ from typing import Any
 
 from gymnasium import Space
 from tensordict import TensorDictParams
-from torch import nn
+from torch import Tensor, nn
 from torchrl.objectives import LossModule
 
 from trl_components.assembly.devices import learner_device
@@ -73,7 +73,7 @@ class TaskSequence:
         if cfg.method in ("l2", "ewc"):
             self.loss = FinetuneLoss(self.loss, method=cfg.method, coefficient=weights[cfg.method])
         self._initial = {p: p.detach().clone() for p in self._beyond_layers()}
-        self._first_buffers = {x: x[0].get_buffer(x[1]).clone() for x in self._critic_buffers()}
+        self._first_buffers = self._critic_buffers()
         self._finished: list[dict[str, Any]] = []  # The policies of `scratch`.
         self._statistics: list[Statistics | None] = []  # The environment's, after each task.
         self._task = 0
@@ -133,14 +133,14 @@ class TaskSequence:
         covered = {p for x in (self.actor, *drawing) for p in x.parameters()}
         return {p for p in self.loss.parameters() if p.requires_grad} - covered
 
-    def _critic_buffers(self) -> list[tuple[nn.Module, str]]:
-        """What critics learn without gradients, such as a support, and no layer resets."""
+    def _critic_buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
+        """Copies of what critics learn without gradients and no layer resets, as a support is."""
         return [
-            (layer, name)
+            (layer, name, buffer.clone())
             for layer in self._critic_layers()
             # Those hold the tensors of other networks, the actor's among them.
             if not hasattr(layer, "reset_parameters") and not isinstance(layer, TensorDictParams)
-            for name, _ in layer.named_buffers(recurse=False)
+            for name, buffer in layer.named_buffers(recurse=False)
         ]
 
     def _reset_networks(self) -> None:
@@ -151,7 +151,7 @@ class TaskSequence:
         for parameter, initial in self._initial.items():
             if not self._keeps_critics or parameter is roles_of(self.loss).temperature:
                 parameter.detach().copy_(initial)
-        for (layer, name), first in () if self._keeps_critics else self._first_buffers.items():
+        for layer, name, first in () if self._keeps_critics else self._first_buffers:
             layer.get_buffer(name).copy_(first)
         if (carried := carried_by(self.actor)) is not None:
             # Statistics go on for as long as the networks that were trained with them.
