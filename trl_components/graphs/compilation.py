@@ -15,6 +15,9 @@ T = TypeVar("T")
 _OPTIONS: dict[str, Any] = {
     # Draw from torch's own generator, so that compiled and eager updates see the same noise.
     "fallback_random": True,
+    # These would undo `_draw_first`.
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
     # Graphs are kept by the shapes of their inputs, so these checks would repeat it.
     "size_asserts": False,
 }
@@ -24,6 +27,7 @@ _CPU_OPTIONS: dict[str, Any] = {
     # Call the kernels from C++ and not from Python. We have tested that on Linux only.
     "cpp_wrapper": sys.platform == "linux",
 }
+_READ_ONLY_A_LAYOUT = (torch.ops.aten.rand_like.default, torch.ops.aten.randn_like.default)
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -69,6 +73,7 @@ def compile_step(
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
+    _draw_first(graph.graph)
     graph, captured = _lift_captured_tensors(graph)
     on_cpu = _CPU_OPTIONS | {"cpp.threads": threads}
     with torch.no_grad():
@@ -81,6 +86,27 @@ def compile_step(
         )
 
     return lambda tensors: nesting.unflatten(compiled(*tensors, *captured))
+
+
+def _draw_first(graph: torch.fx.Graph) -> None:
+    """Move random draws to the front, up to the first that reads a tensor's values.
+
+    torch 2.11 makes each draw when its numbers are first needed, and so may swap two.
+    """
+    place = graph.find_nodes(op="placeholder")[-1]
+    for node in list(graph.nodes):
+        if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+            continue
+        if node.target in _READ_ONLY_A_LAYOUT:
+            drawn = node.meta["val"]
+            layout = (drawn.shape, drawn.stride()), {"dtype": drawn.dtype, "device": drawn.device}
+            with graph.inserting_after(place):
+                place = graph.call_function(torch.ops.aten.empty_strided.default, *layout)
+            node.update_arg(0, place)
+        elif node.all_input_nodes:
+            return
+        place.append(node)
+        place = node
 
 
 def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tensor]]:
