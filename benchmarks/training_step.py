@@ -10,6 +10,8 @@ a layer. `dqn` has one network, on CartPole, with the plain target and the Huber
 random steps, 100 steps of training and compilation are left out.
 
 With --against, the rival is another version of this library: `pip install --no-deps --target OLD`.
+--ours gives settings to this version alone, such as precision=auto. It is then timed without them
+too, as "plain".
 """
 
 import argparse
@@ -89,6 +91,8 @@ def ours(options: argparse.Namespace) -> None:
     settings = f"env.id={options.env} warmup_steps={RANDOM_STEPS} batch_size={options.batch}"
     settings += f" device={options.device} threads={options.threads or 'null'} total_steps=1e7"
     settings += " compile=true eval.every=0 checkpoint.every=0"
+    if options.worker == "ours":
+        settings += f" {options.ours}"
     if dqn:
         settings += f" updates_per_step=1 double=false loss=smooth_l1 target_period={TARGET_PERIOD}"
     with tempfile.TemporaryDirectory() as folder:
@@ -187,6 +191,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--threads", type=int, help="for this library; by default it chooses")
     parser.add_argument("--against", metavar="FOLDER")
+    parser.add_argument("--ours", metavar="SETTINGS", default="")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     options = parser.parse_args()
     options.env = options.env or ENVS.get(options.work, "HalfCheetah-v5")
@@ -194,7 +199,7 @@ def main() -> None:
     if options.worker:
         warnings.simplefilter("ignore")
         sys.path[:0] = [options.against] * (options.worker == "other")
-        if options.worker in ("ours", "other"):
+        if options.worker in ("ours", "plain", "other"):
             return ours(options)
         library = stock_torchrl if options.worker == "torchrl" else baselines
         return serve(library(options), 100 * options.hundreds)
@@ -205,7 +210,8 @@ def main() -> None:
         print(f'Not installed: {", ".join(missing)}. pip install ".[bench]" adds them.')
     print(f"{options.work} on {options.env}, {options.device}; {timing.machine()}")
     command = [*sys.argv, "--worker"]
-    timing.compare({name: [*command, name] for name in ["ours", *peers]}, options.repeats)
+    names = ["ours", *["plain"] * bool(options.ours), *peers]
+    timing.compare({name: [*command, name] for name in names}, options.repeats)
 
 
 if __name__ == "__main__":
