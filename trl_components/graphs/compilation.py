@@ -1,5 +1,6 @@
 """Compiling a function that computes losses and their gradients, as one graph."""
 
+import contextlib
 import os
 import shutil
 import sys
@@ -9,6 +10,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from trl_components.graphs import products
 
 T = TypeVar("T")
 
@@ -73,7 +76,10 @@ def compile_step(
         with torch.no_grad():
             for tensor, value in zip(state, saved, strict=True):
                 tensor.copy_(value)
+    graph.graph.eliminate_dead_code()
     _draw_first(graph.graph)
+    gains = device.type == "cpu" and products.gains_by_onednn(graph.graph)
+    multiplying = products.by_onednn if gains else contextlib.nullcontext
     graph, captured = _lift_captured_tensors(graph)
     on_cpu = _CPU_OPTIONS | {"cpp.threads": threads}
     with torch.no_grad():
@@ -85,7 +91,11 @@ def compile_step(
             options={"config_patches": _OPTIONS | (on_cpu if device.type == "cpu" else {})},
         )
 
-    return lambda tensors: nesting.unflatten(compiled(*tensors, *captured))
+    def call(tensors: list[Tensor]) -> T:
+        with multiplying():
+            return nesting.unflatten(compiled(*tensors, *captured))
+
+    return call
 
 
 def _draw_first(graph: torch.fx.Graph) -> None:
@@ -111,7 +121,6 @@ def _draw_first(graph: torch.fx.Graph) -> None:
 
 def _lift_captured_tensors(traced: Any) -> tuple[torch.fx.GraphModule, list[Tensor]]:
     """Rewrite a trace to take the tensors that it holds as further arguments."""
-    traced.graph.eliminate_dead_code()
     graph = torch.fx.Graph()
     nodes = list(traced.graph.nodes)
     renamed = {node: graph.placeholder(node.name) for node in nodes if node.op == "placeholder"}
