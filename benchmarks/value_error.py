@@ -12,12 +12,12 @@ import statistics
 import torch
 from tensordict import TensorDict, TensorDictBase
 from tensordict.nn import TensorDictModule
-from trl_components.runs.warm_start import warm_start
 
 from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector
 from trl_components.envs import Distractors, make_env
 from trl_components.objectives import CriticValues, LikelihoodLoss, SACLoss, VAMLLoss
+from trl_components.runs.files.checkpoints import load_checkpoint
 from trl_components.runs.files.folder import RunFolder
 from trl_components.training import Group, Learner
 
@@ -34,12 +34,13 @@ def blind(module: torch.nn.Module, out_key: str) -> TensorDictModule:
 
 
 def trained_values(run_dir: str) -> TensorDictModule:
-    actor, config = load_policy(run_dir).actor, RunFolder(run_dir).read_config()
+    actor, folder = load_policy(run_dir).actor, RunFolder(run_dir)
+    config, parts = folder.read_config(), load_checkpoint(folder.newest_checkpoint())["parts"]
     critics = modules.CriticEnsemble(
         actor.encoder.observation_space, actor.action_space, hidden=config["hidden"]
     )
     loss = SACLoss(actor, critics)
-    warm_start(run_dir, loss)
+    loss.load_state_dict(parts["learner"]["loss"])
     return blind(CriticValues(loss, "online"), "state_value")
 
 
