@@ -234,6 +234,14 @@ def _capture(function):
     return tape.replay, results
 
 
+@contextlib.contextmanager
+def _noting_waits():
+    before, noted = len(waits), []
+    yield noted
+    noted += waits[before:]
+
+
 def allow_graphs():
+    recording.noting_waits = _noting_waits
     recording.can_record = lambda device: device.type == "pretend"
     recording.warming_up, recording.capture = contextlib.nullcontext, _capture

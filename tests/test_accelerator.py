@@ -216,6 +216,15 @@ def test_a_replay_that_differs_from_the_function_is_dropped():
     assert sums == [1, 3, 7, 12, 18, 25]  # Capturing took the 3.
 
 
+@on_pretend
+def test_a_function_that_waits_is_never_captured():
+    pretend.allow_graphs()
+    positive = Recorded(lambda inputs: inputs[0][inputs[0] > 0].sum(), [])
+    with pytest.warns(match="the host waits"):
+        sums = [positive([torch.arange(5.0, device="pretend") - x]).item() for x in range(6)]
+    assert sums == [10, 6, 3, 1, 0, 0] and not pretend.launches
+
+
 def steps(seed, count):
     """Interleaved episodes, in which each observation says where it stands."""
     generator = torch.Generator().manual_seed(seed)

@@ -11,6 +11,7 @@ from tests.training.test_every_update import ALL_FIVE, UPDATES, build, trained
 from trl_components import assembly, cli, modules
 from trl_components.collectors import GymCollector
 from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
+from trl_components.graphs.recording import Recorded
 
 pytestmark = pytest.mark.cuda
 
@@ -24,6 +25,7 @@ def never_waiting():
         torch.cuda.set_sync_debug_mode("default")
 
 
+@pytest.mark.filterwarnings("error:.*which is slower")
 @pytest.mark.parametrize("name", UPDATES)
 def test_compiled_and_graphed_updates_agree_with_eager_ones(name, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # It keeps only three digits.
@@ -102,3 +104,13 @@ def test_a_recorded_round_agrees_with_an_eager_one_and_never_waits(settings, com
                 learner.train(replay, 4)
         ends.append(learner.state_dict()["loss"])
     assert_close(*ends, rtol=1e-2, atol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "waiting", [lambda x: x[x > 0].sum(), lambda x: x.new_tensor(x.relu().sum().item())]
+)
+def test_a_function_that_waits_is_never_captured(waiting):
+    positive = Recorded(lambda inputs: waiting(inputs[0]), [])
+    with pytest.warns(match="the host waits"):
+        sums = [positive([torch.arange(5.0, device="cuda") - x]).item() for x in range(6)]
+    assert sums == [10, 6, 3, 1, 0, 0]

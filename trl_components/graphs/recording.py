@@ -1,9 +1,10 @@
 """Replaying a function of tensors as a CUDA graph, once that has agreed with the function."""
 
 import contextlib
+import functools
 import gc
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import Generic, TypeVar
 
 import torch
@@ -21,14 +22,33 @@ def can_record(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, since torch keeps memory for each."""
+    return torch.cuda.Stream(device)
+
+
 @contextlib.contextmanager
 def warming_up(device: torch.device) -> Iterator[None]:
     """torch wants the calls before a capture on another stream than the default."""
-    usual, side = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    usual, side = torch.cuda.current_stream(device), _side_stream(device)
     side.wait_stream(usual)
     with torch.cuda.stream(side):
         yield
     usual.wait_stream(side)
+
+
+@contextlib.contextmanager
+def noting_waits() -> Iterator[Sized]:
+    """Gives the host's waits for the device. Any would spoil a capture, and torch's generator."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(record=True, action="ignore") as waits:
+        warnings.filterwarnings("always", "called a synchronizing CUDA operation")
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield waits
+        finally:
+            torch.cuda.set_sync_debug_mode(before)
 
 
 def capture(function: Callable[[], T]) -> tuple[Callable[[], None], T]:
@@ -36,7 +56,8 @@ def capture(function: Callable[[], T]) -> tuple[Callable[[], None], T]:
     graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
     gc.disable()  # Freeing an old graph in the middle of a capture would spoil it.
     try:
-        with torch.cuda.graph(graph):
+        # Other threads, such as a simulator's, may go on using the device.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             results = function()
     finally:
         if collects:
@@ -48,7 +69,8 @@ class Recorded(Generic[T]):
     """Does what `function` does, for inputs of one layout.
 
     Its first replays are compared with calls of the function, from the same state and random
-    numbers. If they differ, it warns and goes on calling the function.
+    numbers. If they differ, or if the function waits for the device, it warns and goes on calling
+    the function.
 
     Args:
         state: the tensors that a call changes in place.
@@ -66,13 +88,25 @@ class Recorded(Generic[T]):
         if not self._is_faithful:
             return self.function(tensors)
         if self._calls <= _WARM_UPS:
-            with warming_up(tensors[0].device):
-                return self.function(tensors)
+            return self._warmed_up(tensors)
         if self._calls == _WARM_UPS + 1:
             self._inputs = [tensor.clone() for tensor in tensors]
             self._replay, self._results = capture(lambda: self.function(self._inputs))
         is_checked = self._calls <= _WARM_UPS + _CHECKS
         return self._checked(tensors) if is_checked else self._replayed(tensors)
+
+    def _warmed_up(self, tensors: list[Tensor]) -> T:
+        """Only the first call may wait, as it sets things up."""
+        watching = noting_waits() if self._calls > 1 else contextlib.nullcontext(())
+        with warming_up(tensors[0].device), watching as waits:
+            results = self.function(tensors)
+        if waits:
+            self._give_up("the host waits for the device in it, as for .item() or x[mask]")
+        return results
+
+    def _give_up(self, reason: str) -> None:
+        self._is_faithful = False
+        warnings.warn(f"Going on without a CUDA graph, which is slower: {reason}.", stacklevel=1)
 
     def _replayed(self, tensors: list[Tensor]) -> T:
         torch._foreach_copy_(self._inputs, tensors)
@@ -89,11 +123,7 @@ class Recorded(Generic[T]):
         outputs = tree_leaves(results := self.function(tensors))
         starts = [*map(torch.zeros_like, outputs), *before]
         if not all(map(_agree, replayed, [*outputs, *self.state], starts)):
-            self._is_faithful = False
-            warnings.warn(
-                "Going on without a CUDA graph, which is slower: its replay gave other results.",
-                stacklevel=1,
-            )
+            self._give_up("its replay gave other results")
         return results
 
 
