@@ -105,15 +105,17 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=256)
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--precision", help="also time the compiled update in this")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    batch, precision = transitions(options.batch), options.precision
+    batch = transitions(options.batch)
     updates = {
         "plain torch": plain(batch),
-        "ours, eager": ours(batch, compile=False, precision=precision),
-        "ours, compiled": ours(batch, compile=True, precision=precision),
+        "ours, eager": ours(batch, compile=False, precision="float32"),
+        "ours, compiled": ours(batch, compile=True, precision="float32"),
     }
+    if precision := options.precision:
+        updates[f"ours, compiled, {precision}"] = ours(batch, compile=True, precision=precision)
     rounds = [list(map(seconds, updates.values())) for _ in range(3 + options.repeats)]
     times = np.array(rounds[3:])
     for name, own in zip(updates, times.T, strict=True):
