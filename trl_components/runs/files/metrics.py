@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from trl_components.errors import InputError
@@ -72,3 +73,17 @@ def _name(cell: str | None) -> str:
 
 def _number(cell: str) -> float:
     return int(cell) if cell.lstrip("-").isdigit() else float(cell)
+
+
+def failures(row: Mapping[str, float | None], known: Container[str]) -> Row:
+    """The success rates of 0 that `row` lacks, given the names that its run has measured.
+
+    Some environments mention success only when it happens.
+    """
+    return {
+        name: 0.0
+        for kind in ("train", "eval")
+        if (name := f"{kind}_success") in known
+        and row.get(name) is None
+        and row.get(f"{kind}_return") is not None
+    }

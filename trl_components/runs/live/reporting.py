@@ -7,7 +7,7 @@ from typing import Any
 from trl_components.process import distributed
 from trl_components.process.signals import WATCH, Abandoned
 from trl_components.runs.files import rows
-from trl_components.runs.files.metrics import Row
+from trl_components.runs.files.metrics import Row, failures
 from trl_components.runs.live.clock import Clock
 from trl_components.runs.live.counter import Counter
 from trl_components.runs.live.parts import Parts
@@ -41,6 +41,7 @@ class Reporter:
         row: Row = {"env_steps": counter.steps, "updates": counter.updates, **measured}
         row.update(rows.training_row(self._parts.pop_episodes()))
         row.update({**self._parts.learner.metrics(), **position.recorded})
+        row.update(failures(row, position.latest))
         position.recorded = {}
         position.latest.update(row)
         self._recorder.add({**row, "wall_s": round(self._clock.wall_s, 2)}, counter.progress)
@@ -61,7 +62,7 @@ class Reporter:
             finally:
                 self._store.write_results(self._parts, reward_factor)
             scores, self._has_last_row = self.scoring.results(), False
-            return scores
+            return {**scores, **failures(scores, self._counter.position.latest)}
         return None
 
     def finish(
