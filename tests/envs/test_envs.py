@@ -89,3 +89,22 @@ def test_first_touch_overrides_what_lanros_task_draws_at_each_reset():
         observation = env.reset(seed=seed)[0]
         assert Drawing.task.ep_hindsight_instruction
         assert (observation == make_env("Pendulum-v1").reset(seed=seed)[0]).all()
+
+
+def pendulum_with_a_limit(max_episode_steps=5):
+    return gym.make("Pendulum-v1", max_episode_steps=max_episode_steps)
+
+
+def pendulum_as_it_is():
+    return pendulum_with_a_limit()
+
+
+def test_a_functions_own_time_limit_never_wins_in_silence():
+    def length(name, limit):
+        env = make_env(f"{__name__}:{name}", max_episode_steps=limit)
+        env.reset()
+        return next(x for x in range(1, 99) if env.step(env.action_space.sample())[3])
+
+    assert (length("pendulum_with_a_limit", 8), length("pendulum_as_it_is", 3)) == (8, 3)
+    with pytest.raises(ValueError, match="its own time limit of 5 steps"):
+        length("pendulum_as_it_is", 8)

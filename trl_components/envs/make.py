@@ -71,7 +71,10 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
         return games.FreshMinAtar(env) if name.startswith("MinAtar/") else with_own_view(env)
 
 
-def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kwargs: Any) -> Any:
+def _called(make: Callable[..., Any], **kwargs: Any) -> Any:
+    max_episode_steps = kwargs.get("max_episode_steps")
+    if "max_episode_steps" not in inspect.signature(make).parameters:
+        kwargs.pop("max_episode_steps", None)
     env = make(**kwargs)
     if isinstance(env, gym.vector.VectorEnv):
         raise TypeError("it gives a VectorEnv, so set env.native_vector=true.")
@@ -80,7 +83,17 @@ def _called(make: Callable[..., Any], max_episode_steps: int | None = None, **kw
     if not isinstance(env, gym.Env):
         raise TypeError(f"it gives a {type(env).__name__}, which is no environment.")
     env = with_own_view(env)
-    return gym.wrappers.TimeLimit(env, max_episode_steps) if max_episode_steps else env
+    return _timed(env, max_episode_steps) if max_episode_steps else env
+
+
+def _timed(env: gym.Env, steps: int) -> gym.Env:
+    name = "_max_episode_steps"  # TimeLimit has no public name for it.
+    if env.has_wrapper_attr(name) and (own := env.get_wrapper_attr(name) or steps) < steps:
+        raise ValueError(
+            f"it has its own time limit of {own} steps. Give it an argument max_episode_steps, "
+            "and set the limit by that."
+        )
+    return gym.wrappers.TimeLimit(env, steps)
 
 
 def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> Batch:
