@@ -278,3 +278,14 @@ def test_the_seed_decides_what_an_environment_samples_from_its_spaces(make):
         GymCollector(make, frames_per_batch=5, seed=x).collect() for x in (1, 1, 2)
     )
     assert (same == again).all() and (same["next", "reward"] != other["next", "reward"]).all()
+
+
+def test_episodes_beyond_those_that_are_kept_are_not_dropped_in_silence(monkeypatch):
+    for module in ("gym_collector", "players.array_player"):
+        monkeypatch.setattr(f"trl_components.collectors.{module}.MAX_UNREAD", 3)
+    collector = GymCollector(
+        lambda: gym.make("Pendulum-v1", max_episode_steps=2), frames_per_batch=8
+    )
+    collector.collect()
+    with pytest.warns(match="Only the latest 3 episodes"):
+        assert len(collector.pop_episodes()) == 3

@@ -1,5 +1,6 @@
 """Collecting transitions from Gymnasium's and TorchRL's environments."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torchrl.collectors import BaseCollector
 
 from trl_components.collectors.acting.calling import Call, check_policy
 from trl_components.collectors.acting.noise import Scale
-from trl_components.collectors.episodes import Episode
+from trl_components.collectors.episodes import MAX_UNREAD, Episode
 from trl_components.collectors.players.array_player import ArrayPlayer
 from trl_components.collectors.players.base import Acting, Epsilon, Player
 from trl_components.collectors.players.opening import EnvSource, open_envs
@@ -242,7 +243,13 @@ class GymCollector(BaseCollector):
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes finished since the last call: at most the latest 10,000."""
-        return self._player.pop_episodes()
+        if len(episodes := self._player.pop_episodes()) >= MAX_UNREAD:
+            warnings.warn(
+                f"Only the latest {MAX_UNREAD:,} episodes are kept, so any before them are left "
+                "out. Call pop_episodes more often, or in a recipe lower log.every.",
+                stacklevel=2,
+            )
+        return episodes
 
     def update_policy_weights_(self, policy_or_weights: Any = None, **options: Any) -> None:
         """Load the given weights into the policy. Its own live weights need no call."""
