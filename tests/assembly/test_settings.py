@@ -361,3 +361,9 @@ def test_replacing_a_setting_checks_it():
 def test_a_setting_that_needs_another_says_so(recipe, beside, setting, tmp_path):
     with pytest.warns(match=f"{setting} has no effect without"):
         train(recipe, tmp_path, f"{beside} {setting} total_steps=60")
+
+
+def test_a_first_temperature_beside_init_from_says_that_it_is_not_used(tmp_path):
+    train("sac", tmp_path / "old", "total_steps=60")
+    with pytest.warns(match="alpha.init=0.05 has no effect without alpha.fixed=true"):
+        train("sac", tmp_path / "new", f"init_from={tmp_path}/old alpha.init=0.05 total_steps=60")

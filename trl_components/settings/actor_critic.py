@@ -159,6 +159,13 @@ class SACSettings(ActorCriticSettings):
     def collector_options(self) -> dict[str, Any]:
         return {"hold_noise": self.hold_noise}
 
+    def conditions(self) -> dict[str, tuple[str, bool]]:
+        is_own = self.alpha.fixed or self.init_from is None
+        return {
+            **super().conditions(),
+            "alpha.init": ("alpha.fixed=true or init_from=null", is_own),
+        }
+
     def loss_options(self) -> dict[str, Any]:
         return {
             **ActorCriticSettings.loss_options(self),
