@@ -6,8 +6,11 @@ from tensordict import TensorDict
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torchrl.data import Categorical
+from torchrl.modules import MLP, QValueActor
+from torchrl.objectives import DQNLoss
 
-from tests.helpers import arguments, assert_same_run, newest_checkpoint, refusal, train
+from tests.helpers import arguments, assert_same_run, newest_checkpoint, refusal, train, transitions
 from tests.training.test_every_update import batches, build
 from trl_components import cli
 from trl_components.graphs import precision
@@ -51,6 +54,17 @@ def test_only_large_inner_layers_multiply_in_bfloat16(name, settings, expected):
             learner.update(batch)
     assert products.half == expected
     assert {p.dtype for p in learner.loss.parameters()} == {torch.float32}
+
+
+@pytest.mark.usefixtures("capable")
+def test_one_of_torchrls_losses_multiplies_in_bfloat16_too():
+    network = QValueActor(MLP(3, 2, num_cells=[96, 97]), spec=Categorical(2))
+    loss = DQNLoss(network, action_space="categorical", delay_value=False)
+    group = Group("loss", torch.optim.Adam(loss.parameters()))
+    batch = transitions(16).set("action", torch.randint(2, (16,)))
+    with Products() as products:
+        Learner(loss, {"all": group}, precision="bfloat16").update(batch)
+    assert products.half == {(16, 96, 97)}
 
 
 class Chain(nn.Module):

@@ -11,6 +11,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.nn.modules.module import register_module_forward_hook
 
 from trl_components.errors import InputError, check_choice
 from trl_components.graphs.python_values import PythonValues
@@ -63,14 +64,14 @@ def half_layers(
     if precision == "float32" or (precision == "auto" and rows < _FEWEST_ROWS_FOR_AUTO):
         return []
     order, values = _Order(), PythonValues(network)
-    layers = [x for x in network.modules() if _weight_of(x) is not None]
     with contextlib.ExitStack() as exits:
         exits.callback(values.restore)
         exits.enter_context(values.undoing_draws())
-        for layer in layers:
-            exits.enter_context(layer.register_forward_hook(order.note))
+        # On all layers, since TorchRL's losses keep theirs outside `network.modules()`.
+        exits.enter_context(register_module_forward_hook(order.note))
         rehearse(lambda tensors: [function(tensors)][:0], inputs, as_traced=False)
-    return [x for x in layers if order.is_inner(x) and _is_large(x, precision)]
+    shapes = order.shapes.items()
+    return [x for x, shape in shapes if order.is_inner(x) and _is_large(shape, precision)]
 
 
 def _weight_of(layer: nn.Module) -> Tensor | None:
@@ -79,8 +80,7 @@ def _weight_of(layer: nn.Module) -> Tensor | None:
     return next((x for x in own if x.ndim > 1 and (x.ndim != 3 or x.shape[1] > 1)), None)
 
 
-def _is_large(layer: nn.Module, precision: Precision) -> bool:
-    shape = _weight_of(layer).shape  # type: ignore[union-attr]
+def _is_large(shape: torch.Size, precision: Precision) -> bool:
     return precision == "bfloat16" if len(shape) > 3 else min(shape[-2:]) >= _NARROWEST[precision]
 
 
@@ -88,13 +88,17 @@ class _Order:
     """Which layers feed which, as autograd has recorded it."""
 
     def __init__(self) -> None:
+        self.shapes: dict[nn.Module, torch.Size] = {}
+        """Of the weights of the layers that were called."""
         self._makers: dict[Node, nn.Module] = {}
         self._feeders: dict[nn.Module, set[nn.Module]] = {}
         self._first: set[nn.Module] = set()
 
     def note(self, layer: nn.Module, inputs: tuple, output: object) -> None:
-        if not isinstance(output, Tensor) or output.grad_fn is None:
+        weight = _weight_of(layer)
+        if weight is None or not isinstance(output, Tensor) or output.grad_fn is None:
             return
+        self.shapes[layer] = weight.shape
         feeders, is_raw = set[nn.Module](), False
         waiting = [x.grad_fn for x in inputs[:1] if isinstance(x, Tensor) and x.grad_fn]
         seen = set(waiting)

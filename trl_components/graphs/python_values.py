@@ -28,6 +28,7 @@ _FRAMEWORKS = ("torch", "tensordict", "torchrl", "numpy", "gymnasium")
 _PRIVATE_IN_FRAMEWORKS = (
     *("_modules", "_parameters", "_buffers", "_tensordict", "_np_random", "_tensor_keys"),
     *("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"),
+    "_value_estimator",
 )
 _READS_PRIVATE = "torchrl.objectives"
 """Its classes keep settings under private names."""
