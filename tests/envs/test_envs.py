@@ -91,20 +91,38 @@ def test_first_touch_overrides_what_lanros_task_draws_at_each_reset():
         assert (observation == make_env("Pendulum-v1").reset(seed=seed)[0]).all()
 
 
-def pendulum_with_a_limit(max_episode_steps=5):
-    return gym.make("Pendulum-v1", max_episode_steps=max_episode_steps)
+class Timed(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, max_episode_steps=5):
+        self.limit, self.time = max_episode_steps, 0
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self.time += 1
+        return 0, 1.0, False, self.time == self.limit, {}
+
+
+def passing_on(**kwargs):
+    return Timed(**kwargs)
 
 
 def pendulum_as_it_is():
-    return pendulum_with_a_limit()
+    return gym.make("Pendulum-v1", max_episode_steps=5)
 
 
-def test_a_functions_own_time_limit_never_wins_in_silence():
+def test_an_environments_own_time_limit_never_wins_in_silence():
     def length(name, limit):
         env = make_env(f"{__name__}:{name}", max_episode_steps=limit)
         env.reset()
         return next(x for x in range(1, 99) if env.step(env.action_space.sample())[3])
 
-    assert (length("pendulum_with_a_limit", 8), length("pendulum_as_it_is", 3)) == (8, 3)
+    assert (length("Timed", 8), length("passing_on", 8), length("pendulum_as_it_is", 3)) == (
+        8,
+        8,
+        3,
+    )
     with pytest.raises(ValueError, match="its own time limit of 5 steps"):
         length("pendulum_as_it_is", 8)

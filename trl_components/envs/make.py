@@ -63,7 +63,9 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(games.ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
-        env = gym.make(_found(env_id, made), **{**usual, **own_copy(kwargs)})
+        env = gym.make(
+            _found(env_id, made, kwargs.get("max_episode_steps")), **{**usual, **own_copy(kwargs)}
+        )
         if (batch := as_batch(env)) is not None:
             return batch
         if atari:
@@ -73,9 +75,13 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
 
 def _called(make: Callable[..., Any], **kwargs: Any) -> Any:
     max_episode_steps = kwargs.get("max_episode_steps")
-    if "max_episode_steps" not in inspect.signature(make).parameters:
-        kwargs.pop("max_episode_steps", None)
-    env = make(**kwargs)
+    try:
+        env = make(**kwargs)
+    except TypeError as error:  # Only a call shows what a function does with its **kwargs.
+        if "max_episode_steps" not in kwargs or "max_episode_steps" not in str(error):
+            raise
+        del kwargs["max_episode_steps"]
+        env = make(**kwargs)
     if isinstance(env, gym.vector.VectorEnv):
         raise TypeError("it gives a VectorEnv, so set env.native_vector=true.")
     if (batch := as_batch(env)) is not None:
@@ -216,14 +222,16 @@ def _imported(env_id: str, is_vector: bool = False) -> Any:
     return made
 
 
-def _found(env_id: str, made: Any) -> Any:
+def _found(env_id: str, made: Any, limit: int | None) -> Any:
     """The id if it is registered, or a specification of what it names."""
     name = env_id.rpartition(":")[2]
     if name in gym.registry or not callable(made):
         return env_id
     if isinstance(made, type) and issubclass(made, gym.vector.VectorEnv):
         raise InputError(f"{env_id} is a VectorEnv, so set env.native_vector=true.")
-    return EnvSpec(name, entry_point=made)
+    # Gymnasium would keep the limit to itself, and the constructor's default would end episodes.
+    is_own = (limit or 0) > 0 and "max_episode_steps" in inspect.signature(made).parameters
+    return EnvSpec(name, entry_point=made, kwargs={"max_episode_steps": limit} if is_own else {})
 
 
 @contextlib.contextmanager
