@@ -4,7 +4,9 @@ import gymnasium as gym
 import numpy as np
 
 from tests.helpers import box, metrics, summary, train
+from tests.reports.folders import logged
 from trl_components import reports
+from trl_components.runs.files.folder import RunFolder
 
 
 class Lucky(gym.Env):
@@ -33,3 +35,11 @@ def test_a_score_without_any_success_is_a_rate_of_zero(tmp_path, monkeypatch):
     assert metrics(tmp_path)[-1]["train_success"] == summary(tmp_path)["eval_success"] == 0
     (curve,) = reports.compare([tmp_path]).curves
     assert (curve.metric, curve.y.tolist()) == ("eval_success", [0, 1, 0, 0])
+
+
+def test_a_seed_that_never_succeeds_lowers_the_mean(tmp_path):
+    logged(tmp_path / "a", "10,0,0, 20,5,1,1", "env_steps,updates,eval_return,eval_success")
+    logged(tmp_path / "b", "10,0,0 20,5,0", seed=1, score=0.0)
+    RunFolder(tmp_path / "a").write_summary({"eval_return": 1.0, "eval_success": 1.0})
+    (curve,) = reports.compare([tmp_path]).curves
+    assert (curve.metric, curve.y.tolist()) == ("eval_success", [0, 0.5])
