@@ -44,8 +44,8 @@ def test_packnet_learns_both_tasks_where_fine_tuning_forgets(runs):
 
 
 def test_packnet_keeps_each_tasks_norm_statistics(runs, tmp_path):
-    settings = f"{FAST} {MODERN} scenario={runs[0]}/mine.yaml finetune_updates=200 alpha.init=0.01"
-    result = train("continual", tmp_path, f"{settings} method=packnet total_steps=450")
+    settings = f"{FAST} {MODERN} scenario={runs[0]}/mine.yaml finetune_updates=400 alpha.init=0.01"
+    result = train("continual", tmp_path, f"{settings} method=packnet total_steps=450 lr=0.002")
     assert result["forgetting"] == 0 and min(result["returns"][-1]) > -0.3
     first, second = (load_policy(tmp_path, task).actor.net[2].running_var for task in (0, 1))
     assert not torch.equal(first, second)

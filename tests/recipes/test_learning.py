@@ -13,11 +13,13 @@ FAST = "hidden=[32,32] batch_size=64 lr=0.005 eval.episodes=30 replay.capacity=5
 MIMIC = f"{FAST} env.id=tests.toys:Mimic-v0 total_steps=400"
 GOAL = f"{FAST} env.id=tests.toys:PointGoal-v0 total_steps=1000 warmup_steps=300 gamma=0.8 tau=0.05"
 CATCH = f"{FAST} env.id=trl/Catch-v0 total_steps=700 warmup_steps=300 gamma=0.9"
+# At a constant rate, batch norm keeps a policy swinging, and its last score depends on rounding.
+SETTLING = "alpha.init=0.01 lr_schedule.kind=linear"
 TASKS = {
     "sac": ("sac", f"{MIMIC} alpha.init=0.05", -0.15),
     "td3": ("td3", f"{MIMIC} replay.prioritized=true", -0.15),
     "td7": ("td7", f"{MIMIC} target_delay=25 total_steps=600", -0.15),
-    "sac with modern critics": ("sac", f"{MIMIC} {MODERN} alpha.init=0.01 total_steps=600", -0.2),
+    "sac with modern critics": ("sac", f"{MIMIC} {MODERN} {SETTLING} total_steps=600", -0.2),
     "td3 with quantiles": ("td3", f"{MIMIC} critic.head=quantile critic.atoms=8", -0.15),
     "goal_sac with modern critics": ("goal_sac", f"{GOAL} {MODERN} alpha.init=0.01", -4),
     "goal_sac": ("goal_sac", f"{GOAL} alpha.init=0.05", -4),
