@@ -119,10 +119,7 @@ def test_an_environments_own_time_limit_never_wins_in_silence():
         env.reset()
         return next(x for x in range(1, 99) if env.step(env.action_space.sample())[3])
 
-    assert (length("Timed", 8), length("passing_on", 8), length("pendulum_as_it_is", 3)) == (
-        8,
-        8,
-        3,
-    )
+    assert length("Timed", 8) == length("passing_on", 8) == 8
+    assert length("pendulum_as_it_is", 3) == 3
     with pytest.raises(ValueError, match="its own time limit of 5 steps"):
         length("pendulum_as_it_is", 8)
