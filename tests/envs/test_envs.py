@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.utils.env_checker import check_env
 
 from benchmarks.first_touch import FirstTouch
@@ -113,13 +114,14 @@ def pendulum_as_it_is():
     return gym.make("Pendulum-v1", max_episode_steps=5)
 
 
-def test_an_environments_own_time_limit_never_wins_in_silence():
+def test_an_environments_own_time_limit_never_wins_in_silence(monkeypatch):
     def length(name, limit):
         env = make_env(f"{__name__}:{name}", max_episode_steps=limit)
         env.reset()
         return next(x for x in range(1, 99) if env.step(env.action_space.sample())[3])
 
-    assert length("Timed", 8) == length("passing_on", 8) == 8
+    monkeypatch.setitem(gym.registry, "Timed-v0", EnvSpec("Timed-v0", f"{__name__}:Timed"))
+    assert length("Timed", 8) == length("passing_on", 8) == length("Timed-v0", 8) == 8
     assert length("pendulum_as_it_is", 3) == 3
     with pytest.raises(ValueError, match="its own time limit of 5 steps"):
         length("pendulum_as_it_is", 8)

@@ -13,7 +13,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
-from torchrl.envs import EnvBase, StepCounter
 
 from trl_components.envs import games
 from trl_components.envs.actions import Bounds, with_actions
@@ -22,6 +21,13 @@ from trl_components.envs.batched.interfaces import Batch, as_batch
 from trl_components.envs.batched.lending import close
 from trl_components.envs.mujoco_views import with_own_view
 from trl_components.envs.pixels import Camera, Rendered, StackedFrames
+from trl_components.envs.time_limits import (
+    LIMIT,
+    limited,
+    limited_batch,
+    offering_limit,
+    passing_limit,
+)
 from trl_components.errors import InputError, import_extra, missing_extra, suggest
 from trl_components.graphs.internals import tree_map_only
 from trl_components.process import importing
@@ -59,13 +65,11 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
         # Gymnasium would refuse one of TorchRL's environments, which a function may return too.
         is_other = isinstance(made, type) and not issubclass(made, gym.Env | gym.vector.VectorEnv)
         if (is_other or inspect.isfunction(made)) and name not in gym.registry:
-            return _called(made, **own_copy(kwargs))
+            return _called(made, own_copy(kwargs))
         atari = is_atari(name) and kwargs.get("obs_type") != "ram"
         usual = {"disable_env_checker": True, **(games.ATARI_DEFAULTS if atari else {})}
         # A copy, since an environment may change what it is given.
-        env = gym.make(
-            _found(env_id, made, kwargs.get("max_episode_steps")), **{**usual, **own_copy(kwargs)}
-        )
+        env = gym.make(_found(env_id, made, kwargs.get(LIMIT)), **{**usual, **own_copy(kwargs)})
         if (batch := as_batch(env)) is not None:
             return batch
         if atari:
@@ -73,33 +77,15 @@ def make_env(env_id: str, **kwargs: Any) -> Any:
         return games.FreshMinAtar(env) if name.startswith("MinAtar/") else with_own_view(env)
 
 
-def _called(make: Callable[..., Any], **kwargs: Any) -> Any:
-    max_episode_steps = kwargs.get("max_episode_steps")
-    try:
-        env = make(**kwargs)
-    except TypeError as error:  # Only a call shows what a function does with its **kwargs.
-        if "max_episode_steps" not in kwargs or "max_episode_steps" not in str(error):
-            raise
-        del kwargs["max_episode_steps"]
-        env = make(**kwargs)
+def _called(make: Callable[..., object], kwargs: Mapping[str, Any]) -> gym.Env | Batch:
+    env, is_taken = offering_limit(make, kwargs)
     if isinstance(env, gym.vector.VectorEnv):
         raise TypeError("it gives a VectorEnv, so set env.native_vector=true.")
     if (batch := as_batch(env)) is not None:
-        return _limited(batch, max_episode_steps)
+        return limited_batch(batch, kwargs.get(LIMIT), is_taken)
     if not isinstance(env, gym.Env):
         raise TypeError(f"it gives a {type(env).__name__}, which is no environment.")
-    env = with_own_view(env)
-    return _timed(env, max_episode_steps) if max_episode_steps else env
-
-
-def _timed(env: gym.Env, steps: int) -> gym.Env:
-    name = "_max_episode_steps"  # TimeLimit has no public name for it.
-    if env.has_wrapper_attr(name) and (own := env.get_wrapper_attr(name) or steps) < steps:
-        raise ValueError(
-            f"it has its own time limit of {own} steps. Give it an argument max_episode_steps, "
-            "and set the limit by that."
-        )
-    return gym.wrappers.TimeLimit(env, steps)
+    return limited(with_own_view(env), kwargs.get(LIMIT))
 
 
 def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> Batch:
@@ -110,23 +96,11 @@ def make_native_vector(env_id: str, num_envs: int, **kwargs: Any) -> Batch:
         usual |= games.ATARI_VECTOR_DEFAULTS if atari else {}
         # Not through gym.make_vec, which refuses some ids and overwrites what is called `spec`.
         given = {**usual, "num_envs": num_envs, **own_copy(kwargs)}
-        is_ours = "max_episode_steps" in kwargs and not _takes(make, "max_episode_steps")
-        limit = given.pop("max_episode_steps") if is_ours else None
-        env = make(**given)
+        env, is_taken = offering_limit(make, given)
         if (batch := as_batch(env)) is None:
             raise TypeError(f"it gives a {type(env).__name__}, so set env.native_vector=false.")
-        return games.AtariVector(batch) if atari else _limited(batch, limit)
-
-
-def _takes(make: Callable[..., object], name: str) -> bool:
-    parameters = inspect.signature(make).parameters.values()
-    return any(x.name == name or x.kind is x.VAR_KEYWORD for x in parameters)
-
-
-def _limited(batch: Batch, steps: int | None) -> Batch:
-    if steps and not isinstance(batch, EnvBase):
-        raise TypeError("it gives a batch that is not TorchRL's, which needs its own time limit.")
-    return batch.append_transform(StepCounter(steps)) if steps else batch  # type: ignore[union-attr]
+        limit = given.get(LIMIT)
+        return games.AtariVector(batch) if atari else limited_batch(batch, limit, is_taken)
 
 
 def make_mjlab(
@@ -151,7 +125,7 @@ def _vector_entry(env_id: str, made: Any) -> tuple[Callable[..., object], dict[s
             f"{env_id} has no vector entry point. Set env.native_vector=false, or name a function "
             "that takes num_envs and gives the batch."
         )
-    limit = {"max_episode_steps": spec.max_episode_steps} if spec.max_episode_steps else {}
+    limit = {LIMIT: spec.max_episode_steps} if spec.max_episode_steps else {}
     return entry if callable(entry) else load_env_creator(entry), limit | own_copy(spec.kwargs)
 
 
@@ -222,16 +196,16 @@ def _imported(env_id: str, is_vector: bool = False) -> Any:
     return made
 
 
-def _found(env_id: str, made: Any, limit: int | None) -> Any:
-    """The id if it is registered, or a specification of what it names."""
+def _found(env_id: str, made: Any, limit: int | None) -> EnvSpec | str:
+    """The specification of what the id names, or else the id, for Gymnasium to look up."""
     name = env_id.rpartition(":")[2]
+    if name in gym.registry and limit is not None:
+        return passing_limit(gym.registry[name], limit)
     if name in gym.registry or not callable(made):
         return env_id
     if isinstance(made, type) and issubclass(made, gym.vector.VectorEnv):
         raise InputError(f"{env_id} is a VectorEnv, so set env.native_vector=true.")
-    # Gymnasium would keep the limit to itself, and the constructor's default would end episodes.
-    is_own = (limit or 0) > 0 and "max_episode_steps" in inspect.signature(made).parameters
-    return EnvSpec(name, entry_point=made, kwargs={"max_episode_steps": limit} if is_own else {})
+    return passing_limit(EnvSpec(name, entry_point=made), limit)
 
 
 @contextlib.contextmanager
