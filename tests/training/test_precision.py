@@ -3,12 +3,20 @@
 import pytest
 import torch
 from tensordict import TensorDict
+from tensordict.nn import TensorDictModule
 from torch import nn
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchrl.data import Categorical
-from torchrl.modules import MLP, QValueActor
-from torchrl.objectives import DQNLoss
+from torchrl.modules import (
+    MLP,
+    NormalParamExtractor,
+    ProbabilisticActor,
+    QValueActor,
+    TanhNormal,
+    ValueOperator,
+)
+from torchrl.objectives import DQNLoss, SACLoss
 
 from tests.helpers import arguments, assert_same_run, newest_checkpoint, refusal, train, transitions
 from tests.training.test_every_update import batches, build
@@ -64,6 +72,18 @@ def test_one_of_torchrls_losses_multiplies_in_bfloat16_too():
     batch = transitions(16).set("action", torch.randint(2, (16,)))
     with Products() as products:
         Learner(loss, {"all": group}, precision="bfloat16").update(batch)
+    assert products.half == {(16, 96, 97)}
+
+
+def test_layers_under_vmap_stay_in_float32():
+    layers = nn.Sequential(MLP(3, 4, num_cells=[96, 97]), NormalParamExtractor())
+    gaussian = TensorDictModule(layers, ["observation"], ["loc", "scale"])
+    actor = ProbabilisticActor(gaussian, ["loc", "scale"], distribution_class=TanhNormal)
+    critic = ValueOperator(MLP(5, 1, num_cells=[98, 99]), ["observation", "action"])
+    loss = SACLoss(actor, critic, target_entropy=-2, delay_qvalue=False)
+    group = Group("*", torch.optim.Adam(loss.parameters()))
+    with Products() as products:
+        Learner(loss, {"all": group}, precision="bfloat16").update(transitions(16))
     assert products.half == {(16, 96, 97)}
 
 
