@@ -2,13 +2,11 @@
 
 import functools
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from trl_components.reports.records import StoredRun
-from trl_components.runs.files.metrics import failures
+from trl_components.reports.successes import counting_failures
 
 
 @dataclass(frozen=True)
@@ -43,7 +41,7 @@ def group_runs(runs: list[StoredRun]) -> list[Group]:
                 stacklevel=2,
             )
     members = [sorted(by_seed.values(), key=_by_seed) for by_seed in groups.values()]
-    members = list(map(_counting_failures, members))
+    members = list(map(counting_failures, members))
     for group in (group for group in members if len({run.version for run in group}) > 1):
         oldest = min(group, key=lambda run: run.version or 0)
         warnings.warn(
@@ -115,19 +113,3 @@ def _differing(runs: list[StoredRun], within_env: bool) -> list[str]:
     pairs = {(repr(x.settings.get("scenario")), repr(x.settings.get("tasks"))) for x in runs}
     says_all = "scenario" in names and len(dict(pairs)) == len(pairs)
     return [name for name in names if name != "tasks" or not says_all]
-
-
-def _counting_failures(seeds: list[StoredRun]) -> list[StoredRun]:
-    """A seed that always fails has no success rate, if info mentions only successes."""
-    if seeds[0].is_foreign or "tasks" in seeds[0].config:
-        return seeds
-    if all(run.last("eval_success") is None for run in seeds):
-        return seeds
-    return [_as_failed(run) if run.last("eval_success") is None else run for run in seeds]
-
-
-def _as_failed(run: StoredRun) -> StoredRun:
-    returns = run.series["eval_return"]
-    series = {**run.series, "eval_success": replace(returns, values=np.zeros_like(returns.values))}
-    summary = run.summary and run.summary | failures(run.summary, series)
-    return replace(run, series=series, summary=summary)

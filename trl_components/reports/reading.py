@@ -14,7 +14,7 @@ from trl_components.reports.finding import find
 from trl_components.reports.foreign.adopting import foreign_runs
 from trl_components.reports.records import INCIDENTAL, NO_ENV, USUAL_COLUMNS, Series, StoredRun
 from trl_components.runs.files.folder import RunFolder, flatten
-from trl_components.runs.files.metrics import failures, parse_metrics
+from trl_components.runs.files.metrics import RETURN_BESIDE, parse_metrics
 from trl_components.settings.sources import is_packaged, packaged, preset, presets
 
 # A user's setting that is named as one of the report's own columns is shown as "setting NAME".
@@ -118,12 +118,9 @@ def _read(
     if not (rows := parse_metrics(text, folder.metrics)):
         warnings.warn(f"{folder.metrics} is missing or empty, so it has no curve.", stacklevel=1)
     known.update(dict.fromkeys(name for row in rows for name in row))
-    if "tasks" not in config:  # Only some of them may report success.
-        measured = {name for row in rows for name in row}
-        for row in [*rows, summary or {}]:
-            row.update(failures(row, measured))
     rows.sort(key=lambda row: (row.get("env_steps", 0), row.get("updates", 0)))
-    series = {name: Series.of(rows, name) for name in {*USUAL_COLUMNS, metric or "eval_return"}}
+    asked = [metric, RETURN_BESIDE.get(metric, metric)] if metric else []
+    series = {name: Series.of(rows, name) for name in {*USUAL_COLUMNS, *asked}}
     if digest := (summary or {}).get("data_digest"):
         origins["data.source.digest"] = digest[:8]
     return StoredRun(folder.path, label, config, summary, series, usual, origins, folder.version())

@@ -75,6 +75,9 @@ def _number(cell: str) -> float:
     return int(cell) if cell.lstrip("-").isdigit() else float(cell)
 
 
+RETURN_BESIDE = {"train_success": "train_return", "eval_success": "eval_return"}
+
+
 def failures(row: Mapping[str, float | None], known: Container[str]) -> Row:
     """The success rates of 0 that `row` lacks, given the names that its run has measured.
 
@@ -82,8 +85,6 @@ def failures(row: Mapping[str, float | None], known: Container[str]) -> Row:
     """
     return {
         name: 0.0
-        for kind in ("train", "eval")
-        if (name := f"{kind}_success") in known
-        and row.get(name) is None
-        and row.get(f"{kind}_return") is not None
+        for name, beside in RETURN_BESIDE.items()
+        if name in known and row.get(name) is None and row.get(beside) is not None
     }
