@@ -108,6 +108,17 @@ def test_n_step_stays_right_over_many_wraps_of_interleaved_episodes():
     assert set(batch["steps_to_next_obs"].tolist()) == {1, 2, 3, 4}
 
 
+@pytest.mark.parametrize("num_envs", [1, 4_096])
+def test_n_step_stops_at_a_termination_that_is_not_marked_as_done(num_envs):
+    steps = episode([1, 2, 4, 8])
+    steps["next", "terminated"][1] = True
+    buffer = ReplayBuffer(ReplayStorage(4, n_step=3, gamma=1.0, num_envs=num_envs))
+    buffer.extend(steps)
+    after = buffer.storage[:]["next"]
+    assert after["reward"][:, 0].tolist() == [3, 2, 12, 8]
+    assert after["terminated"][:, 0].tolist() == [True, True, False, False]
+
+
 class Frames(ObservationWrapper):
     """Pictures whose first pixel is the step number, and which never repeat."""
 

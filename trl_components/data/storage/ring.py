@@ -238,6 +238,7 @@ class ReplayStorage(TensorStorage):
             entries = self._read(slots, slots)
             _set_outcome(entries, "next", rewards, ended)
         else:
+            last = last | ended.bool()  # A caller may have marked a termination, and not `done`.
             if self._recent < 1:
                 last = last | ((self._head - 1 - slots) % self._size >= self._recent_size)[:, None]
             returns, steps = functional.n_step_return(rewards, last, self._gamma)
