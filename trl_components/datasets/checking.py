@@ -8,7 +8,7 @@ import torch
 from gymnasium import Space, spaces
 from tensordict import TensorDict
 
-from trl_components.datasets import mistakes
+from trl_components.datasets import interleaving, mistakes
 from trl_components.datasets.arrays import DONES, SIDES, Arrays, breaks, name_of, pieces
 from trl_components.datasets.endings import Answer, Endings, read_endings, settle_time_limits
 from trl_components.datasets.reader import Reader
@@ -143,7 +143,7 @@ def _looks_scaled(arrays: Arrays, space: Space) -> bool:
 def _by_environment(columns: Columns, entries: list[Entry], endings: Endings) -> Endings:
     paths = [path_of(entry.key) for entry in entries]
     observed = [(columns[path], columns["next", *path]) for path in paths]
-    if (order := mistakes.order_by_environment(observed, endings.last)) is None:
+    if (order := interleaving.order_by_environment(observed, endings.last)) is None:
         return endings
     del observed
     for path in columns:
@@ -160,7 +160,7 @@ def _link(
     if ("next", *path_of(entries[0].key)) not in columns:
         if origin.is_plain:
             now = [columns[path_of(x.key)] for x in entries if x.kind not in ("text", "tokens")]
-            mistakes.check_not_interleaved(now)
+            interleaving.check_not_interleaved(now)
             rewards = columns["next", "reward"][:, 0]
             mistakes.check_not_shifted(columns["action",], rewards, endings.last)
             if mistakes.keeps_last_observations(now, rewards, endings):

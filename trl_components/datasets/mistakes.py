@@ -13,11 +13,6 @@ Pair = tuple[np.ndarray, np.ndarray]
 """An entry of the observations, now and next."""
 
 _FEWEST_RESETS = 3
-_SLOW = 0.3
-"""In deviations. From one independent draw to another, a number changes by about 1.1."""
-_MOST_COPIES, _ROWS_COMPARED, _NUMBERS_COMPARED = 4_096, 256, 32
-
-_LAGS_TRIED = 256
 _DEVIATIONS = 4
 """Two counts that differ by this many standard deviations do not do so by chance."""
 
@@ -200,66 +195,6 @@ def _going_on(ends: np.ndarray, is_break: np.ndarray) -> np.ndarray:
     """The `ends` that the next row goes on from, if most are. The others join two environments."""
     joined = ends & ~is_break
     return joined & (2 * joined.sum() > ends.sum())
-
-
-def order_by_environment(observed: Sequence[Pair], last: np.ndarray) -> np.ndarray | None:
-    """If N environments took turns, the order that puts each one's steps together."""
-    if not (rows := np.flatnonzero(~last[: min(_ROWS_COMPARED, len(last) // 2)])).size:
-        return None
-
-    def leads_to(rows: np.ndarray, later: np.ndarray) -> np.ndarray:
-        return ~np.any([differing(after[rows], now[later]) for now, after in observed], 0)
-
-    if leads_to(rows, rows + 1).mean() > 0.5:
-        return None
-    lags = np.arange(2, min(_MOST_COPIES, len(last) // 2) + 1)
-    is_next = [
-        leads_to(np.full_like(lags[x], rows[0]), rows[0] + lags[x]) for x in pieces(len(lags))
-    ]
-    for count in lags[np.concatenate([np.zeros(0, bool), *is_next])][:_LAGS_TRIED]:
-        if leads_to(rows, rows + count).mean() > 0.9:
-            return np.argsort(np.arange(len(last)) % count, kind="stable")
-    return None
-
-
-def check_not_interleaved(observed: Sequence[np.ndarray]) -> None:
-    """Refuse the rows of N environments that take turns, where no next observations show it.
-
-    Some number then moves slowly over every Nth row, and none does from row to row. A motion that
-    repeats differs: it is as near after many periods, or it is farthest at half of one.
-    """
-    if not observed or (most := min(_MOST_COPIES, len(observed[0]) // 10)) < 2:
-        return
-    starts = np.random.default_rng(0).integers(len(observed[0]) - 5 * most, size=_ROWS_COMPARED)
-    flat = [x.reshape(len(x), -1) for x in observed]
-    flat = [x[:, :: -(-x.shape[1] // _NUMBERS_COMPARED)] for x in flat if x.size]
-
-    def numbers(rows: np.ndarray) -> np.ndarray:
-        return np.concatenate([x[rows].astype(np.float32) for x in flat], 1)
-
-    first = numbers(starts)
-    # A flag that is seldom set would agree at some distance by chance.
-    if not (varies := np.diff(np.sort(first, 0), axis=0).astype(bool).sum(0) >= 4).any():
-        return
-    spread = first.std(0)[varies]
-
-    def change(lag: int) -> np.ndarray:
-        return np.abs(numbers(starts + lag) - first).mean(0)[varies] / spread
-
-    changes = np.array([change(lag) for lag in range(1, most + 1)])
-    if (least := changes.min(1))[0] < _SLOW:
-        return
-    count = (least <= min(0.6 * least[0], np.sqrt(least[0] * least.min()))).argmax() + 1
-    slowest = changes[count - 1].argmin()
-    if count == 1 or changes[count - 1, slowest] >= 0.7 * change(5 * count)[slowest]:
-        return
-    between = changes[: count - 1].mean(1)
-    if between.min() > 0.75 * between[(count - 2) // 2]:
-        raise InputError(
-            f"Each row of observations is nearer to the row {count:,} later than to the next, as "
-            f"if {count:,} environments took turns. Save each environment's steps together, with a "
-            "timeout at its last, or save next_observations."
-        )
 
 
 def _jumps(observed: Sequence[Pair], usual: np.ndarray, clocks: bool = True) -> np.ndarray:
