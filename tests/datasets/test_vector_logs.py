@@ -66,3 +66,34 @@ def test_timeouts_that_are_never_set_do_not_vouch_for_a_round_length(tmp_path):
     np.savez(tmp_path / "log.npz", **arrays, actions=0 * places, dones=ends, timeouts=0 * ends)
     with pytest.raises(InputError, match="looks like a time limit"):
         load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-99, 99, (1,))] * 2)
+
+
+@pytest.mark.parametrize("copies", [2, 8])
+def test_uneven_turns_give_the_same_episodes_as_sorted_rows(copies, tmp_path):
+    """Each copy's reset rows are left out, at its own times."""
+    envs, rows = gym.make_vec("CartPole-v1", copies, "sync"), []
+    envs.action_space.seed(0)
+    now, is_idle = envs.reset(seed=0)[0], np.zeros(copies, bool)
+    for _ in range(300):
+        after, reward, *ends, _ = envs.step(action := envs.action_space.sample())
+        step = (now, action, reward, after, *ends)
+        rows += [(*(x[copy] for x in step), copy) for copy in np.flatnonzero(~is_idle)]
+        now, is_idle = after, np.any(ends, 0)
+
+    def episodes(rows):
+        np.savez(tmp_path / "log.npz", **dict(zip(NAMES, zip(*rows, strict=True), strict=False)))
+        spaces = envs.single_observation_space, envs.single_action_space
+        logged = load_dataset(tmp_path / "log.npz", *spaces)
+        starts = np.flatnonzero(logged["next", "done"])[:-1] + 1
+        return sorted(x.tolist() for x in np.split(logged["observation"].numpy(), starts))
+
+    expected = episodes(sorted(rows, key=lambda row: row[-1]))
+    assert 10 < len(expected) / copies < 20 and episodes(rows) == expected
+
+
+def test_numbers_that_float32_blurs_get_a_warning(tmp_path):
+    places, zeros = 5.4e6 + np.linspace(0, 1, 20)[:, None], np.zeros((20, 1))
+    arrays = {"observations": places, "actions": zeros, "rewards": zeros[:, 0]}
+    np.savez(tmp_path / "log.npz", **arrays, terminals=np.arange(20) == 19, timeouts=zeros)
+    with pytest.warns(UserWarning, match="observations has numbers so large"):
+        load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-np.inf, np.inf, (1,))] * 2)

@@ -25,7 +25,10 @@ from tests.scaled_envs import PLACES, PLAYED, Gauge
 from trl_components import assembly, cli, load_policy, modules, objectives, settings
 from trl_components.collectors import GymCollector
 from trl_components.datasets import load_dataset
+from trl_components.errors import InputError
+from trl_components.modules.encoders.scaling import FixedScalings
 from trl_components.process.seeding import derive_seed
+from trl_components.protocols import Scaling
 
 SHORT = "warmup_steps=20 total_steps=40 updates_per_step=0.1"
 WRAPPED, PLAIN = f"{PLACES['wrapper'].settings} {SHORT}", f"env.id=tests.scaled_envs:Gauge {SHORT}"
@@ -391,3 +394,26 @@ def test_a_normaliser_that_a_hook_froze_stays_frozen_after_a_resume(tmp_path):
     for steps in (30, 60):
         main.run(f"{given} eval.episodes=1 resume=true total_steps={steps}".split())
     assert counts == [20, 20]
+
+
+class Far(gym.Env):
+    """Its place varies by 1, where float32 has steps of 0.5."""
+
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    action_space = gym.spaces.Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.step(None)[0], {}
+
+    def step(self, action):
+        return 5.4e6 + self.np_random.random(1), 0.0, False, False, {}
+
+
+def test_raw_observations_that_float32_would_blur_are_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    far = f"env.id={__name__}:Far env.kwargs.max_episode_steps=5"
+    train("sac", tmp_path / "run", f"{far} env.wrappers=[gymnasium.wrappers:NormalizeObservation]")
+    assert "small differences" in refusal(capsys, ["dataset", str(tmp_path / "run"), "far-v0"])
+    with pytest.raises(InputError, match="small differences"):
+        FixedScalings({"observation": [Scaling(mean=5.4e6, std=0.3)]})

@@ -7,6 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
 
+from trl_components import rounding
 from trl_components.actions.space import ActionSpace, Part, starts
 from trl_components.datasets.arrays import Arrays, name_of, pieces
 from trl_components.errors import InputError, brief, suggest
@@ -56,6 +57,8 @@ class Reader:
             stored: np.ndarray = np.require(array, dtype, ["C", "W"])
         if stored.dtype.kind == "f":
             _refuse_rows(name, array, lambda x: ~np.isfinite(stored[x]), "is not finite in float32")
+            if array.dtype == np.float64 and len(array) and rounding.has_blurred_column(array):
+                rounding.warn_of_rounding(name)
         elif stored is not array:
             whole = {np.bool_: "is neither 0 nor 1", np.uint8: "is not whole numbers from 0 to 255"}
             cause = whole.get(dtype, "is not a whole number")

@@ -21,6 +21,7 @@ from trl_components.envs.statistics.records import (
 from trl_components.errors import InputError
 from trl_components.modules.encoders.sentences import vocabulary_from
 from trl_components.protocols import Learnt
+from trl_components.rounding import has_blurred_column
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.migrations import Tree, load_checkpoint
 from trl_components.runs.policies.policy import read_policy, stored_statistics
@@ -133,6 +134,12 @@ def unscaled(
                 f"These steps have raw observations only from before {in_words(unknown)}, which "
                 "may hide or change them. Put it inside the normaliser, or let it declare "
                 "observation_scaling(). A run with the same wrappers can take them as data.source."
+            )
+        if any(has_blurred_column(noted[_in_infos(path)]) for path in found.values()):
+            raise InputError(
+                f"The raw {kind} of these steps are stored in float32, and are so large that it "
+                "has lost their small differences. Subtract an offset inside the normaliser. A "
+                "run with the same normalisers can take the steps as data.source."
             )
         arrays |= {name: noted[_in_infos(path)] for name, path in found.items()}
         for entry in (x for x in entries if name_of("observations", x) in found):

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from trl_components import rounding
 from trl_components.actions import masks
 from trl_components.actions.space import ActionSpace
 from trl_components.errors import InputError, brief
@@ -34,10 +35,8 @@ Arrays = list[Any]
 Info = dict[tuple[str, ...], Any]
 
 REQUIRED, OPTIONAL = "required", "optional"
-_COARSE = 8_192
-"""From this size on, float32 rounds by a thousandth or more."""
-_COMPARED, _FEWEST_LEVELS = 8, 100
-"""Over that many observations, such a number should span at least this many values of float32."""
+_COMPARED = 8
+"""Observations, over which a large number's spread is measured."""
 
 
 @dataclass(frozen=True)
@@ -179,14 +178,13 @@ class Edge:
         """Only at an episode's ends, since it costs more than all the rest of a step's checks."""
         for entry in self._finer:
             values = np.asarray(_numbers(_at(observation, entry.path)), float).ravel()
-            if (sizes := np.abs(np.nan_to_num(values, posinf=0, neginf=0))).max() < _COARSE:
+            if (sizes := np.abs(np.nan_to_num(values, posinf=0, neginf=0))).max() < rounding.COARSE:
                 continue
             seen = self._large.setdefault(entry.key, collections.deque(maxlen=_COMPARED))
             seen.append(values)
-            spread, step = np.ptp(seen, axis=0), np.spacing(sizes.astype(np.float32))
-            is_blurred = (sizes >= _COARSE) & (spread > 0) & (spread < _FEWEST_LEVELS * step)
-            if (len(seen) == _COMPARED and is_blurred.any()) or sizes.max() > EXACT_IN_FLOAT32:
-                _warn_of_rounding(entry)
+            is_blurred = len(seen) == _COMPARED and rounding.is_blurred(sizes, np.ptp(seen, axis=0))
+            if is_blurred or sizes.max() > EXACT_IN_FLOAT32:
+                rounding.warn_of_rounding(f"The observation entry {entry.name!r}")
 
     def _check_container(self, observation: Any, path: tuple, names: list) -> None:
         try:
@@ -290,14 +288,6 @@ def _is_finer_than_float32(entry: Entry) -> bool:
     return entry.kind == "vector" and entry.space.dtype == np.float64
 
 
-def _warn_of_rounding(entry: Entry) -> None:
-    warnings.warn(
-        f"The observation entry {entry.name!r} has numbers so large that float32 loses their "
-        "small differences. If those matter, subtract an offset.",
-        stacklevel=1,
-    )
-
-
 def convert(entry: Entry, value: object) -> Any:
     """A new array of the entry's dtype, unless that would change what `value` says."""
 
@@ -320,7 +310,7 @@ def convert(entry: Entry, value: object) -> Any:
         stored: np.ndarray = array.astype(entry.dtype)
     if entry.kind in ("vector", "info_mask"):
         if array.dtype.kind != "f" and (stored != array).any():
-            _warn_of_rounding(entry)
+            rounding.warn_of_rounding(f"The observation entry {entry.name!r}")
         return stored
     if entry.kind == "tokens" and entry.space.dtype.kind == "f":
         if (stored != array).any():

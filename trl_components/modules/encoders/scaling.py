@@ -2,10 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trl_components.errors import InputError
 from trl_components.protocols import Scaling
+from trl_components.rounding import is_blurred
 from trl_components.spaces import Key
 
 
@@ -16,6 +19,12 @@ class FixedScalings(nn.Module):
         super().__init__()
         self.in_keys = [key for key, steps in scalings.items() for _ in steps]
         self.steps = nn.ModuleList(_Step(x) for steps in scalings.values() for x in steps)
+        for key, steps in scalings.items():
+            if any(is_blurred(_on_host(x.mean), _on_host(x.std)) for x in steps):
+                raise InputError(
+                    f"The raw entry {key!r} is so large that float32 would lose its small "
+                    "differences. Subtract an offset inside the normaliser."
+                )
 
     def forward(self, entries: Mapping[Key, Tensor]) -> dict[Key, Tensor]:
         scaled = dict(entries)
@@ -31,6 +40,10 @@ class FixedScalings(nn.Module):
             if key in raw:
                 raw[key] = raw[key] * step.std + step.mean  # type: ignore[operator]
         return raw
+
+
+def _on_host(values: np.ndarray | Tensor | float) -> np.ndarray:
+    return torch.as_tensor(values).numpy(force=True)
 
 
 class _Step(nn.Module):
