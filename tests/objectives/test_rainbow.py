@@ -157,7 +157,9 @@ def test_n_step_pairs_are_refused(batch):
 
 
 def test_a_cut_episode_that_ends_on_an_empty_mask_bootstraps_from_a_legal_move():
-    network = RainbowNetwork(spaces.Box(-1, 1, (3,)), spaces.Discrete(2), hidden=[4], atoms=3)
+    network = RainbowNetwork(
+        spaces.Box(-1, 1, (3,)), spaces.Discrete(2), hidden=[4], atoms=3, v_min=-10, v_max=10
+    )
     network.advantage.output.bias_mu.data = torch.tensor([0.0, 0, 50, 50, 0, 0])  # Q is [10, -10].
     batch = transitions(4).set("action", torch.ones(4, dtype=torch.long))
     batch["next", "terminated"].fill_(False)

@@ -9,11 +9,15 @@ import pytest
 import torch
 from gymnasium import spaces
 from torch.testing import assert_close
+from torchrl.objectives import SoftUpdate
 
-from tests.helpers import train
+from tests.helpers import episode, train
 from trl_components import load_policy
 from trl_components.errors import InputError
-from trl_components.modules import CategoricalHead
+from trl_components.modules import CategoricalHead, RainbowNetwork
+from trl_components.objectives import RainbowLoss
+from trl_components.training import Group, Learner
+from trl_components.training import learner as learner_module
 
 
 class Savings(gym.Env):
@@ -216,3 +220,31 @@ def test_a_loss_that_never_lets_the_support_grow_is_refused():
         head.advise()
     iterated(head, [0.0], [0.0], [1], backups=1)
     head.advise()
+
+
+def learner_of(network):
+    loss = RainbowLoss(network)
+    group = Group("*", torch.optim.Adam(loss.parameters()))
+    return Learner(loss, {"all": group}, [SoftUpdate(loss, tau=0.1)])
+
+
+def test_the_default_heads_grow_and_take_weights_that_were_stored_with_fixed_ends():
+    sides = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+    network, fixed = RainbowNetwork(*sides), RainbowNetwork(*sides, v_min=-10, v_max=10)
+    for head in (network.head, CategoricalHead()):
+        assert head.value(iterated(head, [50.0], [0.0], [1], 2)) == pytest.approx(50, rel=1e-3)
+    network.load_state_dict(fixed.state_dict())
+    assert torch.equal(network.support, fixed.support)
+    network.head.reach.fill_(99)
+    learner_of(network).load_state_dict(learner_of(fixed).state_dict())
+    assert torch.equal(network.support, fixed.support)
+
+
+def test_a_loop_that_never_reads_metrics_hears_of_a_cut_support(monkeypatch):
+    monkeypatch.setattr(learner_module, "_LONGEST_SILENCE", 2)
+    sides = spaces.Box(-9, 9, (1,)), spaces.Discrete(2)
+    learner = learner_of(RainbowNetwork(*sides, v_min=-1, v_max=1, hidden=[4]))
+    batch = episode([50, 50]).set("action", torch.tensor([0, 1]))
+    learner.update(batch)
+    with pytest.warns(match="v_max=1 cuts off 100%"):
+        learner.update(batch)

@@ -40,6 +40,7 @@ _KINDS: dict[str, tuple[type, Any]] = {
         lambda x: {
             **{"hidden": x.hidden, "activation": x.activation, "backbone": x.backbone},
             **{"atoms": x.head.size, "v_min": x.head.v_min, "v_max": x.head.v_max},
+            "fine": x.head.fine,
         },
     ),
     "critics": (

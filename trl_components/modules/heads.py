@@ -20,7 +20,7 @@ LossFunction = Literal["l2", "l1", "smooth_l1"]
 End = float | Literal["auto"]
 """An end of a categorical support: fixed, or moving out as the returns need."""
 
-_UNKNOWN, _TOLERATED_BIAS = 1e-12, 0.01
+_UNKNOWN, _USUAL, _TOLERATED_BIAS = 1e-12, 5.0, 0.01
 # An untrained critic has one atom's share at each end, which is no reason to warn.
 _NOTABLE_SHARE = 0.05
 # These two are shares of the support's width.
@@ -109,8 +109,10 @@ class CategoricalHead(ValueHead):
     far as those targets need. An end that is a number stays there.
 
     Args:
-        reach: where it starts, if the size of the returns is roughly known. The default is tiny,
-            and not zero, so that actions can be ranked before the first reward.
+        v_min, v_max: one that is left out is "auto", and starts at 5 from zero.
+        reach: where it starts, if the size of the returns is roughly known. If both ends are
+            given, the default is tiny, and not zero, so that actions can be ranked before the
+            first reward.
         fine: with both ends "auto", this many of the atoms on each side of zero lie at a half, a
             quarter and so on of the others' spacing. They show small returns beside huge ones.
     """
@@ -127,12 +129,16 @@ class CategoricalHead(ValueHead):
     def __init__(
         self,
         atoms: int = 101,
-        v_min: End = -5.0,
-        v_max: End = 5.0,
+        v_min: End | None = None,
+        v_max: End | None = None,
         *,
-        reach: float = _UNKNOWN,
+        reach: float | None = None,
         fine: int = 0,
     ) -> None:
+        has_default = None in (v_min, v_max)
+        if reach is None:
+            reach = _USUAL if has_default else _UNKNOWN
+        v_min, v_max = "auto" if v_min is None else v_min, "auto" if v_max is None else v_max
         low, high = (0.0 if end == "auto" else float(end) for end in (v_min, v_max))
         grows = "auto" in (v_min, v_max)
         if atoms < 2 or reach <= 0 or (low >= high and not grows):
@@ -156,6 +162,15 @@ class CategoricalHead(ValueHead):
             "_is_sized": torch.tensor(reach > _UNKNOWN or not grows),
         }.items():
             self.register_buffer(name, value, persistent=False)
+        self._has_default = has_default
+
+    def optional_state(self) -> dict[str, Tensor]:
+        """Before format 3, an end that was left out stayed at its start, and was not stored."""
+        return {"reach": self._start} if self._has_default else {}
+
+    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *rest: object) -> None:
+        absent = {prefix + name: value for name, value in self.optional_state().items()}
+        super()._load_from_state_dict(absent | state, prefix, *rest)
 
     @property
     def support(self) -> Tensor:
@@ -232,7 +247,7 @@ class CategoricalHead(ValueHead):
             if is_cut and end != "auto" and not self._advised[side]:
                 self._advised[side] = True
                 warnings.warn(
-                    f"{name}={end:g} cuts off {100 * share:.2g}% of the targets' probability, and "
+                    f"{name}={end:g} cuts off {100 * share:.3g}% of the targets' probability, and "
                     f"the critic cannot tell such returns apart. Widen {name}, or set it to auto.",
                     stacklevel=1,
                 )

@@ -75,9 +75,10 @@ class RainbowNetwork(QActor):
         encoder: an `Encoder`, or an observation space or spec to build the default one from.
         action_space: as for `QActor`.
         hidden: the last is the width of the two noisy streams. Any before it are plain layers.
-        atoms, v_min, v_max: the support of the distributions. The default is the paper's, for
-            Atari's clipped rewards. With "auto" at both ends it grows as the targets need, and a
-            fifth of the atoms are `CategoricalHead`'s fine ones.
+        atoms, v_min, v_max: the support of the distributions. An end that is left out starts where
+            the paper's is, at 10 from zero, and grows as the targets need. One that is "auto"
+            starts from almost nothing, and so suits small returns too.
+        fine: as for `CategoricalHead`. By default, a fifth of the atoms if both ends are "auto".
         sigma0: the initial noise.
         backbone: in place of the plain layers, a callable from `(in_features, out_features)` to
             a module. It is asked for the streams' width, and the activation follows it.
@@ -90,8 +91,9 @@ class RainbowNetwork(QActor):
         *,
         hidden: Sequence[int] = (256,),
         atoms: int = 51,
-        v_min: End = -10.0,
-        v_max: End = 10.0,
+        v_min: End | None = None,
+        v_max: End | None = None,
+        fine: int | None = None,
         sigma0: float = 0.1,
         activation: str = "relu",
         backbone: Backbone | None = None,
@@ -101,7 +103,9 @@ class RainbowNetwork(QActor):
         if not hidden or (backbone is not None and len(hidden) > 1):
             raise InputError("hidden must end in the streams' width, and with a backbone be that.")
         self.hidden, self.activation, self.backbone = list(hidden), activation, backbone
-        self.head = CategoricalHead(atoms, v_min, v_max, fine=atoms // 10 * (v_min == v_max))
+        fine = atoms // 10 * (v_min == v_max == "auto") if fine is None else fine
+        reach = 10.0 if None in (v_min, v_max) else None
+        self.head = CategoricalHead(atoms, v_min, v_max, reach=reach, fine=fine)
         inputs = self._width = self.encoder.out_features
         layers: list[nn.Module] = []
         if backbone is not None:

@@ -44,6 +44,16 @@ _IS_CPU, _LAYOUT = operator.attrgetter("is_cpu"), operator.attrgetter("shape", "
 Updaters = Sequence[protocols.Updater | tuple[protocols.Updater, int]]
 
 
+_LONGEST_SILENCE = 1_000
+"""In updates. Advice waits for the device."""
+
+
+@runtime_checkable
+class _WithOptionalState(Protocol):
+    def optional_state(self) -> dict[str, Tensor]:
+        """What stands for entries of its state dict that a checkpoint lacks."""
+
+
 @runtime_checkable
 class _Advising(Protocol):
     """A part of a loss, such as a value head, that reports later what it noted in updates."""
@@ -107,7 +117,7 @@ class Learner:
         )
         self._latest: dict[str, Tensor] = {}
         self._untrained: set[str] = set()
-        self._has_trained = False
+        self._has_trained, self._advised_at = False, 0
         self._watch = FiniteWatch(groups, self._device)
         self._total_updates = total_updates or 0
         self._first_coefficients = {
@@ -207,6 +217,7 @@ class Learner:
         self._steps.doubt()
         for target in moving:
             target.step()
+        self._advise_if_overdue()
         return count
 
     def _recordable(self, sample: TensorDictBase, count: int) -> list[CompiledStep] | None:
@@ -221,7 +232,7 @@ class Learner:
         return [inside[plan] for plan in plans] if is_current and inside == steps else None
 
     def update(self, batch: TensorDictBase) -> TensorDict:
-        """Train on `batch`, without waiting for the device.
+        """Train on `batch`. It waits for the device at most once in 1,000 updates.
 
         Returns the losses that were trained, diagnostics, `grad_norm_<group>`, and the
         per-sample `td_error` if the loss writes one, all detached.
@@ -246,6 +257,7 @@ class Learner:
             for group in self.groups.values():
                 drop_vanishing_moments(group.optimizer)
         self._latest.update(metrics)
+        self._advise_if_overdue()
         return flat(metrics)
 
     def _step_for(
@@ -322,11 +334,20 @@ class Learner:
     def metrics(self) -> dict[str, float]:
         """The latest value of every scalar metric. This waits for the device."""
         self.check_finite()
+        self._advise()
+        metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
+        return metrics | self._checked_rates()
+
+    def _advise(self) -> None:
+        self._advised_at = self.updates
         for part in self.loss.modules() if self._has_trained else ():
             if isinstance(part, _Advising):
                 part.advise()
-        metrics = {name: value.item() for name, value in self._latest.items() if value.ndim == 0}
-        return metrics | self._checked_rates()
+
+    def _advise_if_overdue(self) -> None:
+        """For a loop that never asks for `metrics`."""
+        if self.updates - self._advised_at >= _LONGEST_SILENCE:
+            self._advise()
 
     @property
     def groups(self) -> Mapping[str, Group]:
@@ -369,11 +390,12 @@ class Learner:
                 loss.value_estimator  # noqa: B018  # TorchRL's losses make it on first use.
         # In place throughout, since compiled graphs and target updaters hold these tensors.
         own = self._weights()
-        shapes = [{k: v.shape for k, v in weights.items()} for weights in (own, state["loss"])]
+        stored = {k: v for k, v in _optional_state(self.loss).items() if k in own} | state["loss"]
+        shapes = [{k: v.shape for k, v in weights.items()} for weights in (own, stored)]
         if different := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
             raise InputError(f"The stored weights do not fit these networks: see {different[0]}.")
         for name, tensor in own.items():
-            tensor.copy_(state["loss"][name])
+            tensor.copy_(stored[name])
         for name, value in state.get("coefficients", {}).items():
             self._coefficients()[name].copy_(value)
         for name, group in self.groups.items():
@@ -392,6 +414,15 @@ class Learner:
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
         self._checked_rates()  # A resumed run may end before it logs a row.
+
+
+def _optional_state(loss: nn.Module) -> dict[str, Tensor]:
+    return {
+        f"{place}.{name}": value
+        for place, part in loss.named_modules(remove_duplicate=False)
+        if isinstance(part, _WithOptionalState)
+        for name, value in part.optional_state().items()
+    }
 
 
 def _is_soft(updater: protocols.Updater) -> TypeGuard[Following]:
