@@ -306,5 +306,12 @@ def test_a_policy_without_statistics_is_not_scored_under_a_new_normaliser():
     policy = TensorDictModule(torch.nn.Linear(3, 1), ["observation"], ["action"])
     with pytest.raises(InputError, match="carries no statistics"):
         evaluate(make, policy)
+    with pytest.raises(InputError, match="carries no statistics"):
+        evaluate(make(), policy)
+    learning, frozen = make(), make()
+    for env in (learning, frozen):
+        env.obs_rms.update(np.array([[0.0, 1, 2], [1, 0, -4]]))
+    frozen.update_running_mean = False
+    assert evaluate(learning, policy, episodes=1) == evaluate(frozen, policy, episodes=1)
     GymCollector(make, policy, frames_per_batch=10).collect()
     assert evaluate(make, policy, episodes=1).steps == 200

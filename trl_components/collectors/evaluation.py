@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from trl_components.collectors.acting.actions import ActionSource, stack_observations
 from trl_components.collectors.acting.calling import check_policy
@@ -18,11 +19,12 @@ from trl_components.collectors.players.runners import Runner
 from trl_components.collectors.players.tensor_player import TensorPlayer
 from trl_components.envs.edge import Arrays, Wanted
 from trl_components.envs.statistics.normalizers import Normalizing, holding
-from trl_components.envs.statistics.records import carried_by, layers_of
+from trl_components.envs.statistics.records import Carried, Layer, carried_by, layers_of
 from trl_components.errors import InputError, NonFiniteError
 from trl_components.modules.encoders.base import text_use
 from trl_components.process.seeding import derive_seed, preserved_random_state
 from trl_components.process.signals import WATCH
+from trl_components.protocols import Scaling
 from trl_components.text import Vocabulary
 
 _UNLIKELY = 8
@@ -91,9 +93,9 @@ def evaluate(
         torch.manual_seed(seed)
         runner = open_envs(env, num_envs, subprocesses, Wanted(text_key), policy)
         try:
-            if not is_open(env):
-                _check_has_statistics(policy, runner.normalizers)
-            with holding(runner.normalizers, carried_by(policy)):
+            with holding(
+                runner.normalizers, _statistics_for(policy, runner.normalizers, is_open(env))
+            ):
                 if not isinstance(runner, Runner):
                     runner.is_for_training = False
                     player = TensorPlayer(runner, Acting(policy, 0, 0.0, None, ()), explore=False)
@@ -116,16 +118,29 @@ def evaluate(
                 runner.close()
 
 
-def _check_has_statistics(policy: Any, normalizers: Normalizing) -> None:
-    if policy is None or carried_by(policy) is not None:
-        return
-    for layer in layers_of(normalizers.statistics(), "observations"):
-        if not layer["is_fixed"]:
+def _statistics_for(
+    policy: nn.Module | None, normalizers: Normalizing, was_open: bool
+) -> Carried | None:
+    """The policy's, or else those that an open environment has learnt."""
+    if (carried := carried_by(policy)) is not None or policy is None:
+        return carried
+    own = normalizers.statistics()
+    learning = [x for x in layers_of(own, "observations") if not x["is_fixed"]]
+    for layer in learning:
+        if not was_open or _scales_nothing(layer):
             raise InputError(
-                f"A new environment's {layer['name']} has learnt nothing, and this policy carries "
+                f"The environment's {layer['name']} has learnt nothing, and this policy carries "
                 "no statistics for it. A state dict does not hold them. Evaluate the policy that "
                 "collected, a deepcopy of it, or an open environment that has the statistics."
             )
+    return Carried(own) if learning else None
+
+
+def _scales_nothing(layer: Layer) -> bool:
+    if layer["scalings"] is None:
+        return False
+    scalings = [Scaling(*x) for x in layer["scalings"].values()]
+    return all(np.allclose(x.mean, 0) and np.allclose(x.std, 1, atol=1e-3) for x in scalings)
 
 
 def _words(policy: Any, runner: Runner, vocabulary: Vocabulary | None) -> Vocabulary:
