@@ -119,6 +119,17 @@ def test_n_step_stops_at_a_termination_that_is_not_marked_as_done(num_envs):
     assert after["terminated"][:, 0].tolist() == [True, True, False, False]
 
 
+def test_n_step_never_jumps_over_rows_that_were_left_out():
+    steps = episode([1, 2, 4, 8, 16])[[0, 1, 3, 4]]
+    with pytest.raises(InputError, match="need consecutive steps"):
+        ReplayBuffer(ReplayStorage(4, n_step=3, gamma=1.0)).extend(steps)
+    linked, resumed = (ReplayStorage(4, n_step=3, gamma=1.0, num_envs=4_096) for _ in range(2))
+    ReplayBuffer(linked).extend(steps)
+    resumed.load_state_dict(linked.state_dict())
+    for storage in (linked, resumed):
+        assert storage[:]["next", "reward"][:, 0].tolist() == [3, 2, 24, 16]
+
+
 class Frames(ObservationWrapper):
     """Pictures whose first pixel is the step number, and which never repeat."""
 

@@ -21,6 +21,7 @@ Draw = Callable[[int], np.ndarray]
 
 TRAJ_IDS, DONE = ("collector", "traj_ids"), ("next", "done")
 REWARD, TERMINATED = ("next", "reward"), ("next", "terminated")
+_COMPARED_AT_ONCE = 2**22
 
 
 class Columns:
@@ -71,6 +72,12 @@ class Columns:
         """With `adopt`, tensors that fill all the slots may become the columns, uncopied."""
         self._align(entries)
         self._check(entries)
+        if self._order == "index" and _before_gaps(entries).any():
+            raise InputError(
+                "Some of these steps do not start where the one before them in their episode left "
+                "off. n-step returns, hindsight and windows need consecutive steps. If you leave "
+                "rows out, mark the row before each gap as truncated and done."
+            )
         if self._order == "index" and self.size and len(slots) < self.capacity:
             self._check_continuity(entries)
         if self._order == "index" and self._allocator.device.type != "cpu" and not adopt:
@@ -126,7 +133,7 @@ class Columns:
             if path := _telling(entries):
                 same = self.read(("next", *path), newest) == moved(entries[path], slots.device)
                 continues &= same.reshape(len(ids), -1).all(1)
-        links.add(slots, ids, done, continues)
+        links.add(slots, ids, done | moved(_before_gaps(entries), slots.device), continues)
 
     def note_instructions(self, tokens: Tensor) -> None:
         """Reads leave out the padding that all instructions have, so it costs networks nothing."""
@@ -257,7 +264,25 @@ class Columns:
         elif self.links is not None:
             slots = self.index(order)
             ids, done = (self.read(path, slots).view(-1) for path in (TRAJ_IDS, DONE))
-            self.links.add(slots, ids, done, torch.zeros_like(done))
+            gaps = _before_gaps(self.tensors, slots)
+            self.links.add(slots, ids, done | gaps, torch.zeros_like(done))
+
+
+def _before_gaps(entries: Mapping[Path, Tensor], rows: Tensor | None = None) -> Tensor:
+    """Which of `rows`, in the order of time, lead elsewhere than to their episode's next one."""
+    ids, done = (entries[path].reshape(-1) for path in (TRAJ_IDS, DONE))
+    rows = torch.arange(len(ids), device=ids.device) if rows is None else rows
+    gaps = torch.zeros_like(rows, dtype=torch.bool)
+    if (path := _telling(entries)) is None or len(rows) < 2:
+        return gaps
+    order = ids[rows].argsort(stable=True)
+    count = max(1, _COMPARED_AT_ONCE // max(1, entries[path][0].numel()))
+    for places, next_places in zip(order[:-1].split(count), order[1:].split(count), strict=True):
+        this, following = rows[places], rows[next_places]
+        differs = entries["next", *path][this] != entries[path][following]
+        goes_on = (ids[this] == ids[following]) & done[this].logical_not()
+        gaps[places] = goes_on & differs.reshape(len(this), -1).any(1)
+    return gaps
 
 
 def _sides(key: Key) -> tuple[Path, Path]:
