@@ -97,3 +97,19 @@ def test_numbers_that_float32_blurs_get_a_warning(tmp_path):
     np.savez(tmp_path / "log.npz", **arrays, terminals=np.arange(20) == 19, timeouts=zeros)
     with pytest.warns(UserWarning, match="observations has numbers so large"):
         load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-np.inf, np.inf, (1,))] * 2)
+
+
+def test_joined_logs_with_two_time_limits_have_no_terminal_step(tmp_path):
+    times = np.concatenate([np.arange(x) for x in [50] * 8 + [100] * 3])[:, None] / 100
+    dones = np.append(times[1:, 0] == 0, True)
+    arrays = {"observations": times, "next_observations": times + 0.01, "dones": dones}
+    arrays["next_observations"][:-1][~dones[:-1]] = times[1:][~dones[:-1]]
+    arrays |= {"actions": np.sin(times), "rewards": 1 + times}
+    np.savez(tmp_path / "bare.npz", **arrays)
+    np.savez(tmp_path / "told.npz", **arrays, **{"infos/TimeLimit.truncated": dones})
+    spaces = [gym.spaces.Box(-2, 2, (1,))] * 2
+    with pytest.raises(InputError, match="limit_is_terminal"):
+        load_dataset(tmp_path / "bare.npz", *spaces)
+    for name, answer in (("bare", False), ("told", "auto")):
+        after = load_dataset(tmp_path / f"{name}.npz", *spaces, limit_is_terminal=answer)["next"]
+        assert (after["terminated"].sum(), after["truncated"].sum()) == (0, 11)

@@ -22,6 +22,8 @@ Arrays = dict[str, np.ndarray]
 SIDES = {"observations": (), "next_observations": ("next",)}
 TERMINATED = ("terminated", "terminations", "terminateds")
 TIMEOUTS = ("timeouts", "truncated", "truncations", "truncateds")
+OLD_TIMEOUTS = "infos/TimeLimit.truncated"
+"""The old Gym's. It is read if no other array marks the time limits."""
 DONES = ("dones", "done", "dones_float")
 FLAGS = ("terminals", "masks", "valids", *TERMINATED, *TIMEOUTS, *DONES)
 MASK_BEFORE = "action_mask_before"
@@ -85,7 +87,8 @@ def read_npz(path: Path, info_keys: list[str]) -> Arrays:
 def wanted_names(names: Collection[str], info_keys: list[str]) -> list[str]:
     used = {*SIDES, "actions", "rewards"}
     wanted = [x for x in names if x.split("/")[0] in used or is_wanted_info(x, info_keys)]
-    return wanted + [x for x in names if x in FLAGS]
+    flags = FLAGS if any(x in names for x in TIMEOUTS) else (*FLAGS, OLD_TIMEOUTS)
+    return wanted + [x for x in names if x in flags]
 
 
 def idle_arrays(names: Iterable[str], wanted: Collection[str]) -> Arrays:

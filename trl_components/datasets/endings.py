@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from trl_components.datasets.arrays import DONES, TERMINATED, TIMEOUTS
+from trl_components.datasets.arrays import DONES, OLD_TIMEOUTS, TERMINATED, TIMEOUTS
 from trl_components.datasets.reader import Reader
 from trl_components.errors import InputError, suggest
 
@@ -14,6 +14,7 @@ Answer = bool | Literal["auto"]
 
 _FEWEST_AT_A_LIMIT, _SHORTEST_LIMIT = 3, 10
 """With less than this, episodes of one length are no sign of a time limit that is not known."""
+_FEWEST_AT_A_SHORTER_LIMIT = 8
 _NEAR = 3
 """A limit has more episodes than this many lengths below it have together."""
 _IN_DISORDER = 0.3
@@ -45,6 +46,8 @@ def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endi
     `masks`, Gymnasium's `terminated`, D4RL's `terminals`, and `dones`.
     """
     told, timeouts, dones = (_agreed(reader, names, x) for x in (TERMINATED, TIMEOUTS, DONES))
+    if timeouts is None:
+        timeouts = _agreed(reader, names, [OLD_TIMEOUTS])
     terminals = _agreed(reader, names, ["terminals"])
     marks = [x for x in (told, terminals, dones, timeouts) if x is not None]
     if "masks" not in names and len(marks) == (timeouts is not None):
@@ -143,6 +146,11 @@ def settle_time_limits(
             # Timeouts that are never set may only fill the place.
             is_evident = is_large and (timeouts is None or is_round)
             where += "looks like a time limit"
+        if timeouts is None and (shorter := _shorter_limits(counts)):
+            if not (is_evident and terminated[:-1][at_limit[:-1]].all()):
+                at_limit, is_evident = at_limit & is_evident, True
+                where = f"wherever an episode ends after {shorter[0]:,} steps, as at a time limit"
+            at_limit |= ends & np.isin(steps, shorter)
     if is_terminal is False:
         endings.terminated = terminated & ~at_limit
     elif is_evident and terminated[at_limit].any() and terminated[:-1][at_limit[:-1]].all():
@@ -150,3 +158,14 @@ def settle_time_limits(
             f"{endings.doubted} says that no value follows {where}. If time only ran out there, "
             "set data.limit_is_terminal=false. If the task itself ends there, set it to true."
         )
+
+
+def _shorter_limits(counts: np.ndarray) -> list[int]:
+    """Round lengths below the greatest at which episodes pile up, as in logs that were joined."""
+    return [
+        length
+        for length in range(_SHORTEST_LIMIT, len(counts) - 1)
+        if length % _ROUND in (0, _ROUND - 1)
+        and counts[length] >= _FEWEST_AT_A_SHORTER_LIMIT
+        and counts[length] > 2 / 3 * counts[length - _NEAR : length + _NEAR + 1].sum()
+    ]
