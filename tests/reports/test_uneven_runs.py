@@ -144,3 +144,11 @@ def test_a_report_replaces_the_files_of_an_earlier_one(tmp_path):
         (tmp_path / name).touch()
     reports.write_report(reports.compare(tmp_path), tmp_path)
     assert not any((tmp_path / name).exists() for name in ("matrices.png", "aggregates.csv"))
+
+
+def test_labels_do_not_hide_that_methods_played_different_tasks(tmp_path):
+    fake_run(tmp_path / "a", label="metres", lr=1)
+    fake_run(tmp_path / "b", label="feet", lr=2)
+    table = reports.compare(labels={x: tmp_path / x for x in "ab"}).table
+    assert [row["env.kwargs.label"] for row in table] == ["metres", "feet"]
+    assert "lr" not in table[0]

@@ -8,6 +8,8 @@ from typing import Any
 from trl_components.reports.records import StoredRun
 from trl_components.reports.successes import counting_failures
 
+_OF_THE_TASK = ("env.kwargs", "env.wrappers", "env.action_", "eval.env", "eval.max_steps")
+
 
 @dataclass(frozen=True)
 class Group:
@@ -50,6 +52,9 @@ def group_runs(runs: list[StoredRun]) -> list[Group]:
             stacklevel=2,
         )
     firsts = [group[0] for group in members]
+    # A label stands for a method's settings, but must not hide that it was scored on another task.
+    ours = [run for run in firsts if not run.is_foreign]
+    of_tasks = [x for x in _differing(ours, within_env=True) if x.startswith(_OF_THE_TASK)]
 
     @functools.cache
     def differing(label: str | None, only_finished: bool) -> tuple[list[str], list[str]]:
@@ -66,6 +71,7 @@ def group_runs(runs: list[StoredRun]) -> list[Group]:
         if label is not None:
             settings = {"label": label, "env.id": first.config["env.id"], **settings}
             parts.insert(0, label)
+            settings |= {x: first.settings[x] for x in of_tasks if x in first.settings}
         return Group(runs, settings, ", ".join(parts) or _method_of(first))
 
     return [named(group) for group in members]
