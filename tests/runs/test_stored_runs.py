@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from tests.helpers import metrics, newest_checkpoint, refusal, summary
 from trl_components import cli, load_policy
 from trl_components.envs import make_env
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.formats import FORMAT_VERSION
-from trl_components.settings import SACSettings
+from trl_components.settings import RainbowSettings, SACSettings
 from trl_components.settings.loading import load_settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -80,3 +81,23 @@ def test_a_stored_config_gives_the_settings_that_its_run_had(tmp_path):
 def test_a_stored_run_keeps_its_importance_weights(name):
     replay = RunFolder(FIXTURES / name).read_settings()["replay"]
     assert (replay["beta"], replay["unit_weight"]) == (0.4, "largest")
+
+
+def test_a_run_keeps_what_its_preset_held_at_the_time(tmp_path):
+    run = shutil.copytree(FIXTURES / "format-2/sac", tmp_path / "run")
+    again = {"preset": "fast", "resume": True, "run_dir": str(run)}
+    for cfg in (
+        load_settings(SACSettings, again),
+        load_settings(SACSettings, {}, run / "config.yaml"),
+    ):
+        assert (cfg.preset, cfg.tau, cfg.replay.recent) == ("fast", 0.01, 1)
+
+
+def test_the_default_of_a_setting_that_a_run_never_read_may_have_changed(tmp_path):
+    run = shutil.copytree(FIXTURES / "format-2/rainbow", tmp_path / "run")
+    config = yaml.safe_load((run / "config.yaml").read_text())
+    usual = load_settings(RainbowSettings, {}).batch_size
+    assert config.pop("batch_size") != usual
+    (run / "config.yaml").write_text(yaml.safe_dump(config))
+    cli.main(["resume", str(run)])
+    assert RunFolder(run).read_config()["batch_size"] == usual

@@ -108,6 +108,9 @@ class _RecipeRun(Run):
             "frames"
         ):
             free.append("data.updates")
+        # config.yaml lacks the settings that the recipe never read, whose defaults may be new.
+        read = flatten(self._folder.read_config()) if self._folder.config.exists() else now
+        free += [name for name in now.keys() - read.keys() if now[name] == usual.get(name)]
         kept = {name: now[name] for name in free if name in now}
         super()._check_config({**added, **before, **kept, "recipe": self._cfg.recipe})
 

@@ -20,7 +20,7 @@ from trl_components.runs.files.folder import RunFolder, flatten, from_second_con
 from trl_components.runs.files.formats import check_version
 from trl_components.settings.base import Layer, Settings
 from trl_components.settings.checking import check_names, check_references, setting_types, validated
-from trl_components.settings.sources import is_packaged, packaged, preset
+from trl_components.settings.sources import is_packaged, packaged, preset, presets
 from trl_components.settings.usage import values_of
 from trl_components.yaml_files import Typed, plain, read_yaml
 
@@ -38,11 +38,20 @@ def load_settings(kind: type[S], overrides: Layer, file: Path | None = None) -> 
     if settings.resume and settings.run_dir and RunFolder(settings.run_dir).config.exists():
         folder = RunFolder(settings.run_dir)
         stored = _escaped(_without_header(kind, folder.read_settings(), folder.config))
-        settings = _settings(kind, layers := [stored, *layers])
+        settings = _settings(kind, layers := [stored, *_as_stored(kind, layers, stored)])
     if settings.data.source is not None and not _asks_for_env(settings, layers):
         settings.env.id = None
     settings.check()
     return settings
+
+
+def _as_stored(kind: type[Settings], layers: list[Layer], stored: Layer) -> list[Layer]:
+    """A run's own preset stands for what it held at the time, since a release may change it."""
+    if (name := plain(stored.get("preset"))) not in presets(base_recipe(kind)):
+        return layers
+    today, values = preset(base_recipe(kind), name), flatten(stored)
+    then = {key: values[key] for key in flatten(today) if key in values}
+    return [then if layer == today else layer for layer in layers]
 
 
 def _asks_for_env(settings: Settings, layers: list[Layer]) -> bool:
@@ -151,7 +160,7 @@ def _with_preset(kind: type[Settings], layer: Layer) -> list[Layer]:
 
 
 def _file_layers(kind: type[Settings], layer: Layer, path: Path) -> list[Layer]:
-    layer = _without_header(kind, layer, path)
+    is_stored, layer = "format_version" in layer, _without_header(kind, layer, path)
     listed = plain(layer.pop("defaults", None)) or []
     names = listed if isinstance(listed, list) else [listed]
     names = names if "_self_" in names else [*names, "_self_"]
@@ -162,7 +171,8 @@ def _file_layers(kind: type[Settings], layer: Layer, path: Path) -> list[Layer]:
         )
     _check_given_once(layer, setting_types(kind), path)
     layers = [layer if name == "_self_" else packaged(name) for name in names]
-    return _with_preset(kind, _merged(kind, layers))
+    merged = _merged(kind, layers)  # A run's own file already holds what its preset gave it.
+    return [merged] if is_stored else _with_preset(kind, merged)
 
 
 def _check_given_once(layer: Layer, types: dict[str, Any], path: Path) -> None:
