@@ -563,3 +563,23 @@ def test_set_keys_reaches_a_compiled_loss_of_torchrls(traces):
         weights.append(learner.state_dict()["loss"])
     assert_close(*weights)
     assert len(traces) == 2
+
+
+@pytest.mark.parametrize(
+    "select",
+    [lambda x, kept: x[kept], torch.masked_select, lambda x, kept: x[kept.nonzero()[:, 0]]],
+)
+def test_a_loss_that_selects_rows_by_their_data_gets_the_eager_gradient(select):
+    class Selecting(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(()))
+
+        def forward(self, batch):
+            return TensorDict(loss=select(self.weight * batch["x"], batch["x"] > 0).mean())
+
+    loss = Selecting()
+    learner = Learner(loss, {"all": Group("loss", torch.optim.Adam([loss.weight]))}, compile=True)
+    batches = [TensorDict(x=torch.tensor(x), batch_size=[2]) for x in ([1.0, 3], [-1.0, 3])]
+    with pytest.warns(match="shape in it depends on the data"):
+        assert [learner.update(batch)["grad_norm_all"] for batch in batches] == [2, 3]

@@ -108,6 +108,11 @@ class Guard:
                 raise Unrepeatable(f"it {_change_of(name)} at each call")
             if rehearsal.copies_to_python:
                 raise Unrepeatable("it copies a tensor's values to Python or NumPy")
+            if rehearsal.has_varying_shape:
+                raise Unrepeatable(
+                    "a tensor's shape in it depends on the data, as with x[mask]. Multiply by the "
+                    "mask, or use torch.where"
+                )
         except BaseException:
             self._values.restore()
             raise

@@ -29,6 +29,8 @@ class Rehearsal(NamedTuple):
     read: list[Tensor]
     """All that were there before. While they are kept, no other can take their places."""
     copies_to_python: bool
+    has_varying_shape: bool
+    """Whether the shape of some tensor depends on the values of another."""
 
 
 def rehearse(
@@ -47,7 +49,8 @@ def rehearse(
             recorder.operations.append(recorder.described(results))  # type: ignore[arg-type]
         results = [x.detach().clone() for x in results]
     written = [tensor for tensor, _ in recorder.saved.values()]
-    return Rehearsal(recorder.operations, results, written, recorder.read, exits.are_used)
+    obstacles = exits.are_used, recorder.has_varying_shape
+    return Rehearsal(recorder.operations, results, written, recorder.read, *obstacles)
 
 
 class _Exits(TorchFunctionMode):
@@ -71,6 +74,7 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.operations: list[tuple] = []
         self.read: list[Tensor] = []
+        self.has_varying_shape = False
         self.saved: dict[object, tuple[Tensor, Tensor]] = {}
         # Memory that was there before is named by its address, and the rest by a negative count.
         self._names = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
@@ -89,6 +93,7 @@ class _Recorder(TorchDispatchMode):
             self._note_made(args)
             self.operations.append(tuple(_bytes_of(x) for x in args if isinstance(x, Tensor)))
         self.operations.append((func, self.described(args), self.described([*kwargs.items()])))
+        self.has_varying_shape |= _shape_varies(func, args, kwargs)
         for place, name in _written_by(func):
             self._save(args[place] if place < len(args) else kwargs.get(name))
         result = func(*args, **kwargs)
@@ -123,6 +128,13 @@ class _Recorder(TorchDispatchMode):
         finally:
             for tensor, value in reversed(self.saved.values()):
                 tensor.detach().copy_(value)
+
+
+def _shape_varies(func: OpOverload, args: Sequence[object], kwargs: Mapping[str, object]) -> bool:
+    if func is torch.ops.aten.index.Tensor:
+        indices = [x for x in tree_leaves(args[1]) if isinstance(x, Tensor)]
+        return any(x.dtype in (torch.bool, torch.uint8) for x in indices)
+    return torch.Tag.dynamic_output_shape in func.tags and kwargs.get("output_size") is None
 
 
 @functools.cache
