@@ -7,6 +7,7 @@ from gymnasium import ObservationWrapper, spaces
 from gymnasium.wrappers import FrameStackObservation
 from hypothesis import given
 from hypothesis import strategies as st
+from tensordict import TensorDict
 from torchrl.data import LazyTensorStorage, TensorDictReplayBuffer
 
 from tests.helpers import episode
@@ -128,6 +129,26 @@ def test_n_step_never_jumps_over_rows_that_were_left_out():
     resumed.load_state_dict(linked.state_dict())
     for storage in (linked, resumed):
         assert storage[:]["next", "reward"][:, 0].tolist() == [3, 2, 24, 16]
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda buffer, key, x: buffer.set_(key, x),
+        lambda buffer, key, x: buffer.set_at_(key, x, torch.arange(3)),
+        lambda buffer, key, x: buffer.update_(TensorDict({key: x}, [3])),
+        lambda buffer, key, x: buffer.__setitem__(key, x),
+    ],
+)
+def test_relabelled_rewards_are_stored_or_refused(write):
+    plain, spanning = (ReplayBuffer(ReplayStorage(5, n_step=n, gamma=1.0)) for n in (1, 2))
+    for buffer in (plain, spanning):
+        buffer.extend(episode([1, 2, 3]))
+    write(plain, ("next", "reward"), torch.tensor([[7.0], [8], [9]]))
+    plain.extend(episode([4], traj=1))
+    assert plain[:]["next", "reward"][:, 0].tolist() == [7, 8, 9, 4]
+    with pytest.raises(InputError, match="cannot be replaced"):
+        write(spanning, ("next", "reward"), torch.zeros(3, 1))
 
 
 class Frames(ObservationWrapper):

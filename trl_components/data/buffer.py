@@ -1,11 +1,12 @@
 """The replay buffer."""
 
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import torch
-from tensordict import TensorDictBase
+from tensordict import NestedKey, TensorDictBase, unravel_key
+from tensordict.utils import IndexType
 from torch import Tensor
 from torchrl.data import RandomSampler, RoundRobinWriter, TensorDictReplayBuffer
 from torchrl.data.replay_buffers import Sampler
@@ -194,6 +195,34 @@ class ReplayBuffer(TensorDictReplayBuffer):
 
     def add(self, data: TensorDictBase) -> int:
         return int(self.extend(data.unsqueeze(0))[0])
+
+    # TorchRL's own write into `storage[:]`, which here is a copy.
+    def set_(self, key: NestedKey, value: Tensor) -> Self:
+        return self._replace(self._storage[:].set_(key, value))
+
+    def set_at_(self, key: NestedKey, value: Tensor, index: IndexType) -> Self:
+        return self._replace(self._storage[:].set_at_(key, value, index))
+
+    def update_(
+        self,
+        input_dict_or_td: TensorDictBase,
+        clone: bool = False,
+        *,
+        keys_to_update: Sequence[NestedKey] | None = None,
+    ) -> Self:
+        rows = self._storage[:]
+        return self._replace(rows.update_(input_dict_or_td, clone, keys_to_update=keys_to_update))
+
+    def __setitem__(self, index: NestedKey | IndexType, value: Tensor | TensorDictBase) -> None:
+        if isinstance(index, str) or (isinstance(index, tuple) and unravel_key(index)):
+            self.set_(index, value)
+        else:
+            super().__setitem__(index, value)
+
+    def _replace(self, rows: TensorDictBase) -> Self:
+        with self._replay_lock, self._write_lock:
+            self._storage.set(slice(None), rows, set_cursor=False)
+        return self
 
     def state_dict(self) -> dict[str, Any]:
         # Our own layout, so that stored runs do not depend on TorchRL's.
