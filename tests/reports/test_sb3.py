@@ -217,3 +217,13 @@ def test_the_monitor_of_an_atari_game_is_refused_alone(tmp_path):
     monitor(tmp_path / "monitor.csv", "1,40,1 2,40,2", env="PongNoFrameskip-v4")
     with pytest.raises(InputError, match="may count frames and not actions"):
         points(tmp_path, metric="train_return")
+
+
+def test_a_dead_seed_is_unfinished_also_if_the_logs_start_late(tmp_path):
+    for seed, count in enumerate((10, 10, 2)):
+        (tmp_path / f"seed{seed}").mkdir()
+        steps, results = 1_000 + 100 * np.arange(count), np.arange(count)[:, None]
+        np.savez(tmp_path / f"seed{seed}/evaluations.npz", timesteps=steps, results=results)
+    with pytest.warns(match="seed2 ends at step 1,100 of 1,900"):
+        table = reports.compare(labels={"tuned": tmp_path}, envs=["Hopper-v5"]).table
+    assert [row["eval_return"] for row in table] == [9, 1]

@@ -99,7 +99,8 @@ def _has_reached(log: Log, name: str, goal: float) -> bool:
     """No log says that its run has ended. One has, if its next value would come after `goal`."""
     steps = _steps(log, name)
     copies = log.episodes_of if name.startswith("train_") else None
-    gap = np.diff(steps).max(initial=0) * (copies or 1)
+    # Not from step 0, since a run that was fine-tuned starts late.
+    gap = np.diff(steps[1:]).max(initial=0) * (copies or 1)
     if steps[-1] + gap > goal or (steps[-1] >= 0.98 * goal and name in log.series):
         return True
     warnings.warn(
