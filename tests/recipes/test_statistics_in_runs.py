@@ -417,3 +417,11 @@ def test_raw_observations_that_float32_would_blur_are_refused(tmp_path, monkeypa
     assert "small differences" in refusal(capsys, ["dataset", str(tmp_path / "run"), "far-v0"])
     with pytest.raises(InputError, match="small differences"):
         FixedScalings({"observation": [Scaling(mean=5.4e6, std=0.3)]})
+
+
+def test_a_source_with_a_wrapper_on_the_other_side_of_the_normaliser_is_refused(tmp_path, capsys):
+    clip = "{gymnasium.wrappers.ClipReward:{min_reward:-1}}"
+    scale = "gymnasium.wrappers.NormalizeReward"
+    train("sac", tmp_path / "a", f"{PLAIN} env.wrappers=[{clip},{scale}]")
+    settings = f"{PLAIN} env.wrappers=[{scale},{clip}] data.source={tmp_path}/a"
+    assert "different units" in refusal(capsys, arguments("sac", tmp_path / "b", settings))

@@ -1,6 +1,7 @@
 """Whether another run's steps went through the same wrappers as this run's will."""
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import gymnasium as gym
@@ -43,10 +44,17 @@ def check_wrappers(
         if kind == "observations" and all(x["values"] or x["scalings"] == {} for x in undone):
             ours = [x for x in ours if x in theirs or x not in outer]  # They changed nothing.
     normalizers = _names_in(known)
-    theirs, ours = (
-        [x for x in each if not x[0].endswith(normalizers) and not _is_a(x[0], _LEAVE_ALONE[kind])]
-        for each in (theirs, ours)
-    )
+    # What a wrapper does depends on whether it lies inside or outside of these.
+    in_both = [x for x in names_of(known, kind) if all(_has(each, x) for each in (theirs, ours))]
+
+    def compared(wrappers: Wrappers) -> Iterator[tuple[str, Layer]]:
+        for name, arguments in wrappers:
+            if name.endswith(tuple(in_both)):
+                yield name.rpartition(".")[2], {}
+            elif not name.endswith(normalizers) and not _is_a(name, _LEAVE_ALONE[kind]):
+                yield name, arguments
+
+    theirs, ours = list(compared(theirs)), list(compared(ours))
     _check_equal(f"The {kind} of data.source={source}{how}", theirs, ours)
 
 
@@ -82,6 +90,10 @@ def shaping_wrappers(source: str, theirs: Statistics, is_undone: bool) -> list[L
 def _place_of(normalizer: str, wrappers: Wrappers) -> int:
     """One that is not among them lies in the environment itself."""
     return next((i for i, (name, _) in enumerate(wrappers) if name.endswith(normalizer)), 0)
+
+
+def _has(wrappers: Wrappers, normalizer: str) -> bool:
+    return any(name.endswith(normalizer) for name, _ in wrappers)
 
 
 def _names_in(statistics: Statistics) -> tuple[str, ...]:
