@@ -113,3 +113,20 @@ def test_joined_logs_with_two_time_limits_have_no_terminal_step(tmp_path):
     for name, answer in (("bare", False), ("told", "auto")):
         after = load_dataset(tmp_path / f"{name}.npz", *spaces, limit_is_terminal=answer)["next"]
         assert (after["terminated"].sum(), after["truncated"].sum()) == (0, 11)
+
+
+@pytest.mark.parametrize("has_next", [True, False])
+def test_flags_on_the_next_episodes_first_row_are_refused(has_next, tmp_path):
+    env, rows, was_done = gym.make("CartPole-v1"), [], False
+    env.action_space.seed(0)
+    now, _ = env.reset(seed=0)
+    for _ in range(500):
+        after, reward, done, *_ = env.step(action := env.action_space.sample())
+        rows.append((now, action, reward, after, was_done, False))
+        now, was_done = env.reset()[0] if done else after, done
+    arrays = dict(zip(NAMES, zip(*rows, strict=True), strict=True))
+    if not has_next:
+        del arrays["next_observations"]
+    np.savez(tmp_path / "log.npz", **arrays)
+    with pytest.raises(InputError, match="move them one row earlier"):
+        load_dataset(tmp_path / "log.npz", env.observation_space, env.action_space)

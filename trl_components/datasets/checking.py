@@ -163,6 +163,8 @@ def _link(
             interleaving.check_not_interleaved(now)
             rewards = columns["next", "reward"][:, 0]
             mistakes.check_not_shifted(columns["action",], rewards, endings.last)
+            pairs, no_breaks = [(x[:-1], x[1:]) for x in now], np.zeros_like(endings.last)
+            mistakes.check_not_late(pairs, no_breaks, endings.last)
             if mistakes.keeps_last_observations(now, rewards, endings):
                 return _link_by_idle_steps(columns, entries, endings, origin)
         settle_time_limits(endings, endings.last, limit, answer)
@@ -175,6 +177,7 @@ def _link(
         is_lost = np.zeros_like(is_break)
         if origin.is_plain:
             mistakes.check_order(observed, is_break, endings.last)
+            mistakes.check_not_late([*observed.values()], is_break, endings.last)
             rewards = columns["next", "reward"][:, 0]
             is_lost = mistakes.find_idle_steps([*observed.values()], rewards, is_break, endings)
         if is_lost.any():

@@ -12,7 +12,7 @@ from trl_components.errors import InputError
 Pair = tuple[np.ndarray, np.ndarray]
 """An entry of the observations, now and next."""
 
-_FEWEST_RESETS = 3
+_FEWEST_RESETS, _ROWS_FOR_LATE_FLAGS = 3, 50_000
 _DEVIATIONS = 4
 """Two counts that differ by this many standard deviations do not do so by chance."""
 
@@ -63,6 +63,22 @@ def check_not_shifted(actions: np.ndarray, rewards: np.ndarray, last: np.ndarray
             "Each episode begins with an action and a reward of zero, as if a row held those that "
             "led to its observation. A row must hold the action that was taken from its "
             "observation, and that action's reward. If it does, save next_observations too."
+        )
+
+
+def check_not_late(observed: Sequence[Pair], is_break: np.ndarray, last: np.ndarray) -> None:
+    """Refuse flags that stand on the next episode's first row, as in CleanRL's PPO."""
+    rows = slice(min(len(is_break) - 1, _ROWS_FOR_LATE_FLAGS))
+    marked = last[rows] & (np.arange(rows.stop) > 0)
+    before, is_break = np.roll(marked, -1), is_break[rows]
+    if not observed or marked.sum() < _FEWEST_RESETS or (marked & before).any():
+        return
+    pairs = [(now[rows], after[rows]) for now, after in observed]
+    is_reset = is_break if is_break.any() else _jumps(pairs, ~(marked | before))
+    if is_reset[before].mean() > 0.5 and not is_reset[marked].any():
+        raise InputError(
+            "The observation starts anew one row before each flag that ends an episode, and not "
+            "after it. A flag must stand on its episode's last step, so move them one row earlier."
         )
 
 
