@@ -14,7 +14,7 @@ from tests.helpers import episode
 from tests.toys import Counter
 from trl_components import functional
 from trl_components.collectors import GymCollector
-from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage
+from trl_components.data import PrioritySampler, ReplayBuffer, ReplayStorage, RewardScaler
 from trl_components.data.storage import sizing
 from trl_components.data.storage.allocation import Allocator
 from trl_components.errors import InputError, NonFiniteError
@@ -276,6 +276,14 @@ def test_torchrls_dumps_and_loads_keep_everything(tmp_path):
     first.dumps(tmp_path)
     second.loads(tmp_path)
     assert (first.storage[:] == second.storage[:]).all() and len(second.sample(4)) == 4
+
+
+def test_dumps_and_loads_keep_the_reward_scale(tmp_path):
+    first, second = (ReplayBuffer(9, reward_scaler=RewardScaler(0.5)) for _ in range(2))
+    first.extend(episode([100, -300, 200]))
+    first.dumps(tmp_path)
+    second.loads(tmp_path)
+    assert second.reward_scaler.factor == first.reward_scaler.factor < 0.1
 
 
 def test_another_collectors_episode_is_not_joined_to_an_open_one():

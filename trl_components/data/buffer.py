@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,6 +22,7 @@ from trl_components.spaces import MASK
 from trl_components.tensordicts import Leaves, batches, leaves, moved, nested
 
 _BYTES_PER_GATHER = 2 << 20
+_SCALER_FILE = "reward_scaler.pt"
 
 
 class ReplayBuffer(TensorDictReplayBuffer):
@@ -235,3 +237,19 @@ class ReplayBuffer(TensorDictReplayBuffer):
         self.writer.load_state_dict({"_cursor": state_dict["storage"]["head"]})
         if self.reward_scaler is not None:
             self.reward_scaler.load_state_dict(state_dict["rewards"])
+
+    def dumps(self, path: str | Path) -> None:
+        super().dumps(path)
+        if self.reward_scaler is not None:
+            torch.save(self.reward_scaler.state_dict(), Path(path) / _SCALER_FILE)
+
+    def loads(self, path: str | Path) -> None:
+        file = Path(path) / _SCALER_FILE
+        if self.reward_scaler is not None and not file.exists():
+            raise InputError(
+                f"{path} holds no reward scale. Load it into a buffer without a scaler, and give "
+                "its steps to this one with extend."
+            )
+        super().loads(path)
+        if self.reward_scaler is not None:
+            self.reward_scaler.load_state_dict(torch.load(file, "cpu", weights_only=True))
