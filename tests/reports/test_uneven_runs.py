@@ -152,3 +152,12 @@ def test_labels_do_not_hide_that_methods_played_different_tasks(tmp_path):
     table = reports.compare(labels={x: tmp_path / x for x in "ab"}).table
     assert [row["env.kwargs.label"] for row in table] == ["metres", "feet"]
     assert "lr" not in table[0]
+
+
+def test_a_seed_whose_last_cell_is_empty_has_diverged(tmp_path):
+    rows = [f"Env-v0,{seed},{step},{step}" for seed in (0, 1) for step in range(1, 101)]
+    rows[-1] = "Env-v0,1,100,"
+    (tmp_path / "curves.csv").write_text("\n".join(["env,seed,steps,eval_return", *rows, ""]))
+    with pytest.warns(match="seed 1"):
+        (row,) = reports.compare(labels={"paper": tmp_path / "curves.csv"}).table
+    assert not np.isfinite(row.get("eval_return") or np.nan)

@@ -67,10 +67,13 @@ def read_csv(path: Path, metric: str | None) -> list[Log]:
     further = _further_settings(sheet, runs, {counts, clock, *columns.values()})
     for key, rows in runs.items():
         series = {}
+        peers = np.concatenate([x for other, x in runs.items() if _group(other) == _group(key)])
         for name, column in columns.items():
-            if (measured := rows[~np.ma.getmaskarray(numbers[column])[rows]]).size:
-                measured = _in_order(path, measured, steps.data, lines)
-                series[name] = series_of(*(x[measured] for x in (steps, seconds, numbers[column])))
+            if (measured := _measured(rows, peers, numbers[column], steps.data)).size:
+                measured, values = _in_order(path, measured, steps.data, lines), numbers[column]
+                series[name] = series_of(
+                    steps[measured], seconds[measured], values[measured].filled(np.nan)
+                )
         says, which = dict(key), ", ".join(" ".join(pair) for pair in key)
         settings = {"algorithm": says["method"]} if "method" in says else {}
         logs.append(
@@ -85,6 +88,23 @@ def read_csv(path: Path, metric: str | None) -> list[Log]:
             )
         )
     return logs
+
+
+def _group(run: Run) -> Run:
+    return tuple(pair for pair in run if pair[0] != "seed")
+
+
+def _measured(
+    rows: np.ndarray, peers: np.ndarray, values: np.ma.MaskedArray, steps: np.ndarray
+) -> np.ndarray:
+    """The `rows` that have a value. pandas writes NaN as an empty cell, so those count too which
+    end an otherwise full column, at steps where another seed has a value.
+    """
+    has_value = ~np.ma.getmaskarray(values)
+    filled, empty = rows[has_value[rows]], rows[~has_value[rows]]
+    if not filled.size or (steps[empty] <= steps[filled].max()).any():
+        return filled
+    return np.union1d(filled, empty[np.isin(steps[empty], steps[peers[has_value[peers]]])])
 
 
 def _column(sheet: Sheet, names: Collection[str]) -> str:
