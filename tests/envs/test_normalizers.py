@@ -20,6 +20,7 @@ from trl_components import load_policy, modules
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.datasets.arrays import from_transitions
 from trl_components.datasets.runs import Replay, unscaled
+from trl_components.envs.statistics.records import scalings_of
 from trl_components.errors import InputError
 from trl_components.graphs.python_values import PythonValues
 from trl_components.runs import export_policy
@@ -288,6 +289,12 @@ def test_gymnasiums_moments_in_a_wrapper_of_ones_own_are_saved_and_frozen(tmp_pa
     assert (fresh.used == training.used).all() and abs(training.used[0]) > 1
     fresh.reset(seed=0)
     assert fresh.moments.count == pytest.approx(1, abs=0.01)
+
+
+def test_no_fixed_scaling_stands_for_a_normaliser_that_starts_anew_in_each_episode():
+    collector = GymCollector(transformed(envs.VecNormV2(["observation"], stateful=False)))
+    with pytest.raises(InputError, match="does not say what VecNormV2 makes"):
+        scalings_of(collector.carried.now, collector.entries)
 
 
 def test_a_dataset_refuses_an_entry_that_exists_only_as_a_normaliser_scaled_it():

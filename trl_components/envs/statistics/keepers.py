@@ -341,12 +341,17 @@ def keeper_at(place: Place) -> Keeper | None:
                 "RunningStatistics it also needs statistics(), learns_from and frozen."
             )
         return Keeper(place, type(layer))
-    if isinstance(layer, VecNormV2) and not layer.stateful:  # It starts anew in each episode.
+    if starts_anew(layer):
         return None
     kind = next((kind for kind in _STAND_INS if isinstance(layer, kind)), None)
     if kind is not None:
         return _STAND_INS[kind](place, kind)
     return _WithMoments(place, type(layer)) if _moments_in(layer) else None
+
+
+def starts_anew(layer: object) -> bool:
+    """Whether it normalises by each episode's own statistics, so that no fixed scaling does."""
+    return isinstance(layer, VecNormV2) and not layer.stateful
 
 
 def _copied(tree: Any) -> Any:

@@ -9,7 +9,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
-from trl_components.envs.statistics.keepers import Keeper, Values, keeper_at
+from trl_components.envs.statistics.keepers import Keeper, Values, keeper_at, starts_anew
 from trl_components.envs.statistics.layers import Place, chains, effect_of, learns_in_workers
 from trl_components.envs.statistics.records import (
     Carried,
@@ -243,6 +243,8 @@ def _route(chain: list[Place], keepers: Mapping[int, Keeper]) -> list[tuple[Any,
             route.append((keeper, None))
             if "observations" in keeper.learns_from:
                 scaled |= keeper.paths()
+        elif starts_anew(layer):
+            route.append((layer, None))
         elif scaled and (effect := effect_of(layer, scaled)) != {}:
             route.append((layer, effect))
     return route[::-1]

@@ -155,10 +155,10 @@ def scalings_of(statistics: Statistics, entries: Sequence[Entry]) -> dict[Key, l
     for layer in reversed(statistics):
         if layer["scalings"] is None:
             raise InputError(
-                f"The run's observations went through {names}, and the policy's file does not say "
-                f"what {layer['name']} makes of them. A wrapper of your own that only shifts, "
-                "scales or clips them, or leaves them alone, can declare that with "
-                "observation_scaling(). If release 0.2.0 stored the run, resume it once."
+                f"The policy's file does not say what {layer['name']} makes of the observations. "
+                "A wrapper of your own that only shifts, scales or clips them, or leaves them "
+                "alone, can declare that with observation_scaling(). If release 0.2.0 stored the "
+                "run, resume it once."
             )
         for path, fields in layer["scalings"].items():
             if path not in vectors:
