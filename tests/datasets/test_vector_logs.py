@@ -130,3 +130,11 @@ def test_flags_on_the_next_episodes_first_row_are_refused(has_next, tmp_path):
     np.savez(tmp_path / "log.npz", **arrays)
     with pytest.raises(InputError, match="move them one row earlier"):
         load_dataset(tmp_path / "log.npz", env.observation_space, env.action_space)
+
+
+def test_rows_that_are_marked_invalid_are_not_trained_on(tmp_path):
+    times = np.arange(6.0)[:, None]
+    arrays = dict(zip(NAMES, (times, 0 * times, times, times + 1, times == 3), strict=False))
+    np.savez(tmp_path / "log.npz", **arrays, valids=times <= 3)
+    with pytest.raises(InputError, match="Leave those rows out"):
+        load_dataset(tmp_path / "log.npz", *[gym.spaces.Box(-9, 9, (1,))] * 2)

@@ -61,6 +61,12 @@ def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endi
             "next_observations, only it shows where a time limit cut an episode. If none did, "
             "save it as zeros."
         )
+    is_compact = "valids" in names and "masks" in names and not has_next
+    if "valids" in names and not is_compact and not reader.flags("valids").all():
+        raise InputError(
+            "valids marks some rows as invalid, and is read only in OGBench's compact layout. "
+            "Leave those rows out."
+        )
     if "masks" in names:
         terminated, name = ~reader.flags("masks"), "masks"
         is_odd = np.zeros_like(terminated) if told is None else told != terminated
@@ -72,7 +78,7 @@ def read_endings(reader: Reader, names: Collection[str], has_next: bool) -> Endi
                 "If it means something else, save it under another name."
             )
         last = np.any(marks, 0) if marks else terminated.copy()
-        if "valids" in names and not has_next:  # OGBench keeps a last observation as a row.
+        if is_compact:  # OGBench keeps a last observation as a row.
             last = ~reader.flags("valids")
             terminated &= ~last
         stops_at_timeouts = timeouts is not None and told is None and terminated[timeouts].all()
