@@ -122,7 +122,7 @@ class Guard:
 def _change_of(name: str) -> str:
     owner, is_buffer, key = name.partition("._buffers[")
     if is_buffer:
-        return f"replaces its buffer {key[:-1]} in {owner}"
+        return f"replaces its buffer {key.partition(']')[0]} in {owner}"
     return f"changes {name}" if len(name) <= _LONGEST_NAME else f"changes {name.partition('[')[0]}"
 
 
