@@ -292,7 +292,8 @@ def test_gymnasiums_moments_in_a_wrapper_of_ones_own_are_saved_and_frozen(tmp_pa
 
 
 def test_no_fixed_scaling_stands_for_a_normaliser_that_starts_anew_in_each_episode():
-    collector = GymCollector(transformed(envs.VecNormV2(["observation"], stateful=False)))
+    env = transformed(envs.VecNormV2(["observation"], stateful=False))
+    collector = GymCollector(env, frames_per_batch=5)
     with pytest.raises(InputError, match="does not say what VecNormV2 makes"):
         scalings_of(collector.carried.now, collector.entries)
 

@@ -151,7 +151,6 @@ def scalings_of(statistics: Statistics, entries: Sequence[Entry]) -> dict[Key, l
     """What takes each scaled entry from the innermost normaliser to the policy, in that order."""
     vectors = {path_in_observation(x.path): x for x in entries if x.kind == "vector"}
     found: dict[Key, list[Scaling]] = {}
-    names = in_words(names_of(statistics, "observations"))
     for layer in reversed(statistics):
         if layer["scalings"] is None:
             raise InputError(
