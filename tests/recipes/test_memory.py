@@ -83,7 +83,7 @@ def test_padding_changes_no_loss_and_no_metric(kind):
         )
         loss = kind(*networks, policy_noise=0)
     else:
-        loss = kind(modules.RainbowNetwork(encoder, actions, hidden=[4])).eval()
+        loss = kind(modules.RainbowNetwork(encoder, actions, hidden=[4], v_min=-9, v_max=9)).eval()
     steps, outputs = (
         GymCollector(Counter(3, action_space=actions), frames_per_batch=6).collect(),
         [],

@@ -180,7 +180,8 @@ def test_no_illegal_move_is_ever_played(place, tmp_path):
 
 def test_the_target_does_not_bootstrap_from_an_illegal_move():
     env = odd_envs.Board("info")
-    network = modules.RainbowNetwork(env.observation_space, env.action_space, hidden=[8], sigma0=0)
+    fixed = {"sigma0": 0, "v_min": -10, "v_max": 10}  # So that the loss repeats.
+    network = modules.RainbowNetwork(env.observation_space, env.action_space, hidden=[8], **fixed)
     loss, batch = (
         objectives.RainbowLoss(network),
         GymCollector(env, frames_per_batch=5).collect()[0],
