@@ -6,7 +6,10 @@ env: {id: Hopper-v5}
 total_steps: 30000
 warmup_steps: 1000
 updates_per_step: 5
-replay: {n_step: 1}
+tau: 0.01
+lr_schedule: {kind: constant, final: 0.0}
+alpha: {init: 0.01}
+replay: {n_step: 1, recent: 1.0, recent_draws: 0.0}
 eval: {every: 2500}
 checkpoint: {every: 5000}
 model:
