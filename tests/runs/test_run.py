@@ -230,9 +230,11 @@ def test_a_rate_falls_over_the_new_length_in_an_extension_and_in_a_run_from_a_co
     config = str(tmp_path / "a/config.yaml")
     cli.main(["sac", "--config", config, "total_steps=150", f"run_dir={tmp_path / 'b'}"])
     before = load_policy(tmp_path / "a").act([1, 0, 0])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*learning rate")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         cli.main(["resume", str(tmp_path / "a"), "total_steps=150"])
+    said = {str(x.message) for x in caught if "learning rate" in str(x.message)}
+    assert len(said) == 1 and "jumps to its new curve" in said.pop()
     extended, straight = ([x["lr_critic"] for x in metrics(tmp_path / run)[9:]] for run in "ab")
     assert straight == pytest.approx([0.0005, 0.0004, 0.0003, 0.0002, 0.0001, 0])
     assert extended == [0, *straight[1:]]

@@ -1,6 +1,7 @@
 """Learning-rate schedules."""
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ def rate_schedule(
 
     The factor rises evenly to 1 over the optimiser's first `warmup` steps. It then falls to
     `final`, which it reaches after `steps` steps in all, and stays there. If it loads the state of
-    a schedule with other `steps`, as when a run is extended, it goes on along its own curve.
+    a schedule with other `steps`, as when a run is extended, it warns and follows its own curve.
     """
     check_choice("kind", kind, ("constant", "linear", "cosine"))
     if warmup < 0 or final < 0 or (kind != "constant" and steps <= warmup):
@@ -58,6 +59,12 @@ class _Schedule(LambdaLR):
         is_stretched, factor.steps = factor.steps != steps and factor.kind != "constant", steps
         if not is_stretched:
             return
+        warnings.warn(
+            "The learning rate was falling over another length. It jumps to its new curve, so the "
+            "result differs from that of a run planned at this length. To keep one curve, give "
+            "lr_schedule.updates when a run starts.",
+            stacklevel=1,
+        )
         for group, first in zip(self.optimizer.param_groups, self.base_lrs, strict=True):
             rate = first * factor(self.last_epoch)
             group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
