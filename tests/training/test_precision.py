@@ -20,7 +20,7 @@ from torchrl.objectives import DQNLoss, SACLoss
 
 from tests.helpers import arguments, assert_same_run, newest_checkpoint, refusal, train, transitions
 from tests.training.test_every_update import batches, build
-from trl_components import cli
+from trl_components import cli, reports
 from trl_components.graphs import precision
 from trl_components.training import Group, Learner
 
@@ -142,6 +142,16 @@ def test_auto_keeps_its_first_choice_and_unfit_hardware_is_refused(tmp_path, mon
     on_hardware(False)
     assert "Set precision=float32" in refusal(capsys, ["resume", tmp_path / "new"])
     cli.main(["resume", str(tmp_path / "new"), "precision=float32"])
+
+
+@pytest.mark.usefixtures("capable")
+def test_auto_applies_when_asked_for_on_resuming_and_reports_keep_that_run_apart(tmp_path):
+    train("sac", tmp_path / "mixed", "total_steps=60")
+    cli.main(["resume", str(tmp_path / "mixed"), "precision=auto", "total_steps=70"])
+    assert newest_checkpoint(tmp_path / "mixed")["parts"]["learner"]["precision"] == "auto"
+    train("sac", tmp_path / "pure", "precision=auto total_steps=70 seed=1")
+    table = reports.compare([tmp_path]).table
+    assert {row["precision.used"] for row in table} == {"auto", "float32 then auto"}
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,10 @@ def warn_of_edited_code(folder: RunFolder) -> None:
 def _plan(values: Mapping[str, object]) -> dict[str, str]:
     """Settings that may change on resuming, though the earlier rows of metrics depend on them."""
     played = [(k, x) for k, x in values.items() if k.startswith(_SCORING) and x is not None]
-    found = {"eval.env.played": _digest(repr(sorted(played)).encode())}
+    found = {
+        "eval.env.played": _digest(repr(sorted(played)).encode()),
+        "precision.used": str(values.get("precision", "float32")),
+    }
     if values.get("lr_schedule.kind", "constant") == "constant" or values["lr_schedule.updates"]:
         return found
     return found | {f"{x}.planned": str(values[x]) for x in ("total_steps", "data.updates")}

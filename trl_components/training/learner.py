@@ -379,6 +379,7 @@ class Learner:
             "target_counters": [getattr(x, "counter", None) for x in self._updaters],
             **self._steps.state_dict(),
             "precision": self._precision,
+            "precision_is_auto": self._is_auto,
             # Copies, since a recorded graph writes its metrics in place.
             "latest": {name: value.clone() for name, value in self._latest.items()},
         }
@@ -408,8 +409,8 @@ class Learner:
         for updater, rates in zip(self._updaters, state.get("target_rates", ()), strict=False):
             for name in rates.keys() & rates_of(updater):
                 setattr(updater, name, rates[name])
-        if self._is_auto:
-            self._precision = checked(state.get("precision", "float32"), self._device)
+        if self._is_auto and state.get("precision_is_auto"):
+            self._precision = checked(state["precision"], self._device)
         self._steps.load_state_dict(state)
         self._watch.restart(self.updates)
         self._latest = {name: value.clone() for name, value in state["latest"].items()}
