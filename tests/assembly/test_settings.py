@@ -363,6 +363,16 @@ def test_a_setting_that_needs_another_says_so(recipe, beside, setting, tmp_path)
         train(recipe, tmp_path, f"{beside} {setting} total_steps=60")
 
 
+def test_undoing_a_preset_gives_no_warning(tmp_path, recwarn):
+    train("sac", tmp_path, "preset=fast replay.recent=1 replay.recent_draws=0 total_steps=60")
+    assert not [x for x in recwarn if "recent_draws" in str(x.message)]
+
+
+def test_a_group_cannot_be_switched_off_by_null(tmp_path, capsys):
+    said = refusal(capsys, arguments("sac", tmp_path, "preset=fast lr_schedule=null"))
+    assert "lr_schedule is a group" in said and "lr_schedule.kind" in said
+
+
 def test_a_first_temperature_beside_init_from_says_that_it_is_not_used(tmp_path):
     train("sac", tmp_path / "old", "total_steps=60")
     with pytest.warns(match="alpha.init=0.05 has no effect without alpha.fixed=true"):

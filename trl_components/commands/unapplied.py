@@ -39,7 +39,9 @@ class Unapplied:
         seen = unnoted(self._cfg)
         conditions = {**seen.conditions(), "trunk": ("an image to read", has_image)}
         idle = [name for name, (_, is_met) in conditions.items() if not is_met]
-        for name in _differing(idle, values_of(seen), default_values(type(seen), seen.preset)):
+        for preset in (None, seen.preset):
+            idle = _differing(idle, values_of(seen), default_values(type(seen), preset))
+        for name in idle:
             message = f"{_listed([name], values)} has no effect without {conditions[name][0]}."
             warnings.warn(message, stacklevel=1)
 

@@ -57,9 +57,8 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
     if options.config is not None:
         file = Path(options.config_path or ".").expanduser() / Path(options.config[0]).expanduser()
         arguments.file = file if file.suffix or file.exists() else file.with_suffix(".yaml")
-    text_settings = {
-        name for name, type_ in setting_types(kind).items() if type_ in (str, str | None)
-    }
+    types = setting_types(kind)
+    text_settings = {name for name, type_ in types.items() if type_ in (str, str | None)}
     searches = any(re.match(r"hydra/sweeper=(?!basic$)", x) for x in options.overrides)
     for override in options.overrides:
         name, equals, text = override.lstrip("+").partition("=")
@@ -79,6 +78,11 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
         else:
             numerals.check_commas(text, name)
             values = [_with_spelling(value, text) for value in _values(name, text)]
+        if None in values and (inner := [x for x in types if x.startswith(f"{name}.")]):
+            raise InputError(
+                f"{name} is a group, so {name}={text} would change nothing. Set its parts, such "
+                f"as {inner[0]}."
+            )
         # The last argument wins, also over one that sets the same thing under another name.
         arguments.swept.pop(name, None)
         if len(values) == 1:
