@@ -1,6 +1,6 @@
 """The score over five MuJoCo tasks, for any recipe and settings.
 
-    python benchmarks/five_tasks.py runs/fast sac preset=fast --seeds 10 11 12
+    python benchmarks/five_tasks.py runs/fast sac preset=fast --seeds 20 21 22
     python benchmarks/five_tasks.py runs/sb3 stable_baselines3
 
 The score is the mean over the tasks of (return - random) / (TD3 at a million steps - random). Each
