@@ -151,7 +151,7 @@ def test_auto_applies_when_asked_for_on_resuming_and_reports_keep_that_run_apart
     assert newest_checkpoint(tmp_path / "mixed")["parts"]["learner"]["precision"] == "auto"
     train("sac", tmp_path / "pure", "precision=auto total_steps=70 seed=1")
     table = reports.compare([tmp_path]).table
-    assert {row["precision.used"] for row in table} == {"auto", "float32 then auto"}
+    assert {row["precision.requested"] for row in table} == {"auto", "float32 then auto"}
 
 
 @pytest.mark.parametrize(

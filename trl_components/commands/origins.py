@@ -65,7 +65,7 @@ def _plan(values: Mapping[str, object]) -> dict[str, str]:
     played = [(k, x) for k, x in values.items() if k.startswith(_SCORING) and x is not None]
     found = {
         "eval.env.played": _digest(repr(sorted(played)).encode()),
-        "precision.used": str(values.get("precision", "float32")),
+        "precision.requested": str(values.get("precision", "float32")),
     }
     if values.get("lr_schedule.kind", "constant") == "constant" or values["lr_schedule.updates"]:
         return found
