@@ -36,17 +36,18 @@ def test_built_in_tasks_follow_gymnasiums_interface(name):
     assert env.unwrapped.render().shape == (160, 160, 3)
 
 
-def test_only_the_named_object_pays_and_the_others_are_named_in_hindsight():
-    env, said = make_env("trl/LanguageReach-v0"), []
-    for target in range(3):
+@pytest.mark.parametrize("objects", [2, 3, 6])
+def test_only_the_named_object_pays_and_the_others_are_named_in_hindsight(objects):
+    env, said = make_env("trl/LanguageReach-v0", objects=objects), []
+    for target in range(objects):
         observation, done = env.reset(seed=4)[0], False
         while not done:
-            thing = observation["observation"][2:].reshape(3, 7)[target]
+            thing = observation["observation"][2:].reshape(objects, 7)[target]
             observation, reward, done, _, info = env.step(thing[:2] / np.abs(thing[:2]).max())
         name = " ".join(np.array(["red", "green", "blue", "circle", "square"])[thing[2:] == 1])
         assert info.get("hindsight_instruction", observation["instruction"]) == f"reach the {name}"
         said.append((reward, info["is_success"]))
-    assert sorted(said) == [(0, False), (0, False), (1, True)]
+    assert sorted(said) == [(0, False)] * (objects - 1) + [(1, True)]
 
 
 def test_atari_trains_on_lives_and_is_scored_on_whole_raw_games():

@@ -13,14 +13,14 @@ from trl_components.errors import check_choice
 _COLOURS = {"red": (220, 50, 47), "green": (60, 160, 70), "blue": (38, 110, 210)}
 _SHAPES = ("circle", "square")
 _KINDS = list(itertools.product(_COLOURS, _SHAPES))
-_OBJECTS, _DISTANCE, _REACH, _SPEED = 3, 0.7, 0.2, 0.25
+_DISTANCE, _REACH, _SPEED = 0.7, 0.2, 0.25
 
 
 class LanguageReach(gym.Env):
-    """Move a point to the one of three objects that the instruction names.
+    """Move a point to the object that the instruction names.
 
     Touching any object ends the episode. The named one pays 1, and all else pays 0, so an agent
-    that ignores the words succeeds a third of the time. For a wrong object,
+    that ignores the words succeeds only by chance. For a wrong object,
     `info["hindsight_instruction"]` names it.
 
     Args:
@@ -28,19 +28,25 @@ class LanguageReach(gym.Env):
         wordings: "plain" always says "reach the red circle". "varied" draws among eight sentences,
             and three names for each colour and shape. "new_sentences" has six other sentences with
             the plain names, and "new_names" has those with names that no other set uses.
+        objects: how many there are, from 2 to 6. No two are alike.
     """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": 5}  # noqa: RUF012
 
     def __init__(
-        self, blank: bool = False, render_mode: str | None = None, wordings: str = "plain"
+        self,
+        blank: bool = False,
+        render_mode: str | None = None,
+        wordings: str = "plain",
+        objects: int = 3,
     ) -> None:
         check_choice("wordings", wordings, WORDINGS)
-        self._wordings = WORDINGS[wordings]
+        check_choice("objects", objects, range(2, len(_KINDS) + 1))
+        self._wordings, self._objects = WORDINGS[wordings], int(objects)
         self._blank, self.render_mode = blank, render_mode
         self.action_space = spaces.Box(-1, 1, (2,), np.float32)
         # The point's position, then each object's offset from it, its colour and its shape.
-        size = 2 + _OBJECTS * (2 + len(_COLOURS) + len(_SHAPES))
+        size = 2 + self._objects * (2 + len(_COLOURS) + len(_SHAPES))
         text = spaces.Text(64, min_length=0, charset="abcdefghijklmnopqrstuvwxyz ")
         self.observation_space = spaces.Dict(
             observation=spaces.Box(-2, 2, (size,), np.float32), instruction=text
@@ -48,13 +54,14 @@ class LanguageReach(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
-        random = self.np_random
-        angles = 2 * np.pi * np.arange(_OBJECTS) / _OBJECTS + random.uniform(-0.5, 0.5, _OBJECTS)
+        random, count = self.np_random, self._objects
+        slack = 1.5 / count
+        angles = 2 * np.pi * np.arange(count) / count + random.uniform(-slack, slack, count)
         self._places = _DISTANCE * np.stack([np.cos(angles), np.sin(angles)], 1)
-        self._kinds = random.choice(len(_KINDS), _OBJECTS, replace=False)
+        self._kinds = random.choice(len(_KINDS), count, replace=False)
         colours, shapes = np.divmod(self._kinds, len(_SHAPES))
         self._looks = np.hstack([np.eye(len(_COLOURS))[colours], np.eye(len(_SHAPES))[shapes]])
-        self._target = random.integers(_OBJECTS)
+        self._target = random.integers(count)
         self._point = random.uniform(-0.1, 0.1, 2)
         # Last, so that a seed gives the same task in any wording.
         self._sentence, self._name = (
