@@ -368,9 +368,10 @@ def test_undoing_a_preset_gives_no_warning(tmp_path, recwarn):
     assert not [x for x in recwarn if "recent_draws" in str(x.message)]
 
 
-def test_a_group_cannot_be_switched_off_by_null(tmp_path, capsys):
-    said = refusal(capsys, arguments("sac", tmp_path, "preset=fast lr_schedule=null"))
-    assert "lr_schedule is a group" in said and "lr_schedule.kind" in said
+@pytest.mark.parametrize(("group", "part"), [("lr_schedule", "kind"), ("env.kwargs", "NAME")])
+def test_a_group_cannot_be_switched_off_by_null(group, part, tmp_path, capsys):
+    said = refusal(capsys, arguments("sac", tmp_path, f"preset=fast {group}=null"))
+    assert f"{group} is a group" in said and f"{group}.{part}" in said
 
 
 def test_a_first_temperature_beside_init_from_says_that_it_is_not_used(tmp_path):

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import math
 import re
+import typing
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -78,11 +79,8 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
         else:
             numerals.check_commas(text, name)
             values = [_with_spelling(value, text) for value in _values(name, text)]
-        if None in values and (inner := [x for x in types if x.startswith(f"{name}.")]):
-            raise InputError(
-                f"{name} is a group, so {name}={text} would change nothing. Set its parts, such "
-                f"as {inner[0]}."
-            )
+        if None in values:
+            _check_not_a_group(name, text, types)
         # The last argument wins, also over one that sets the same thing under another name.
         arguments.swept.pop(name, None)
         if len(values) == 1:
@@ -102,6 +100,16 @@ def parse_arguments(kind: type, argv: Sequence[str]) -> Arguments:
     if arguments.hydra and not arguments.multirun:
         raise InputError(f"{arguments.hydra[0]} applies to sweeps: add -m. The folder is run_dir.")
     return arguments
+
+
+def _check_not_a_group(name: str, null: str, types: dict[str, object]) -> None:
+    """Groups and dicts are merged with what files give, so a null would leave that in place."""
+    parts = [x for x in types if x.startswith(f"{name}.")]
+    if parts or typing.get_origin(types.get(name)) is dict:
+        raise InputError(
+            f"{name} is a group, so {name}={null} would change nothing. Set its parts, such as "
+            f"{parts[0] if parts else f'{name}.NAME'}."
+        )
 
 
 def _is_search(text: str) -> bool:
