@@ -10,6 +10,8 @@ from gymnasium.utils.env_checker import check_env
 from benchmarks.first_touch import FirstTouch
 from trl_components.collectors import GymCollector, evaluate
 from trl_components.envs import Vocabulary, make_env
+from trl_components.envs.make import wrapped
+from trl_components.envs.pixels import Camera
 from trl_components.errors import InputError
 
 
@@ -126,3 +128,20 @@ def test_an_environments_own_time_limit_never_wins_in_silence(monkeypatch):
     assert length("pendulum_as_it_is", 3) == 3
     with pytest.raises(ValueError, match="its own time limit of 5 steps"):
         length("pendulum_as_it_is", 8)
+
+
+def test_a_wrapper_that_hides_the_action_mask_is_named():
+    def masked():
+        env = gym.Wrapper(make_env("CartPole-v1"))
+        env.observation_space = gym.spaces.Dict(
+            observation=env.observation_space, action_mask=gym.spaces.MultiBinary(2)
+        )
+        return env
+
+    keeps, hides = (
+        "gymnasium.wrappers:RecordEpisodeStatistics",
+        "gymnasium.wrappers:FlattenObservation",
+    )
+    with pytest.warns(UserWarning) as said:
+        wrapped(masked, None, 1, Camera.of("", {}, False, 84), [(keeps, {}), (hides, {})], 1)
+    assert [str(x.message).split(" out of")[0] for x in said] == [f"{hides} takes action_mask"]

@@ -32,6 +32,7 @@ from trl_components.errors import InputError, import_extra, missing_extra, sugge
 from trl_components.graphs.internals import tree_map_only
 from trl_components.process import importing
 from trl_components.process.seeding import preserved_random_state
+from trl_components.spaces import ACTION_MASK
 
 gym.register(
     "trl/LanguageReach-v0", "trl_components.envs.toys.reach:LanguageReach", max_episode_steps=20
@@ -147,13 +148,24 @@ def wrapped(
         if is_rendered:
             env = Rendered(env, camera.size)
         for name, arguments in wrappers:
-            env = _wrap(env, name, arguments)
+            had_mask, env = _shows_mask(env), _wrap(env, name, arguments)
+            if had_mask and not _shows_mask(env):
+                warnings.warn(
+                    f"{name} takes {ACTION_MASK} out of the observation, so illegal moves may be "
+                    "played. A Dict observation does not need flattening.",
+                    stacklevel=2,
+                )
         if frames > 1:
             env = StackedFrames(env, frames)
     except Exception:
         close(env)
         raise
     return env
+
+
+def _shows_mask(env: object) -> bool:
+    space = getattr(env, "observation_space", None)
+    return isinstance(space, gym.spaces.Dict) and ACTION_MASK in space.spaces
 
 
 def _wrap(env: Any, name: str, arguments: Mapping[str, Any]) -> Any:
