@@ -76,6 +76,17 @@ def test_in_ogbenchs_layouts_masks_stop_values_and_terminals_end_recordings(load
     assert_same(load(compact, time_limit=3).to_dict(), regular.to_dict())
 
 
+def test_scaled_actions_are_noticed_in_any_layout_and_a_pedal_is_not_taken_for_one(load):
+    arrays = BARE | {"terminals": ENDED, "timeouts": CUT}
+    with pytest.raises(InputError, match=r"fill \[-1, 1\].*data.rescale_actions"):
+        load(arrays, (SPACES[0], box(1, 2)))
+    car = spaces.Box(np.float32([-1, 0]), np.float32([1, 1]))
+    driven = np.hstack([arrays["actions"], abs(arrays["actions"])])
+    assert (
+        load(arrays | {"actions": driven}, (SPACES[0], car))["action"].tolist() == driven.tolist()
+    )
+
+
 def test_a_stable_baselines3_buffer_has_scaled_actions_and_an_axis_of_environments(load):
     theirs = BARE | {"dones": 1.0 * (ENDED | CUT), "timeouts": 1.0 * CUT}
     theirs = {name: x[:, None] for name, x in theirs.items() if x is not None}

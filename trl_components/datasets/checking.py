@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from gymnasium import Space, spaces
 from tensordict import TensorDict
 
 from trl_components.datasets import interleaving, mistakes
-from trl_components.datasets.arrays import DONES, SIDES, Arrays, breaks, name_of, pieces
+from trl_components.datasets.arrays import SIDES, Arrays, breaks, name_of, pieces
 from trl_components.datasets.endings import Answer, Endings, read_endings, settle_time_limits
 from trl_components.datasets.reader import Reader
 from trl_components.errors import InputError, brief
@@ -98,7 +99,7 @@ def _bounds_to_rescale_from(arrays: Arrays, space: Space, origin: Origin) -> spa
     if origin.rescale_actions is False:
         return None
     if logged is None and _looks_scaled(arrays, space):
-        found = "Its actions fill [-1, 1], to which Stable-Baselines3's buffers scale them"
+        found = "Its actions fill [-1, 1], as if scaled by a wrapper or by Stable-Baselines3"
     elif logged is not None and _have_other_bounds(logged, space):
         found = f"It was logged with actions in {brief(logged)}"
     else:
@@ -118,7 +119,7 @@ def _unit(space: Space) -> spaces.Box:
     return spaces.Box(-1, 1, space.shape)
 
 
-def _is_bounded(space: Space) -> bool:
+def _is_bounded(space: Space) -> TypeGuard[spaces.Box]:
     return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
 
 
@@ -132,12 +133,17 @@ def _have_other_bounds(first: Space, second: Space) -> bool:
 
 
 def _looks_scaled(arrays: Arrays, space: Space) -> bool:
+    """Whether all actions lie in [-1, 1], and fill that where the bounds are others."""
     actions = arrays.get("actions", np.zeros(0))
-    is_theirs = {DONES[0], "timeouts"} <= arrays.keys() and "terminals" not in arrays
-    if not (is_theirs and _is_bounded(space) and actions.size and actions.dtype.kind == "f"):
+    if not (_is_bounded(space) and actions.size and actions.dtype.kind == "f"):
         return False
-    fills_unit = -1 <= actions.min() < -0.9 and 0.9 < actions.max() <= 1
-    return fills_unit and _have_other_bounds(_unit(space), space)
+    if actions.size != len(actions) * space.low.size:
+        return False  # They are refused by their shape.
+    rows = actions.reshape(len(actions), -1)
+    least, most = rows.min(0), rows.max(0)
+    is_unit = np.isclose(space.low, -1) & np.isclose(space.high, 1)
+    fills = (least < -0.9) & (most > 0.9) & ~is_unit.ravel()
+    return bool(fills.any() and least.min() >= -1 and most.max() <= 1)
 
 
 def _by_environment(columns: Columns, entries: list[Entry], endings: Endings) -> Endings:
