@@ -33,7 +33,7 @@ lr_schedule:
 gamma: 0.99             # the discount
 normalize: false        # standardise vector observations by running statistics
 normalize_rewards: none # std: divide by the deviation of returns; bounded: also keep them within the critic's support
-trunk: auto             # for images: auto, data_efficient, canonical, drqv2, grid or symbols
+trunk: auto             # for images: auto, data_efficient, canonical, canonical_padded, drqv2, grid or symbols
 images:
   entries: auto         # to read as images beside arrays of bytes; auto: with a trunk and no such array, all with 2 axes or more
   channels: auto        # where colours and stacked frames are: first, last, or the number of axes after the width
