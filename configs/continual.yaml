@@ -14,3 +14,4 @@ exploration_noise: 0.1
 policy_noise: 0.2
 noise_clip: 0.5
 actor_value: first
+saturation_penalty: 0.0

@@ -17,3 +17,4 @@ noise:                  # its deviation, in shares of half the action range, whi
   end: 0.1
   steps: 100000         # it falls linearly over this many, counted from the first
 noise_clip: 0.3         # the limit of that noise in the loss
+saturation_penalty: 0.0 # the weight of the actor's squared outputs before tanh, in its loss

@@ -14,7 +14,7 @@ from torchrl.objectives import HardUpdate, SoftUpdate
 from tests.helpers import box, names_under, reached, transitions
 from trl_components import modules
 from trl_components.errors import InputError
-from trl_components.objectives import SACLoss, TD3Loss
+from trl_components.objectives import DrQV2Loss, SACLoss, TD3Loss
 
 BOTH = pytest.mark.parametrize("kind", [SACLoss, TD3Loss])
 
@@ -79,6 +79,21 @@ def test_the_value_that_td3s_actor_climbs(choice, expected):
     loss = make(TD3Loss, actor_value=choice)
     set_values(loss, [4, 2], [99, 99])
     assert loss(transitions(5))["loss_actor"].item() == expected
+
+
+@pytest.mark.parametrize("kind", [TD3Loss, DrQV2Loss])
+def test_the_saturation_penalty_is_on_the_outputs_before_tanh_in_any_units(kind):
+    bounds = spaces.Box(np.float32([0, -5]), np.float32([4, 5]))
+    loss = make(kind, bounds, saturation_penalty=0.1)
+    set_values(loss, [4, 4], [99, 99])
+    last = loss.actor_network.net[-1]
+    with torch.no_grad():
+        last.weight.zero_()
+        last.bias.copy_(torch.tensor([3.0, -1.0]))
+    value = loss(transitions(5))["loss_actor"]
+    assert value.item() == pytest.approx(-4 + 0.1 * (9 + 1) / 2, abs=1e-4)
+    slopes = torch.autograd.grad(value, last.bias)[0]
+    assert slopes.flatten().tolist() == pytest.approx([0.3, -0.1], abs=1e-4)
 
 
 def test_redq_takes_the_minimum_of_a_random_subset_and_the_mean_for_the_actor():

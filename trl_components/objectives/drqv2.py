@@ -55,13 +55,14 @@ class DrQV2Loss(ActorCriticLoss):
         num_qvalue_nets: int | None = None,
         policy_noise: float = 1.0,
         noise_clip: float = 0.3,
+        saturation_penalty: float = 0.0,
         reward_scale: float = 1.0,
         loss_function: LossFunction = "l2",
         joint_batch: bool | None = None,
         reduction: Reduction = "mean",
     ) -> None:
-        if policy_noise < 0 or noise_clip < 0:
-            raise InputError("policy_noise and noise_clip cannot be negative.")
+        if min(policy_noise, noise_clip, saturation_penalty) < 0:
+            raise InputError("policy_noise, noise_clip and saturation_penalty cannot be negative.")
         super().__init__(
             actor_network,
             qvalue_network,
@@ -74,22 +75,29 @@ class DrQV2Loss(ActorCriticLoss):
             reduction=reduction,
         )
         self.add_target("qvalue_network", current=actor_network.parameters())
+        self.saturation_penalty = saturation_penalty
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         self.out_keys = ["loss_actor", "loss_qvalue"]
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         with torch.no_grad(), weights.frozen(self.actor_network):
-            next_action = self._noisy_action(tensordict["next"])
+            next_action = self._with_noise(self._act(tensordict["next"]))
         loss_qvalue, details = self._critic_loss(tensordict, next_action)
         self._write_priority(tensordict, details)
         with self._own_actor_weights():
-            action = self._noisy_action(tensordict)
-        value = self._frozen_values(tensordict, action, self.num_qvalue_nets).amin(0)
+            action = self._act(tensordict)
+        noisy = self._with_noise(action)
+        value = self._frozen_values(tensordict, noisy, self.num_qvalue_nets).amin(0)
+        if self.saturation_penalty:
+            saturation = functional.saturation(self.scale.to_unit(action))
+            value = value - self.saturation_penalty * saturation
         losses = {"loss_actor": self.reduced(-value, tensordict), "loss_qvalue": loss_qvalue}
         return self._outputs(losses, {**details, "noise": self.policy_noise}, tensordict)
 
-    def _noisy_action(self, batch: TensorDictBase) -> Tensor:
-        action = act(self.actor_network, batch, explore=False, key=self.tensor_keys.action)
+    def _act(self, batch: TensorDictBase) -> Tensor:
+        return act(self.actor_network, batch, explore=False, key=self.tensor_keys.action)
+
+    def _with_noise(self, action: Tensor) -> Tensor:
         bounds, noise = (self.scale.low, self.scale.high), (self.policy_noise, self.noise_clip)
         noisy = functional.smoothed_action(action, torch.randn_like(action), *bounds, *noise)
         return noisy.detach() + (action - action.detach())

@@ -34,6 +34,8 @@ class TD3Loss(ActorCriticLoss):
         policy_noise, noise_clip: the target noise's standard deviation and limit, as shares of
             half the action range.
         actor_value: which critic, or which summary of them, the actor climbs.
+        saturation_penalty: the weight in `loss_actor` of `functional.saturation`, which keeps the
+            actor from getting stuck at its bounds. It is in the units of Q.
 
     Example:
         >>> import gymnasium as gym
@@ -61,6 +63,7 @@ class TD3Loss(ActorCriticLoss):
         policy_noise: float = 0.2,
         noise_clip: float = 0.5,
         actor_value: Literal["first", "min", "mean"] = "first",
+        saturation_penalty: float = 0.0,
         reward_scale: float = 1.0,
         loss_function: LossFunction = "l2",
         joint_batch: bool | None = None,
@@ -71,8 +74,8 @@ class TD3Loss(ActorCriticLoss):
         check_choice("actor_value", actor_value, ("first", "min", "mean"))
         check_choice("delay_actor", delay_actor, [True])
         check_choice("delay_qvalue", delay_qvalue, [True])
-        if policy_noise < 0 or noise_clip < 0:
-            raise InputError("policy_noise and noise_clip cannot be negative.")
+        if min(policy_noise, noise_clip, saturation_penalty) < 0:
+            raise InputError("policy_noise, noise_clip and saturation_penalty cannot be negative.")
         super().__init__(
             actor_network,
             qvalue_network,
@@ -86,6 +89,7 @@ class TD3Loss(ActorCriticLoss):
         )
         self.actor_value = actor_value
         self.add_target("actor_network")
+        self.saturation_penalty = saturation_penalty
         self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
         self.out_keys = ["loss_actor", "loss_qvalue"]
 
@@ -118,6 +122,9 @@ class TD3Loss(ActorCriticLoss):
         members = 1 if self.actor_value == "first" else self.num_qvalue_nets
         values = self._frozen_values(tensordict, action, members)
         value = values.amin(0) if self.actor_value == "min" else values.mean(0)
+        if self.saturation_penalty:
+            saturation = functional.saturation(self.scale.to_unit(action))
+            value = value - self.saturation_penalty * saturation
         return self.reduced(-value, tensordict), {"state_action_value_actor": values.detach()}
 
     def _act(self, batch: TensorDictBase) -> Tensor:

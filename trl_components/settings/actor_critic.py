@@ -187,10 +187,12 @@ class NoisyActorSettings(ActorCriticSettings):
     policy_noise: NonNegative
     noise_clip: NonNegative
     actor_value: Literal["first", "min", "mean"]
+    saturation_penalty: NonNegative
 
     def loss_options(self) -> dict[str, Any]:
         noise = {"policy_noise": self.policy_noise, "noise_clip": self.noise_clip}
-        return {**ActorCriticSettings.loss_options(self), **noise, "actor_value": self.actor_value}
+        actor = {"actor_value": self.actor_value, "saturation_penalty": self.saturation_penalty}
+        return {**ActorCriticSettings.loss_options(self), **noise, **actor}
 
     def collector_options(self) -> dict[str, Any]:
         return {"exploration_noise": self.exploration_noise}
@@ -234,10 +236,12 @@ class DrQV2Settings(ActorCriticSettings):
 
     noise: RampSettings
     noise_clip: NonNegative
+    saturation_penalty: NonNegative
 
     def loss_options(self) -> dict[str, Any]:
         noise = {"policy_noise": self.noise.start, "noise_clip": self.noise_clip}
-        return {**ActorCriticSettings.loss_options(self), **noise}
+        penalty = {"saturation_penalty": self.saturation_penalty}
+        return {**ActorCriticSettings.loss_options(self), **noise, **penalty}
 
     def collector_options(self) -> dict[str, Any]:
         return {"exploration_noise": self.noise.schedule()}
