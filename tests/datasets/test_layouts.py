@@ -87,6 +87,26 @@ def test_scaled_actions_are_noticed_in_any_layout_and_a_pedal_is_not_taken_for_o
     )
 
 
+@pytest.mark.parametrize("is_split", [False, True])
+def test_the_parts_of_a_nested_action_are_checked_and_rescaled(is_split, load):
+    pedal, gear = np.float32([1, -1.0000001, 0.5, 0, 0, 0, 0]), np.array([0, 1, 2, 0, 1, 2, 0])
+    split = {"actions": None, "actions/gear": gear, "actions/pedal": pedal}
+    arrays = BARE | {"terminals": ENDED, "timeouts": CUT}
+    arrays |= split if is_split else {"actions": np.stack([gear, pedal], 1)}
+    sides = SPACES[0], spaces.Dict(gear=spaces.Discrete(3), pedal=box(1, 2))
+    with pytest.raises(InputError, match=r"fill \[-1, 1\]"):
+        load(arrays, sides)
+    stored = load(arrays, sides, rescale_actions=True)["action"]
+    assert stored.T.tolist() == [gear.tolist(), [2, -2, 1, 0, 0, 0, 0]]
+
+
+def test_actions_that_fill_bounds_just_inside_one_are_not_taken_for_scaled(load):
+    arrays = BARE | {"terminals": ENDED, "timeouts": CUT, "actions": 0.95 * BARE["actions"]}
+    assert load(arrays, (SPACES[0], box(1, 0.95)))["action"].max() == pytest.approx(0.95)
+    with pytest.raises(InputError, match="actions has no rows"):
+        load(arrays | {"actions": np.float32(1)})
+
+
 def test_a_stable_baselines3_buffer_has_scaled_actions_and_an_axis_of_environments(load):
     theirs = BARE | {"dones": 1.0 * (ENDED | CUT), "timeouts": 1.0 * CUT}
     theirs = {name: x[:, None] for name, x in theirs.items() if x is not None}

@@ -2,18 +2,18 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import TypeGuard
 
 import numpy as np
 import torch
-from gymnasium import Space, spaces
+from gymnasium import Space
 from tensordict import TensorDict
 
 from trl_components.datasets import interleaving, mistakes
+from trl_components.datasets.action_units import bounds_to_rescale_from
 from trl_components.datasets.arrays import SIDES, Arrays, breaks, name_of, pieces
 from trl_components.datasets.endings import Answer, Endings, read_endings, settle_time_limits
 from trl_components.datasets.reader import Reader
-from trl_components.errors import InputError, brief
+from trl_components.errors import InputError
 from trl_components.spaces import ACTION_MASK, Entry
 from trl_components.tensordicts import Path, nested, path_of
 from trl_components.text import Vocabulary
@@ -51,7 +51,6 @@ def as_transitions(
     has_next = any(name.split("/")[0] == "next_observations" for name in arrays)
     if not has_next:
         _check_next_is_not_misnamed(arrays)
-    bounds = _bounds_to_rescale_from(arrays, action_space, origin)
     # Masks of actions or of objects say nothing of ends.
     names = [name for name, x in arrays.items() if name != "masks" or x[:1].size == 1]
     endings = read_endings(reader, names, has_next)
@@ -60,6 +59,9 @@ def as_transitions(
     else:
         endings.doubted = None
     reader.split_actions(action_space if origin.logged_actions is None else origin.logged_actions)
+    bounds = bounds_to_rescale_from(
+        arrays, action_space, origin.logged_actions, origin.rescale_actions
+    )
     columns: Columns = {("action",): reader.actions(action_space, bounds)}
     columns["next", "reward"] = reader.numbers("rewards", (1,), np.float32)
     for entry in entries:
@@ -87,63 +89,6 @@ def _check_next_is_not_misnamed(arrays: Arrays) -> None:
     for name in arrays:
         if name.lower().replace("_", "").startswith(("nextobs", "nextstate")):
             raise InputError(f"There is an array {name!r}. Name it 'next_observations'.")
-
-
-def _bounds_to_rescale_from(arrays: Arrays, space: Space, origin: Origin) -> spaces.Box | None:
-    logged = origin.logged_actions
-    if origin.rescale_actions is True:
-        logged = logged or _unit(space)
-        if not (_is_bounded(space) and isinstance(logged, spaces.Box) and logged.is_bounded()):
-            raise InputError(f"Actions cannot be rescaled from {brief(logged)} to {brief(space)}.")
-        return logged if logged.shape == space.shape else None
-    if origin.rescale_actions is False:
-        return None
-    if logged is None and _looks_scaled(arrays, space):
-        found = "Its actions fill [-1, 1], as if scaled by a wrapper or by Stable-Baselines3"
-    elif logged is not None and _have_other_bounds(logged, space):
-        found = f"It was logged with actions in {brief(logged)}"
-    else:
-        return None
-    message = (
-        f"{found}, and here they are in {brief(space)}. Set data.rescale_actions=true to map the "
-        "one range onto the other, or to false if the actions mean the same as they stand."
-    )
-    if not isinstance(logged, spaces.Box) or not _have_other_bounds(logged, _unit(logged)):
-        raise InputError(message)
-    # Bounds other than [-1, 1] are a task's own units, as when a motor is replaced by a stronger.
-    warnings.warn(f"The data's actions are used as they stand. {message}", stacklevel=1)
-    return None
-
-
-def _unit(space: Space) -> spaces.Box:
-    return spaces.Box(-1, 1, space.shape)
-
-
-def _is_bounded(space: Space) -> TypeGuard[spaces.Box]:
-    return isinstance(space, spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
-
-
-def _have_other_bounds(first: Space, second: Space) -> bool:
-    """Spaces of another kind or shape are refused by their rows."""
-    if isinstance(first, spaces.Box) and isinstance(second, spaces.Box):
-        theirs, ours = (np.append(space.low, space.high) for space in (first, second))
-        is_like = theirs.shape == ours.shape and first.is_bounded() and second.is_bounded()
-        return is_like and not np.allclose(theirs, ours)
-    return type(first) is type(second) and first != second
-
-
-def _looks_scaled(arrays: Arrays, space: Space) -> bool:
-    """Whether all actions lie in [-1, 1], and fill that where the bounds are others."""
-    actions = arrays.get("actions", np.zeros(0))
-    if not (_is_bounded(space) and actions.size and actions.dtype.kind == "f"):
-        return False
-    if actions.size != len(actions) * space.low.size:
-        return False  # They are refused by their shape.
-    rows = actions.reshape(len(actions), -1)
-    least, most = rows.min(0), rows.max(0)
-    is_unit = np.isclose(space.low, -1) & np.isclose(space.high, 1)
-    fills = (least < -0.9) & (most > 0.9) & ~is_unit.ravel()
-    return bool(fills.any() and least.min() >= -1 and most.max() <= 1)
 
 
 def _by_environment(columns: Columns, entries: list[Entry], endings: Endings) -> Endings:

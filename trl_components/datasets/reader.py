@@ -1,7 +1,7 @@
 """Reading one array at a time, in the type and shape that a collector stores."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -14,7 +14,7 @@ from trl_components.errors import InputError, brief, suggest
 from trl_components.spaces import Entry, OneHotSpace
 from trl_components.text import MAX_BYTES, UTF8, Vocabulary, text_as_bytes
 
-_ROUNDING = 1e-3
+ROUNDING = 1e-3
 """How far out of bounds an action may be, as a share of half their range."""
 _TWO_AXES = (
     " If the arrays are [steps, environments, ...], join each with np.concatenate(x.swapaxes(0, "
@@ -86,16 +86,16 @@ class Reader:
         """Give each part of nested actions its own array, if they are in `space`'s stored form."""
         if (actions := ActionSpace(space)).is_nested and "actions" in self._arrays:
             stored = self.numbers("actions", actions.shape, np.float32)
-            for name, part in _named_parts(actions).items():
+            for name, part in named_parts(actions).items():
                 self._arrays[name] = stored[:, part.columns].reshape(-1, *part.low.shape)
 
-    def actions(self, space: Space, logged_in: spaces.Box | None) -> np.ndarray:
-        """In their stored form. `logged_in` has the bounds to rescale them from."""
+    def actions(self, space: Space, logged_in: Mapping[str, spaces.Box]) -> np.ndarray:
+        """In their stored form. `logged_in` has the bounds to rescale each array from."""
         actions = ActionSpace(space)
-        parts = _named_parts(actions)
+        parts = named_parts(actions)
+        each = [self._part(name, part, logged_in.get(name)) for name, part in parts.items()]
         if not actions.is_nested:
-            return self._part("actions", parts["actions"], logged_in)
-        each = [self._part(name, part, None) for name, part in parts.items()]
+            return each[0]
         return np.concatenate([x.reshape(len(x), -1) for x in each], 1, dtype=np.float32)
 
     def _part(self, name: str, part: Part, logged_in: spaces.Box | None) -> np.ndarray:
@@ -110,7 +110,7 @@ class Reader:
 
     def _continuous(self, name: str, space: spaces.Box, logged_in: spaces.Box | None) -> np.ndarray:
         actions, own = self.numbers(name, space.shape, np.float32), logged_in or space
-        room = _ROUNDING * (own.high - own.low) / 2 + 1e-6 if own.is_bounded() else 0.0
+        room = ROUNDING * (own.high - own.low) / 2 + 1e-6 if own.is_bounded() else 0.0
         _refuse_outside(name, actions, own.low - room, own.high + room, brief(own))
         if logged_in is not None:
             actions -= own.low
@@ -155,7 +155,7 @@ class Reader:
         return words, which
 
 
-def _named_parts(actions: ActionSpace) -> dict[str, Part]:
+def named_parts(actions: ActionSpace) -> dict[str, Part]:
     return {"/".join(("actions", *part.names)): part for part in actions.parts}
 
 
