@@ -96,3 +96,9 @@ def test_rotations_are_quarter_turns():
     images = torch.randn(4, 2, 3, 3)
     expected = torch.stack([image.rot90(turns, (1, 2)) for turns, image in enumerate(images)])
     assert torch.equal(rotate_images(images, torch.arange(4)), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_saturation_is_finite_at_the_bounds(dtype):
+    actions = torch.tensor([[0.0, 0.5], [1.0, -1.0]], dtype=dtype)
+    assert F.saturation(actions).tolist() == pytest.approx([0.1509, 52.5], rel=1e-3)

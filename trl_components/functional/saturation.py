@@ -12,4 +12,4 @@ def saturation(unit_action: Tensor) -> Tensor:
     It needs only the action, so it serves any actor. It is flat beyond about 7 before tanh, where
     float32 cannot tell actions apart, so it prevents saturation and does not undo it.
     """
-    return torch.atanh(unit_action.clamp(-_LARGEST, _LARGEST)).square().mean(-1)
+    return torch.atanh(unit_action.float().clamp(-_LARGEST, _LARGEST)).square().mean(-1)
