@@ -151,8 +151,8 @@ def wrapped(
             had_mask, env = _shows_mask(env), _wrap(env, name, arguments)
             if had_mask and not _shows_mask(env):
                 warnings.warn(
-                    f"{name} takes {ACTION_MASK} out of the observation, so illegal moves may be "
-                    "played. A Dict observation does not need flattening.",
+                    f"{name} takes {ACTION_MASK} out of the observation. Unless info has the mask, "
+                    "illegal moves may be played.",
                     stacklevel=2,
                 )
         if frames > 1:
