@@ -8,10 +8,11 @@ from gymnasium import Space, spaces
 from trl_components.actions.space import ActionSpace
 from trl_components.datasets.arrays import MASK_BEFORE, Arrays
 from trl_components.datasets.loading import read_source
+from trl_components.datasets.reader import ROUNDING
 from trl_components.errors import InputError, suggest
 from trl_components.spaces import ACTION_MASK
 
-_MASKS, _ROUNDING = f"infos/{ACTION_MASK}", 1e-3
+_MASKS = f"infos/{ACTION_MASK}"
 
 
 class Outline(NamedTuple):
@@ -80,7 +81,7 @@ def _actions(arrays: Arrays, has_bounds: bool) -> Space:
         if masks:
             raise InputError("Its actions make several choices under a mask, so they need env.id.")
         return spaces.MultiDiscrete(rows.max(0).astype(np.int64) + 1)
-    if np.isfinite([low, high]).all() and max(-float(low), float(high)) > 1 + _ROUNDING:
+    if np.isfinite([low, high]).all() and max(-float(low), float(high)) > 1 + ROUNDING:
         raise InputError(
             f"Its actions go from {low:g} to {high:g}, and without an environment their bounds are "
             "taken to be -1 and 1. Give the real ones, as in env.action_bounds=2 or "
