@@ -4,20 +4,16 @@ from collections.abc import Sequence
 
 import torch
 from tensordict import TensorDict, TensorDictBase
-from torch import Tensor, nn
+from torch import nn
 
-from trl_components import functional
-from trl_components.actions.scale import ActionScale
-from trl_components.errors import InputError
-from trl_components.modules.actors import act
 from trl_components.modules.heads import LossFunction
 from trl_components.objectives import weights
-from trl_components.objectives.actor_critic import ActorCriticLoss
 from trl_components.objectives.base import Reduction
+from trl_components.objectives.deterministic import DeterministicLoss
 from trl_components.spaces import Space
 
 
-class DrQV2Loss(ActorCriticLoss):
+class DrQV2Loss(DeterministicLoss):
     """DrQ-v2 (Yarats et al. 2022, arXiv:2107.09645). Put it inside an `AugmentedLoss`.
 
     With d = gamma^n (1 - terminated), target critics Q', and a(s) = clip(pi(s) + clip(e)) for
@@ -41,10 +37,6 @@ class DrQV2Loss(ActorCriticLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"]).backward()
     """
 
-    scale: ActionScale
-    policy_noise: Tensor
-    noise_clip: Tensor
-
     def __init__(
         self,
         actor_network: nn.Module,
@@ -61,8 +53,6 @@ class DrQV2Loss(ActorCriticLoss):
         joint_batch: bool | None = None,
         reduction: Reduction = "mean",
     ) -> None:
-        if min(policy_noise, noise_clip, saturation_penalty) < 0:
-            raise InputError("policy_noise, noise_clip and saturation_penalty cannot be negative.")
         super().__init__(
             actor_network,
             qvalue_network,
@@ -75,29 +65,17 @@ class DrQV2Loss(ActorCriticLoss):
             reduction=reduction,
         )
         self.add_target("qvalue_network", current=actor_network.parameters())
-        self.saturation_penalty = saturation_penalty
-        self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
-        self.out_keys = ["loss_actor", "loss_qvalue"]
+        self._set_options(policy_noise, noise_clip, saturation_penalty)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         with torch.no_grad(), weights.frozen(self.actor_network):
-            next_action = self._with_noise(self._act(tensordict["next"]))
+            next_action = self._smoothed(self._act(tensordict["next"]))
         loss_qvalue, details = self._critic_loss(tensordict, next_action)
         self._write_priority(tensordict, details)
         with self._own_actor_weights():
             action = self._act(tensordict)
-        noisy = self._with_noise(action)
+        noisy = self._smoothed(action).detach() + (action - action.detach())
         value = self._frozen_values(tensordict, noisy, self.num_qvalue_nets).amin(0)
-        if self.saturation_penalty:
-            saturation = functional.saturation(self.scale.to_unit(action))
-            value = value - self.saturation_penalty * saturation
-        losses = {"loss_actor": self.reduced(-value, tensordict), "loss_qvalue": loss_qvalue}
+        loss_actor = self._actor_objective(tensordict, action, value)
+        losses = {"loss_actor": loss_actor, "loss_qvalue": loss_qvalue}
         return self._outputs(losses, {**details, "noise": self.policy_noise}, tensordict)
-
-    def _act(self, batch: TensorDictBase) -> Tensor:
-        return act(self.actor_network, batch, explore=False, key=self.tensor_keys.action)
-
-    def _with_noise(self, action: Tensor) -> Tensor:
-        bounds, noise = (self.scale.low, self.scale.high), (self.policy_noise, self.noise_clip)
-        noisy = functional.smoothed_action(action, torch.randn_like(action), *bounds, *noise)
-        return noisy.detach() + (action - action.detach())

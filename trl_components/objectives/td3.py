@@ -7,17 +7,14 @@ import torch
 from tensordict import TensorDict, TensorDictBase
 from torch import Tensor, nn
 
-from trl_components import functional
-from trl_components.actions.scale import ActionScale
-from trl_components.errors import InputError, check_choice
-from trl_components.modules.actors import act
+from trl_components.errors import check_choice
 from trl_components.modules.heads import LossFunction
-from trl_components.objectives.actor_critic import ActorCriticLoss
 from trl_components.objectives.base import Reduction
+from trl_components.objectives.deterministic import DeterministicLoss
 from trl_components.spaces import Space
 
 
-class TD3Loss(ActorCriticLoss):
+class TD3Loss(DeterministicLoss):
     """TD3 (Fujimoto et al. 2018, arXiv:1802.09477).
 
     With d = gamma^n (1 - terminated), target networks Q' and pi', and noise e for each row:
@@ -48,10 +45,6 @@ class TD3Loss(ActorCriticLoss):
         >>> (out["loss_actor"] + out["loss_qvalue"]).backward()
     """
 
-    scale: ActionScale
-    policy_noise: Tensor
-    noise_clip: Tensor
-
     def __init__(
         self,
         actor_network: nn.Module,
@@ -74,8 +67,6 @@ class TD3Loss(ActorCriticLoss):
         check_choice("actor_value", actor_value, ("first", "min", "mean"))
         check_choice("delay_actor", delay_actor, [True])
         check_choice("delay_qvalue", delay_qvalue, [True])
-        if min(policy_noise, noise_clip, saturation_penalty) < 0:
-            raise InputError("policy_noise, noise_clip and saturation_penalty cannot be negative.")
         super().__init__(
             actor_network,
             qvalue_network,
@@ -89,9 +80,7 @@ class TD3Loss(ActorCriticLoss):
         )
         self.actor_value = actor_value
         self.add_target("actor_network")
-        self.saturation_penalty = saturation_penalty
-        self.add_coefficients(policy_noise=policy_noise, noise_clip=noise_clip)
-        self.out_keys = ["loss_actor", "loss_qvalue"]
+        self._set_options(policy_noise, noise_clip, saturation_penalty)
 
     def forward(self, tensordict: TensorDictBase) -> TensorDict:
         loss_qvalue, details = self.value_loss(tensordict)
@@ -102,18 +91,8 @@ class TD3Loss(ActorCriticLoss):
         )
 
     def value_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
-        following = tensordict["next"]
-        with torch.no_grad():
-            with self.using_target("actor_network"):
-                action = self._act(following)
-            action = functional.smoothed_action(
-                action,
-                torch.randn_like(action),
-                self.scale.low,
-                self.scale.high,
-                self.policy_noise,
-                self.noise_clip,
-            )
+        with torch.no_grad(), self.using_target("actor_network"):
+            action = self._smoothed(self._act(tensordict["next"]))
         return self._critic_loss(tensordict, action)
 
     def actor_loss(self, tensordict: TensorDictBase) -> tuple[Tensor, dict[str, Tensor]]:
@@ -122,10 +101,5 @@ class TD3Loss(ActorCriticLoss):
         members = 1 if self.actor_value == "first" else self.num_qvalue_nets
         values = self._frozen_values(tensordict, action, members)
         value = values.amin(0) if self.actor_value == "min" else values.mean(0)
-        if self.saturation_penalty:
-            saturation = functional.saturation(self.scale.to_unit(action))
-            value = value - self.saturation_penalty * saturation
-        return self.reduced(-value, tensordict), {"state_action_value_actor": values.detach()}
-
-    def _act(self, batch: TensorDictBase) -> Tensor:
-        return act(self.actor_network, batch, explore=False, key=self.tensor_keys.action)
+        loss = self._actor_objective(tensordict, action, value)
+        return loss, {"state_action_value_actor": values.detach()}
