@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import yaml
@@ -32,8 +33,10 @@ def test_the_current_format_has_stored_runs():
 def test_a_stored_run_acts_resumes_and_reports(name, tmp_path, monkeypatch):
     run = shutil.copytree(FIXTURES / name, tmp_path / "run")
     observation, _ = make_env(STORED[name]["env"]).reset(seed=0)
+    if "frames" in STORED[name]:
+        observation = np.stack([observation] * STORED[name]["frames"])
     assert load_policy(run).act(observation) == pytest.approx(STORED[name]["action"], abs=1e-5)
-    monkeypatch.chdir((FIXTURES / name).parent)  # Logged data lies beside the run that read it.
+    monkeypatch.chdir((FIXTURES / name).parent)  # Logged data and wrappers lie beside the run.
     rows, before = metrics(run), summary(run)
     longer = [] if name.endswith("continual") else [f"total_steps={2 * before['env_steps']}"]
     cli.main(["resume", str(run), *longer])
@@ -58,6 +61,15 @@ def test_a_stored_run_gives_q_values_and_starts_another(recipe, tmp_path):
         cli.main([recipe, *map(str, start), "control.every=0", f"run_dir={tmp_path}"])
     taken = newest_checkpoint(tmp_path)["parts"]["learner"]["loss"]
     assert torch.equal(taken["qvalue_network.net.0.weight"], weights["qvalue_network.net.0.weight"])
+
+
+def test_a_normaliser_that_a_stored_run_froze_stays_frozen(tmp_path, monkeypatch):
+    run = shutil.copytree(FIXTURES / "format-3/frozen", tmp_path / "run")
+    monkeypatch.chdir(FIXTURES / "format-3")
+    cli.main(["resume", str(run), "total_steps=60"])
+    (statistics,) = load_policy(run).observation_statistics
+    assert summary(run)["env_steps"] == 60
+    assert statistics["count"] == pytest.approx(25 + 3, abs=0.01)  # Its steps and its resets.
 
 
 def test_a_setting_that_a_stored_run_did_not_have_cannot_change_it(tmp_path, capsys):
