@@ -105,6 +105,21 @@ def test_a_seed_that_ends_early_is_reported_apart(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("whole", "other", "statuses"),
+    [
+        ([100, 1000, 1100, 1200, 1300], [100, 1000], ["finished", "unfinished, at step 1,000"]),
+        ([103, 211, 304], [101, 215], ["finished", "unfinished, at step 215"]),
+        ([103, 211, 324], [101, 215, 302], ["finished"]),
+    ],
+)
+def test_a_seed_is_finished_if_it_has_the_last_evaluation(whole, other, statuses, tmp_path):
+    for name, steps in ("a", whole), ("b", other):
+        write(tmp_path / f"{name}.csv", "steps,eval_return\n" + "".join(f"{x},1\n" for x in steps))
+    rows = reports.compare(labels={"x": tmp_path}).table
+    assert [x.get("status", "finished") for x in rows] == statuses
+
+
 def test_scores_of_unlike_steps_get_a_warning(tmp_path):
     fake_run(tmp_path / "ours")
     with pytest.warns(match="b is scored at step 2,000 of Env-v0, and a at step 20"):

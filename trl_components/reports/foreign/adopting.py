@@ -38,14 +38,15 @@ def foreign_runs(
         (label, name, repr(sorted(config.items())))
         for (label, _), name, config in zip(logs, scored, configs, strict=True)
     ]
-    longest: dict[tuple[str | None, str, str], float] = {}
+    longest: dict[tuple[str | None, str, str], np.ndarray] = {}
     for (_, log), name, kind in zip(logs, scored, kinds, strict=True):
-        longest[kind] = max(longest.get(kind, 0), _steps(log, name)[-1])
+        steps = _steps(log, name)
+        longest[kind] = max(longest.get(kind, steps), steps, key=lambda x: x[-1])
     window = max((run.config.get("log.every") or 1 for run in ours), default=1)
     runs = []
     for (label, log), name, kind, config in zip(logs, scored, kinds, configs, strict=True):
         series = _as_ours(log, window, metric)
-        is_finished = _has_reached(log, name, log.planned_steps or longest[kind])
+        is_finished = _has_ended(log, name, longest[kind])
         summary = {"env_steps": _steps(log, name)[-1]} if is_finished else None
         config["seed"] = str(log.path) if log.seed is None else log.seed
         runs.append(StoredRun(log.path, label, config, summary, series, {}, {}, version=None))
@@ -95,12 +96,19 @@ def _steps(log: Log, name: str) -> np.ndarray:
     return np.append(0, log.series[name].steps if name in log.series else [])
 
 
-def _has_reached(log: Log, name: str, goal: float) -> bool:
-    """No log says that its run has ended. One has, if its next value would come after `goal`."""
-    steps = _steps(log, name)
-    copies = log.episodes_of if name.startswith("train_") else None
-    # Not from step 0, since a run that was fine-tuned starts late.
-    gap = np.diff(steps[1:]).max(initial=0) * (copies or 1)
+def _has_ended(log: Log, name: str, longest: np.ndarray) -> bool:
+    """No log says so. A run has ended if no further value was due within its plan.
+
+    Without a plan, it is held against the steps of its group's `longest` run.
+    """
+    steps, goal = _steps(log, name), log.planned_steps or longest[-1]
+    gaps = np.diff(steps[1:])  # Not from step 0, since a run that was fine-tuned starts late.
+    if name.startswith("train_"):  # Its last episode may have been as long as any.
+        gap = gaps.max(initial=0) * (log.episodes_of or 1)
+    elif log.planned_steps:
+        gap = gaps[-1:].sum()
+    else:  # Seeds may be evaluated at slightly different steps.
+        gap = np.diff(longest[1:])[-1:].sum() / 2
     if steps[-1] + gap > goal or (steps[-1] >= 0.98 * goal and name in log.series):
         return True
     warnings.warn(
