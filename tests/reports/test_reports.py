@@ -142,6 +142,17 @@ def test_runs_of_the_first_release_pool_with_new_ones(tmp_path):
         assert [row["seeds"] for row in report(tmp_path)] == ["2"]
 
 
+def test_an_old_run_stands_apart_if_its_settings_now_give_another_network(tmp_path):
+    old = shutil.copytree(Path(__file__).parents[1] / "fixtures/format-2/stacked", tmp_path / "old")
+    again = ["--config", str(old / "config.yaml"), "seed=9", f"run_dir={tmp_path / 'new'}"]
+    cli.main(["rainbow", *again])
+    rows = report(tmp_path)
+    assert [row["seeds"] for row in rows] == ["1", "1"]
+    assert rows[0]["policy_size"] != rows[1]["policy_size"]
+    with pytest.warns(match="old is pooled with runs of a later release"):
+        assert [row["seeds"] for row in report(tmp_path, "--ignore", "policy_size")] == ["2"]
+
+
 def test_linked_runs_and_runs_without_metrics_are_used(tmp_path):
     fake_run(tmp_path / "elsewhere", 0)
     fake_run(tmp_path / "runs/bare", 1)

@@ -31,10 +31,9 @@ class Group:
 
 
 def group_runs(runs: list[StoredRun]) -> list[Group]:
-    groups: dict[str, dict[int | str, StoredRun]] = {}
+    groups: dict[tuple[str | None, bool, str], dict[int | str, StoredRun]] = {}
     for run in runs:
-        given = sorted(item for item in run.settings.items() if item[1] is not None)
-        by_seed = groups.setdefault(repr((run.label, run.summary is None, given)), {})
+        by_seed = groups.setdefault((run.label, run.summary is None, run.identity), {})
         twin = by_seed.setdefault(run.seed, run)
         if twin is not run:
             warnings.warn(

@@ -10,15 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from trl_components.errors import InputError, suggest
+from trl_components.modules.packnet import weights_of
 from trl_components.reports.finding import find
 from trl_components.reports.foreign.adopting import foreign_runs
 from trl_components.reports.records import INCIDENTAL, NO_ENV, USUAL_COLUMNS, Series, StoredRun
 from trl_components.runs.files.folder import RunFolder, flatten
 from trl_components.runs.files.metrics import RETURN_BESIDE, parse_metrics
+from trl_components.runs.policies.policy import read_policy
 from trl_components.settings.sources import is_packaged, packaged, preset, presets
 
 # A user's setting that is named as one of the report's own columns is shown as "setting NAME".
-_OWN_COLUMNS = ("label", "seeds", "status", "processes", "script_hash")
+_OWN_COLUMNS = ("label", "seeds", "status", "processes", "script_hash", "policy_size")
 _NEEDED = ("seed", "recipe", "env.id")
 
 
@@ -46,6 +48,7 @@ def read_runs(
             f"No run has logged {metric!r}.{suggest(metric, known)} They have: {logged}."
         )
     _tell_origins_apart(runs)
+    _tell_networks_apart(runs)
     settings = {name for run in runs for name in run.config} - {*_NEEDED}
     ignored: dict[str, None] = {}
     for name in ignore:
@@ -70,6 +73,20 @@ def _tell_origins_apart(runs: list[StoredRun]) -> None:
             alike = (x for x in runs if _under(x, setting) == _under(run, setting))
             if any(x.origins.get(name, origin) != origin for x in alike):
                 run.config[name] = origin
+
+
+def _tell_networks_apart(runs: list[StoredRun]) -> None:
+    """A later release may build another network from the same settings."""
+    alike = defaultdict(list)
+    for run in runs:
+        if RunFolder(run.path).policy.is_file():
+            alike[run.identity].append(run)
+    for peers in (x for x in alike.values() if len({run.version for run in x}) > 1):
+        stored = (weights_of(read_policy(run.path)["weights"], None) for run in peers)
+        sizes = [sum(x.numel() for x in weights.values() if x.ndim > 1) for weights in stored]
+        if len(set(sizes)) > 1:
+            for run, size in zip(peers, sizes, strict=True):
+                run.config["policy_size"] = size
 
 
 def _under(run: StoredRun, setting: str) -> dict[str, Any]:

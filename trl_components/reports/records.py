@@ -75,6 +75,11 @@ class StoredRun:
         return {name: value for name, value in self.config.items() if name not in INCIDENTAL}
 
     @property
+    def identity(self) -> str:
+        """Equal for runs whose settings are."""
+        return repr(sorted(item for item in self.settings.items() if item[1] is not None))
+
+    @property
     def has_matrix(self) -> bool:
         """Whether it is a finished sequence of tasks. Any recipe may have a result `returns`."""
         return (self.summary or {}).keys() >= {"tasks", "returns", "random_returns"}
