@@ -157,7 +157,7 @@ def scalings_of(statistics: Statistics, entries: Sequence[Entry]) -> dict[Key, l
                 f"The policy's file does not say what {layer['name']} makes of the observations. "
                 "A wrapper of your own that only shifts, scales or clips them, or leaves them "
                 "alone, can declare that with observation_scaling(). If release 0.2.0 stored the "
-                "run, resume it once."
+                "run, resume it once. A snapshot from then can be exported only --as-wrapped."
             )
         for path, fields in layer["scalings"].items():
             if path not in vectors:
