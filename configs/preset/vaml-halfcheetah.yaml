@@ -1,5 +1,7 @@
 # @package _global_
 # Networks and rollouts of the size used by MBPO (Janner et al. 2019).
+defaults: [vaml-plain, _self_]
+
 env: {id: HalfCheetah-v5}
 total_steps: 400000
 warmup_steps: 5000

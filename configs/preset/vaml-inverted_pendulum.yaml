@@ -1,4 +1,6 @@
 # @package _global_
+defaults: [vaml-plain, _self_]
+
 env: {id: InvertedPendulum-v5}
 total_steps: 10000
 warmup_steps: 500

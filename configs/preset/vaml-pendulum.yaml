@@ -1,5 +1,7 @@
 # @package _global_
 # A short run with small networks, for comparing model losses.
+defaults: [vaml-plain, _self_]
+
 total_steps: 2000
 hidden: [64, 64]
 batch_size: 128

@@ -14,7 +14,7 @@ from trl_components import cli, load_policy
 from trl_components.envs import make_env
 from trl_components.runs.files.folder import RunFolder
 from trl_components.runs.files.formats import FORMAT_VERSION
-from trl_components.settings import RainbowSettings, SACSettings
+from trl_components.settings import RainbowSettings, SACSettings, VAMLSettings
 from trl_components.settings.loading import load_settings
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -87,6 +87,17 @@ def test_a_stored_config_gives_the_settings_that_its_run_had(tmp_path):
     (tmp_path / "config.yaml").write_text(text.replace("preset: null", "preset: xqc"))
     cfg = load_settings(SACSettings, {}, tmp_path / "config.yaml")
     assert (cfg.preset, cfg.lr_schedule.own_steps, cfg.critic.v_min) == ("xqc", False, "auto")
+
+
+@pytest.mark.parametrize("name", ["format-1/vaml", "format-2/vaml"])
+def test_a_stored_run_of_vaml_keeps_its_plain_networks(name):
+    cfg = load_settings(VAMLSettings, {}, FIXTURES / name / "config.yaml")
+    assert (cfg.actor.backbone, cfg.critic.backbone, cfg.critic.head) == (
+        "plain",
+        "plain",
+        "scalar",
+    )
+    assert (cfg.unit_norm, cfg.normalize_rewards, cfg.min_log_std) == (False, "none", -20)
 
 
 @pytest.mark.parametrize("name", ["format-1/rainbow", "format-2/stacked"])

@@ -4,9 +4,11 @@ from tensordict import TensorDict
 from torch.testing import assert_close
 
 from tests.helpers import box, transitions
-from trl_components import modules
+from trl_components import assembly, modules
 from trl_components.collectors import GymCollector
 from trl_components.objectives import CriticValues, LikelihoodLoss, TD3Loss, VAMLLoss
+from trl_components.settings import VAMLSettings
+from trl_components.settings.loading import load_settings
 from trl_components.training import Group, Learner, ModelFitter
 
 
@@ -111,3 +113,21 @@ def test_each_row_is_predicted_by_one_elite():
     )
     assert set(out["next", "reward"].flatten().tolist()) == {1, 3}
     assert torch.equal(out["next", "observation"], 1 + out["next", "reward"].expand(7, 3, 3))
+
+
+@pytest.mark.parametrize(
+    ("given", "weight"),
+    [
+        ({}, 0.01),
+        ({"model.loss": "likelihood"}, 1),
+        ({"preset": "hopper_fast", "model.loss": "likelihood"}, 1),
+        ({"normalize_rewards": "none"}, 1),
+        ({"model.reward_weight": 3}, 3),
+    ],
+)
+def test_the_reward_s_term_shrinks_only_beside_normalised_value_gradients(given, weight):
+    cfg = load_settings(VAMLSettings, {"env.id": "Pendulum-v1", "device": "cpu", **given})
+    spaces = assembly.env_spaces(cfg)
+    loss = TD3Loss(modules.DeterministicActor(*spaces), modules.CriticEnsemble(*spaces))
+    fitters = assembly.build_fitters(cfg, modules.DynamicsModel(*spaces, members=5), loss)
+    assert [fitter.learner.loss.reward_weight for fitter in fitters] == [weight, weight]

@@ -115,7 +115,8 @@ def build_fitters(
             elites=settings.elites,
         )
 
-    plain = LikelihoodLoss(model, reward_weight=settings.reward_weight)
+    reward_weight = cfg.model_reward_weight()
+    plain = LikelihoodLoss(model, reward_weight=reward_weight)
     if settings.loss == "likelihood":
         return (fitter(plain, fits),) * 2
     aware = VAMLLoss(
@@ -123,7 +124,7 @@ def build_fitters(
         CriticValues(actor_critic_loss, settings.critics),
         mode=settings.loss,
         clip_quantile=settings.clip_quantile,
-        reward_weight=settings.reward_weight,
+        reward_weight=reward_weight,
         likelihood_weight=settings.likelihood_weight,
         weight_floor=settings.weight_floor,
     )

@@ -33,7 +33,7 @@ class ModelSettings(Section):
     likelihood_steps: CountOrZero
     critics: Literal["both", "online", "target"]
     clip_quantile: PositiveShare | None
-    reward_weight: NonNegative
+    reward_weight: NonNegative | Literal["auto"]
     likelihood_weight: NonNegative
     weight_floor: NonNegative
     head: Literal["mixture", "gaussian", "deterministic"]
@@ -90,7 +90,6 @@ class VAMLSettings(SACSettings):
         return {**super().conditions(), **{f"model.{name}": aware for name in names.split()}}
 
     def check(self) -> None:
-        super().check()
         if self.replay.n_step > 1 or self.replay.prioritized:
             raise InputError(
                 "vaml takes neither replay.n_step nor replay.prioritized: its model learns from "
@@ -103,6 +102,13 @@ class VAMLSettings(SACSettings):
             )
         if self.warmup_steps < 2:
             raise InputError("vaml needs warmup_steps of at least 2, for its first model.")
+        super().check()
+
+    def model_reward_weight(self) -> float:
+        """Normalised values have small gradients, which the reward's term must not drown."""
+        if self.model.reward_weight != "auto":
+            return self.model.reward_weight
+        return 1.0 if self.model.loss == "likelihood" or self.normalize_rewards == "none" else 0.01
 
     def real_share_at(self, step: int) -> float:
         """It falls from 1 over `rollout.ramp_steps` steps after warm-up."""

@@ -200,8 +200,12 @@ def from_first_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def from_second_config(config: dict[str, Any]) -> dict[str, Any]:
     """In format 2 all optimisers counted every update, scalar critics had a support too, and the
-    largest importance weight was 1.
+    largest importance weight was 1. In format 1, vaml had plain networks and no settings for them.
     """
+    if "rollout" in config and "critic" in config and "unit_norm" not in config:
+        critic = {"backbone": "plain", "head": "scalar", **config["critic"]}
+        layers = {"actor": {"backbone": "plain"}, "unit_norm": False, "min_log_std": -20.0}
+        config = {**layers, "normalize_rewards": "none", **config, "critic": critic}
     config, critic, rates = dict(config), plain(config.get("critic")), config.get("lr_schedule")
     if isinstance(rates, dict) and "warmup_updates" in rates:
         config["lr_schedule"] = {"own_steps": False, **rates}
