@@ -8,6 +8,7 @@ hidden: [1024, 1024]
 total_steps: 50000
 warmup_steps: 2000
 updates_per_step: 0.5
+batch_size: 64
 lr: 0.0001
 tau: 0.01
 replay: {capacity: 100000, n_step: 3}
@@ -17,4 +18,4 @@ noise:                  # its deviation, in shares of half the action range, whi
   end: 0.1
   steps: 100000         # it falls linearly over this many, counted from the first
 noise_clip: 0.3         # the limit of that noise in the loss
-saturation_penalty: 0.0 # the weight of the actor's squared outputs before tanh, in its loss
+saturation_penalty: 0.001  # the weight of the actor's squared outputs before tanh, in its loss
