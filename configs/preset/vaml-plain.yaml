@@ -1,5 +1,5 @@
 # @package _global_
-# SAC's plain networks, with MBPO's ensemble and rollouts. It learns Pendulum in fewer steps than the defaults.
+# SAC's plain networks, with MBPO's ensemble and rollouts.
 warmup_steps: 250
 batch_size: 256
 updates_per_step: 10
