@@ -1,4 +1,4 @@
-"""python vaml.py preset=hopper model.loss=vagram"""
+"""python vaml.py env.id=Hopper-v5 total_steps=30000 eval.every=2500"""
 
 from __future__ import annotations
 

@@ -1,5 +1,5 @@
 # @package _global_
-# A small XQC: the most score that we found for about the CPU time of the defaults.
+# A small XQC, tuned for score per CPU second.
 warmup_steps: 2500
 batch_size: 128
 updates_per_step: 2

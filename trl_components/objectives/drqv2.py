@@ -21,11 +21,12 @@ class DrQV2Loss(DeterministicLoss):
 
         y           = reward_scale r + d min_k Q'_k(s', a(s'))
         loss_qvalue = sum_k (Q_k(s, a) - y)^2
-        loss_actor  = -min_k Q_k(s, a(s))
+        loss_actor  = -min_k Q_k(s, a(s)) + saturation_penalty saturation(pi(s))
 
     The gradient passes through the outer clip as if it were not there. The actor has no target,
     and neither has what it shares with the critics, such as an image's trunk. The keys read and
-    written, and the arguments, are those of `TD3Loss`. Assign `policy_noise` to let it fall.
+    written, and the arguments, are as in `TD3Loss`. Assign `policy_noise` to let it fall. The
+    paper has no penalty, and the `drqv2` recipe sets it to 0.001.
 
     Example:
         >>> from trl_components.collectors import GymCollector
