@@ -1,5 +1,5 @@
 # Settings that every recipe has. Steps are environment steps, over all environments and processes.
-preset: null            # a named set of settings, which those that you give override
+preset: null            # a named set of settings, which any that you give override
 env:
   id: Pendulum-v1       # a Gymnasium id, module:Name-v0, or module:Class; with data.source, the default is none
   kwargs: {}            # for gymnasium.make
